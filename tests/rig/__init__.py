@@ -1,0 +1,1 @@
+"""What the system tests stand on. docs/testing.md is the manual."""
