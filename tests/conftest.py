@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import pytest
 
 from rig.agent import Agent
 from rig.binary import Lameduck
 from rig.certs import Authority
+from rig.guest import Guest
+from rig.guest.locks import guest_slot
 from rig.receiver import Receiver
 
 OPT_IN_MARKERS = {"slow": "--slow", "all_guests": "--all-guests"}
@@ -86,3 +88,25 @@ def receiver(request: pytest.FixtureRequest) -> Receiver:
 @pytest.fixture
 def authority(tmp_path: Path) -> Authority:
     return Authority(tmp_path / "certs")
+
+
+@pytest.fixture
+def start_guest(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Guest]:
+    """Takes the options of `Guest`. A test's guests share one slot: waiting for a second could deadlock."""
+    slot = ExitStack()
+    request.addfinalizer(slot.close)
+    slot.enter_context(guest_slot())
+    numbers = itertools.count()
+
+    def start(*args: Any, boot: bool = True, **options: Any) -> Guest:
+        guest = _own(request, Guest(tmp_path / f"guest-{next(numbers)}", *args, **options))
+        if boot:
+            guest.boot()
+        return guest
+
+    return start
+
+
+@pytest.fixture
+def guest(start_guest: Callable[..., Guest]) -> Guest:
+    return start_guest()

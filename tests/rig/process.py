@@ -41,6 +41,7 @@ class Process:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         stdout: Path | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self.name = Path(str(argv[0])).name
         self._log = log
@@ -55,6 +56,7 @@ class Process:
                 env=tools.environment(log.parent) if env is None else env,
                 cwd=cwd or log.parent,
                 start_new_session=True,
+                pass_fds=pass_fds,
             )
         self.pid = self._child.pid
 
