@@ -88,8 +88,9 @@ class Guest:
         self._qemu = qemu.Qemu(self.directory, self._image, self.evidence, extra, memory)
         self._qemu.wait_started()
         if memory:
-            self._machine.agent.call("guest-ping")
-            self.run(f"date -s @{time.time():.3f}")
+            # Twice: the first run is slow, with nothing translated yet, and leaves the clock behind.
+            for _ in range(2):
+                self.run(f"date -s @{time.time():.3f}")
         else:
             self._wait_booted(BOOT_TIMEOUT)
 

@@ -17,11 +17,12 @@ FORWARD_ADDRESS = "10.0.2.100"
 # QEMU cannot add a forward while it runs, so each of these runs a script that can be written later.
 FORWARD_PORTS = range(8000, 8016)
 
-_KERNEL = "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check tsc=reliable cryptomgr.notests"
+# norandmaps: QEMU translates a library afresh for each address at which it is loaded.
+_KERNEL = "root=/dev/vda rw console=ttyS0 quiet mitigations=off norandmaps no_timer_check tsc=reliable cryptomgr.notests"
 
 # A snapshot restores only into the machine that it was taken from. Paths are relative to the guest's directory.
 HARDWARE = [
-    *("-nodefaults", "-display", "none", "-accel", "tcg,tb-size=256", "-m", "512", "-append", _KERNEL),
+    *("-nodefaults", "-display", "none", "-accel", "tcg", "-m", "512", "-append", _KERNEL),
     *("-drive", "file=disk.qcow2,if=none,id=root,cache=unsafe", "-device", "virtio-blk-pci,drive=root"),
     *("-drive", "file=transfer.img,if=none,id=transfer,format=raw,readonly=on"),
     *("-device", "virtio-blk-pci,drive=transfer"),
