@@ -1,0 +1,1 @@
+//! The daemon: wires notices, reporters and the control socket to the runner.

@@ -1,0 +1,127 @@
+//! One file for each command: its arguments, and how its result is shown.
+
+mod exit;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use futures_util::FutureExt;
+
+pub use exit::{Exit, Failure, Outcome, failed, no_verdict, usage};
+
+use crate::config;
+
+/// `println!` that does not panic when the reader has gone, as in `| head`.
+macro_rules! say {
+    ($($arguments:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stdout(), $($arguments)*);
+    }};
+}
+
+mod agent;
+mod check;
+mod cloud_init;
+mod doctor;
+mod drain;
+mod fleet;
+mod gate;
+mod generate;
+mod guard;
+mod history;
+mod install;
+mod plan_check;
+mod roll;
+mod run;
+mod status;
+mod undrain;
+mod uninstall;
+
+#[derive(Debug, Parser)]
+#[command(name = "lameduck", version, about, after_help = exit::HELP)]
+pub struct Cli {
+    #[command(flatten)]
+    global: Global,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Global {
+    /// The config file; conf.d and steps.d lie beside it
+    #[arg(short, long, global = true, value_name = "FILE", default_value = config::DEFAULT_PATH)]
+    config: PathBuf,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run the drain in the foreground; needs no root, agent or systemd
+    Run(run::Args),
+    /// Validate the config offline, and print the plan
+    Check(check::Args),
+    /// Install the binary and its systemd units, and start them
+    Install(install::Args),
+    /// Remove the binary and its units; config and history stay
+    Uninstall(uninstall::Args),
+    /// Run the daemon, as lameduck.service does
+    Agent(agent::Args),
+    /// Drain if the machine is shutting down, as lameduck-guard.service does when stopped
+    #[command(hide = true)]
+    Guard(guard::Args),
+    /// Ask the agent to drain, and follow the run
+    Drain(drain::Args),
+    /// Cancel or undo the run, and put the machine back in service
+    Undrain(undrain::Args),
+    /// Show whether the machine is protected, and the current run
+    Status(status::Args),
+    /// Show earlier runs
+    History(history::Args),
+    /// Check every time limit, endpoint and credential of this machine
+    Doctor(doctor::Args),
+    /// Ask a machine to drain from outside, and wait for the verdict
+    Gate(gate::Args),
+    /// Show a group's members and slots, or release a slot
+    Fleet(fleet::Args),
+    /// Print user_data that installs lameduck with this config
+    CloudInit(cloud_init::Args),
+    /// Check a Terraform plan for servers that would go undrained
+    PlanCheck(plan_check::Args),
+    /// Replace a scaling group's machines, a few at a time
+    Roll(roll::Args),
+    /// Write man pages, shell completions or the config's JSON Schema
+    Generate(generate::Args),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { global, command } = Cli::parse();
+    let command = match command {
+        Command::Run(args) => run::run(args, global).boxed_local(),
+        Command::Check(args) => check::run(args, global).boxed_local(),
+        Command::Install(args) => install::run(args, global).boxed_local(),
+        Command::Uninstall(args) => uninstall::run(args, global).boxed_local(),
+        Command::Agent(args) => agent::run(args, global).boxed_local(),
+        Command::Guard(args) => guard::run(args, global).boxed_local(),
+        Command::Drain(args) => drain::run(args, global).boxed_local(),
+        Command::Undrain(args) => undrain::run(args, global).boxed_local(),
+        Command::Status(args) => status::run(args, global).boxed_local(),
+        Command::History(args) => history::run(args, global).boxed_local(),
+        Command::Doctor(args) => doctor::run(args, global).boxed_local(),
+        Command::Gate(args) => gate::run(args, global).boxed_local(),
+        Command::Fleet(args) => fleet::run(args, global).boxed_local(),
+        Command::CloudInit(args) => cloud_init::run(args, global).boxed_local(),
+        Command::PlanCheck(args) => plan_check::run(args, global).boxed_local(),
+        Command::Roll(args) => roll::run(args, global).boxed_local(),
+        Command::Generate(args) => generate::run(args, global).boxed_local(),
+    };
+    exit::report(block_on(command))
+}
+
+/// One thread runs everything, so tasks share state freely and start with `spawn_local`.
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, command);
+    // A name lookup or a write that hangs must not hold the exit.
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,73 @@
+//! Turns the names in `after` into a checked order.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::step::Draft;
+use crate::drain::{self, StepRules};
+use crate::text;
+
+/// The steps' rules with `after` resolved, and an order that keeps it.
+pub fn resolve(drafts: &[Draft]) -> Result<(Vec<StepRules>, Vec<usize>)> {
+    let mut indexes = HashMap::new();
+    for (index, draft) in drafts.iter().enumerate() {
+        let name = draft.step.name.as_str();
+        if let Some(first) = indexes.insert(name, index) {
+            let first = drafts[first].places.of("name");
+            return Err(draft
+                .places
+                .of("name")
+                .error(format!("duplicate step name `{name}`, first used at {first}; rename one")));
+        }
+    }
+    let mut steps = Vec::with_capacity(drafts.len());
+    for (index, draft) in drafts.iter().enumerate() {
+        let find = |name: &String| indexes.get(name.as_str()).copied().ok_or_else(|| unknown_step(drafts, draft, name));
+        let after = match &draft.after {
+            Some(names) => names.iter().map(find).collect::<Result<_>>()?,
+            None => index.checked_sub(1).into_iter().collect(),
+        };
+        steps.push(StepRules { after, ..draft.rules.clone() });
+    }
+    let order = drain::order(&steps).map_err(|circle| circular(drafts, &circle))?;
+    Ok((steps, order))
+}
+
+fn unknown_step(drafts: &[Draft], draft: &Draft, name: &str) -> anyhow::Error {
+    let others = drafts.iter().map(|other| other.step.name.as_str()).filter(|other| *other != draft.step.name);
+    let advice = match text::nearest(name, others) {
+        Some(nearest) => format!("did you mean `{nearest}`?"),
+        None => "write another step's `name`, or `after = []` to start at once".to_owned(),
+    };
+    draft.places.of("after").error(format!("`after` names the unknown step `{}`; {advice}", text::one_line(name, 100)))
+}
+
+fn circular(drafts: &[Draft], circle: &[usize]) -> anyhow::Error {
+    let members: Vec<&Draft> = circle.iter().map(|&index| &drafts[index]).collect();
+    let names: Vec<&str> = members.iter().chain(members.first()).map(|draft| draft.step.name.as_str()).collect();
+    let message = format!(
+        "`after` is circular: {}; remove one of these (a step without `after` follows the one before it; `after = []` starts at once)",
+        text::one_line(&names.join(" after "), 400)
+    );
+    match members.iter().find(|draft| draft.after.is_some()) {
+        Some(draft) => draft.places.of("after").error(message),
+        None => anyhow::Error::msg(message),
+    }
+}
+
+/// Refuses essential steps whose reserved time the run cannot hold.
+pub fn check_reserved(drafts: &[Draft], timeout: Duration) -> Result<()> {
+    let mut reserved = Duration::ZERO;
+    for draft in drafts.iter().filter(|draft| draft.rules.essential) {
+        reserved += draft.rules.timeout.unwrap_or_default();
+        if reserved > timeout {
+            let (reserved, timeout) = (text::duration(reserved), text::duration(timeout));
+            return Err(draft.places.of("timeout").error(format!(
+                "essential steps reserve {reserved}, which exceeds the run's `timeout` of {timeout}; raise that or shorten theirs"
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! A `[[step]]` table: the keys that every kind shares, and exactly one action.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::source::{Place, Source};
+use super::{ConfigPath, Period, Text};
+use crate::drain::StepRules;
+use crate::protocol::Kind;
+use crate::steps::{Action, CommandLine, Environment, Run, Step};
+
+const MOST_RETRIES: u32 = 1000;
+const LONGEST_NAME: usize = 100;
+
+/// One thing to do before the machine goes.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StepTable {
+    /// Names the step in reports, logs and `after`.
+    name: String,
+    /// The steps that must end first. Default: the one before it. `[]` starts at once.
+    after: Option<Vec<String>>,
+    /// The kinds it runs for. Default: all, or `terminate` alone for work that cannot be undone.
+    when: Option<Vec<Kind>>,
+    /// For each attempt. Default: what is left of the run.
+    timeout: Option<Period>,
+    /// Further attempts after a failure.
+    #[serde(default)]
+    retries: u32,
+    /// The first pause between attempts, which then doubles. Default: 1s.
+    retry_delay: Option<Period>,
+    #[serde(default)]
+    on_failure: OnFailure,
+    /// If the machine goes regardless, `timeout` is reserved and the step runs even after a failure.
+    #[serde(default)]
+    essential: bool,
+    /// Left out when the whole cluster goes.
+    #[serde(default)]
+    skip_on_teardown: bool,
+    /// Keeps the output of its commands out of reports and logs.
+    #[serde(default)]
+    private: bool,
+    /// The command that reverses the step, in place of a built-in undo.
+    undo: Option<CommandLine>,
+    /// The pause between checks of a step that waits. Default: 1s.
+    interval: Option<Period>,
+    /// The user that its commands run as.
+    user: Option<String>,
+    /// Variables for its commands.
+    #[serde(default)]
+    env: BTreeMap<String, Text>,
+    /// A file of `NAME=value` lines, whose values are masked in output.
+    env_file: Option<ConfigPath>,
+    /// Where its commands run. Default: the config file's folder.
+    dir: Option<ConfigPath>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum OnFailure {
+    /// The run fails, and later steps are skipped.
+    #[default]
+    Fail,
+    /// The run goes on, and can still be drained.
+    Continue,
+}
+
+/// A step as written, before its `after` is resolved.
+pub struct Draft {
+    pub step: Step,
+    pub rules: StepRules,
+    pub after: Option<Vec<String>>,
+    pub places: Places,
+}
+
+/// Where a step and each of its keys were written.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Places {
+    pub step: Place,
+    keys: BTreeMap<String, Place>,
+}
+
+impl Places {
+    pub fn of(&self, key: &str) -> &Place {
+        self.keys.get(key).unwrap_or(&self.step)
+    }
+}
+
+impl Draft {
+    pub fn from_table(source: &Source, value: Spanned<DeValue<'_>>, folder: &Path) -> Result<Self> {
+        let span = value.span();
+        let place = source.place(span.clone());
+        let DeValue::Table(table) = value.into_inner() else {
+            return Err(place.error("a step is a table; write `[[step]]`"));
+        };
+        let keys = table.keys().map(|key| (key.get_ref().to_string(), source.place(key.span()))).collect();
+        let places = Places { step: place, keys };
+        let (actions, shared): (DeTable, DeTable) =
+            table.into_iter().partition(|(key, _)| Action::KEYS.contains(&key.get_ref().as_ref()));
+        let spanned = |table| Spanned::new(span.clone(), DeValue::Table(table));
+        let shared: StepTable = source.decode(spanned(shared), Action::KEYS)?;
+        let name = &shared.name;
+        match actions.keys().map(|key| key.get_ref().as_ref()).collect::<Vec<_>>()[..] {
+            [] => {
+                return Err(places
+                    .step
+                    .error(format!("step `{name}` does nothing; add one of: {}", Action::KEYS.join(", "))));
+            }
+            [first, second, ..] => {
+                let message = format!("step `{name}` has both `{first}` and `{second}`; give each its own [[step]]");
+                return Err(places.of(second).error(message));
+            }
+            [_] => {}
+        }
+        Self::new(shared, source.decode(spanned(actions), &[])?, places, folder)
+    }
+
+    pub fn from_script(path: &Path, folder: &Path) -> Result<Self> {
+        let absolute = std::path::absolute(path)?;
+        let (name, program) = path
+            .file_name()
+            .and_then(|name| name.to_str())
+            .zip(absolute.to_str())
+            .with_context(|| format!("the name of {} is not UTF-8; rename it", path.display()))?;
+        let table = StepTable { name: name.to_owned(), ..StepTable::default() };
+        let places = Places { step: Place { file: path.to_owned(), line: None }, keys: BTreeMap::new() };
+        Self::new(table, Action::Run(Run(CommandLine::Argv(vec![program.to_owned()])).into()), places, folder)
+    }
+
+    fn new(table: StepTable, action: Action, places: Places, folder: &Path) -> Result<Self> {
+        if let Some((key, problem)) = table.problem() {
+            bail!(places.of(key).error(problem));
+        }
+        let every_kind = || {
+            if action.irreversible() { vec![Kind::Terminate] } else { vec![Kind::Reboot, Kind::Stop, Kind::Terminate] }
+        };
+        let rules = StepRules {
+            name: table.name.clone(),
+            after: Vec::new(),
+            when: table.when.unwrap_or_else(every_kind),
+            timeout: table.timeout.map(|period| period.0),
+            retries: table.retries,
+            retry_delay: table.retry_delay.map_or(Duration::from_secs(1), |period| period.0),
+            optional: table.on_failure == OnFailure::Continue,
+            essential: table.essential,
+            skip_on_teardown: table.skip_on_teardown,
+            has_undo: table.undo.is_some() || action.undoes(),
+        };
+        let environment = Environment {
+            user: table.user,
+            env: table.env,
+            env_file: table.env_file,
+            dir: table.dir.map_or_else(|| folder.to_owned(), |dir| dir.0),
+        };
+        let interval = table.interval.unwrap_or(Period::seconds(1));
+        let step = Step { name: table.name, action, undo: table.undo, environment, interval, private: table.private };
+        Ok(Self { step, rules, after: table.after, places })
+    }
+}
+
+impl StepTable {
+    /// The first key whose value cannot work, and what to write instead.
+    fn problem(&self) -> Option<(&'static str, String)> {
+        let is_zero = |period: Option<Period>| period.is_some_and(|period| period.0.is_zero());
+        let bad_variable = self
+            .env
+            .iter()
+            .any(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.0.contains('\0'));
+        let bad_name =
+            self.name.trim().is_empty() || self.name.len() > LONGEST_NAME || self.name.contains(char::is_control);
+        Some(if bad_name {
+            ("name", format!("a step's name is 1 to {LONGEST_NAME} bytes of printable text"))
+        } else if self.when.as_ref().is_some_and(Vec::is_empty) {
+            ("when", "with an empty `when` the step never runs; remove `when` to run it always".into())
+        } else if is_zero(self.timeout) {
+            ("timeout", "a `timeout` of zero leaves no time; remove it to use what is left of the run".into())
+        } else if is_zero(self.interval) {
+            ("interval", "`interval` must be more than zero".into())
+        } else if self.retries > MOST_RETRIES {
+            ("retries", format!("`retries` is limited to {MOST_RETRIES}; to wait for something, use `wait_for`"))
+        } else if self.essential && self.timeout.is_none() {
+            ("essential", "an essential step needs a `timeout`, which is the time reserved for it".into())
+        } else if bad_variable {
+            ("env", "a variable needs a name without `=`, and cannot hold a NUL character".into())
+        } else {
+            return None;
+        })
+    }
+}

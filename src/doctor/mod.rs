@@ -1,0 +1,1 @@
+//! Whether this machine is protected, and whether its drain fits.

@@ -1,0 +1,123 @@
+//! The rules of a drain: what runs after what, for which kinds, and for how long.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::Kind;
+
+/// Time kept back from a limit for ending steps and sending the last report.
+pub const MARGIN: Duration = Duration::from_secs(5);
+/// Time between SIGTERM and SIGKILL.
+pub const GRACE: Duration = Duration::from_secs(2);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+
+/// The margin for a limit that was `span` away when it became known.
+pub fn margin(span: Duration) -> Duration {
+    MARGIN.min(span / 10)
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub timeout: Duration,
+    /// How long each step's undo is retried.
+    pub undo_timeout: Duration,
+    pub stop_limit: Option<Duration>,
+    pub poweroff_is_final: bool,
+    pub fleet: Option<SlotRules>,
+    pub steps: Vec<StepRules>,
+    /// Indexes of `steps`, each after all that it follows.
+    pub order: Vec<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct SlotRules {
+    pub longest_wait: Duration,
+    /// Nobody will be there to undo the run, so success gives the slot back.
+    pub release_when_drained: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StepRules {
+    pub name: String,
+    pub after: Vec<usize>,
+    pub when: Vec<Kind>,
+    pub timeout: Option<Duration>,
+    pub retries: u32,
+    pub retry_delay: Duration,
+    pub optional: bool,
+    pub essential: bool,
+    pub skip_on_teardown: bool,
+    pub has_undo: bool,
+}
+
+impl StepRules {
+    pub fn runs_for(&self, kind: Kind) -> bool {
+        self.when.contains(&kind) || (kind == Kind::Unknown && self.when.contains(&Kind::Reboot))
+    }
+
+    /// The pause that follows failure number `failures`, counted from 1.
+    pub fn pause_after(&self, failures: u32) -> Duration {
+        let doubled = self.retry_delay.saturating_mul(1 << failures.saturating_sub(1).min(16));
+        doubled.min(LONGEST_BACKOFF.max(self.retry_delay))
+    }
+
+    /// Every attempt and pause; `None` if only the run's deadline bounds it.
+    fn worst_case(&self) -> Option<Duration> {
+        let attempts = self.timeout?.saturating_mul(self.retries.saturating_add(1));
+        Some((1..=self.retries).map(|failures| self.pause_after(failures)).fold(attempts, Duration::saturating_add))
+    }
+}
+
+impl Plan {
+    /// The kind that a notice of `kind` counts as.
+    pub fn kind_for(&self, kind: Kind) -> Kind {
+        if kind == Kind::Stop && self.poweroff_is_final { Kind::Terminate } else { kind }
+    }
+
+    /// The longest that a run can take, not counting the wait for a fleet slot.
+    pub fn worst_case(&self) -> Duration {
+        let mut ends = vec![Duration::ZERO; self.steps.len()];
+        for &index in &self.order {
+            let step = &self.steps[index];
+            let start = step.after.iter().map(|&before| ends[before]).max().unwrap_or_default();
+            ends[index] = start.saturating_add(step.worst_case().unwrap_or(self.timeout));
+        }
+        ends.into_iter().max().unwrap_or_default().min(self.timeout)
+    }
+
+    /// How long before the machine goes a drain has to start.
+    pub fn lead_time(&self) -> Duration {
+        self.worst_case() + 2 * MARGIN
+    }
+
+    /// Whether the indexes hold together. A plan read from disk is used only if they do.
+    pub fn is_sound(&self) -> bool {
+        order(&self.steps).is_ok_and(|order| order == self.order)
+    }
+}
+
+/// Sorts steps so that each comes after all that it follows, or returns the steps of a circle.
+pub fn order(steps: &[StepRules]) -> Result<Vec<usize>, Vec<usize>> {
+    let mut placed = vec![false; steps.len()];
+    let mut order = Vec::with_capacity(steps.len());
+    for root in 0..steps.len() {
+        let mut path = vec![root];
+        while let Some(&current) = path.last() {
+            let step = steps.get(current).ok_or_else(Vec::new)?;
+            match step.after.iter().find(|&&before| placed.get(before) != Some(&true)) {
+                Some(before) => match path.iter().position(|index| index == before) {
+                    Some(start) => return Err(path.split_off(start)),
+                    None => path.push(*before),
+                },
+                None => {
+                    if !std::mem::replace(&mut placed[current], true) {
+                        order.push(current);
+                    }
+                    path.pop();
+                }
+            }
+        }
+    }
+    Ok(order)
+}

@@ -1,0 +1,56 @@
+//! Reading files within a size limit, and writing them so that a power cut cannot tear them.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+/// The limit for files that people write: config, credentials, certificates.
+pub const SMALL: u64 = 1 << 20;
+
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let read = || {
+        // Opening a FIFO would otherwise wait for a writer.
+        let file = OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
+        let mut bytes = Vec::new();
+        file.take(limit + 1).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let bytes = read().with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= limit, "{} is larger than the limit of {} KiB", path.display(), limit >> 10);
+    Ok(bytes)
+}
+
+/// Reads a small UTF-8 file, without the byte order mark that Windows editors add.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = String::from_utf8(read(path, SMALL)?).map_err(|error| {
+        let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
+        let line = valid.filter(|byte| **byte == b'\n').count() + 1;
+        anyhow!("{}:{line}: the text is not UTF-8; save the file as UTF-8", path.display())
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Reads a token, password or key that has a file to itself.
+pub fn read_secret(path: &Path) -> Result<String> {
+    let secret = read_text(path)?.trim().to_owned();
+    ensure!(!secret.is_empty(), "{} is empty", path.display());
+    Ok(secret)
+}
+
+/// Replaces `path` in one step, creating its folder if need be.
+pub fn write_atomically(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let write = || -> std::io::Result<()> {
+        let path = std::path::absolute(path)?;
+        let folder = path.parent().unwrap_or(&path);
+        std::fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.as_file_mut().write_all(bytes)?;
+        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        file.as_file().sync_all()?;
+        file.persist(&path)?;
+        File::open(folder)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

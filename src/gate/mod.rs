@@ -1,0 +1,1 @@
+//! The operator side: asks for a drain and waits for the verdict.

@@ -1,0 +1,26 @@
+//! Holds a machine's shutdown until its services have handed over. `docs/code.md` is the map.
+
+pub mod agent;
+pub mod cli;
+pub mod clock;
+pub mod cloud;
+pub mod config;
+pub mod doctor;
+pub mod drain;
+pub mod files;
+pub mod fleet;
+pub mod gate;
+pub mod headers;
+pub mod health;
+pub mod http;
+pub mod logging;
+pub mod paths;
+pub mod plan_check;
+pub mod process;
+pub mod protocol;
+pub mod report;
+pub mod retry;
+pub mod runner;
+pub mod steps;
+pub mod systemd;
+pub mod text;

@@ -1,0 +1,1 @@
+//! Finds servers that a Terraform plan would remove undrained.

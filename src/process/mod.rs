@@ -1,0 +1,134 @@
+//! The one way to run a program: bounded output, and an end to all its descendants on request.
+
+mod output;
+mod program;
+mod tree;
+
+use std::io::Write;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{ExitStatus, Stdio};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::unistd::{self, Gid, User};
+use tokio::net::unix::pipe;
+use tokio_util::sync::CancellationToken;
+
+pub use output::{LINE_LIMIT, Line};
+pub use program::{find_program, why_it_cannot_start};
+
+/// systemd sets these for the agent. A child that kept them could speak in the agent's name.
+const SERVICE_VARIABLES: [&str; 7] =
+    ["NOTIFY_SOCKET", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES", "WATCHDOG_PID", "WATCHDOG_USEC", "JOURNAL_STREAM"];
+/// Input is written before the program starts, so it must fit the smallest pipe.
+const INPUT_LIMIT: usize = 4096;
+
+pub struct Process {
+    pub command: std::process::Command,
+    pub user: Option<User>,
+    /// Standard input: the place for a password, which arguments would show to every user.
+    pub input: Vec<u8>,
+}
+
+impl Process {
+    pub fn new(command: std::process::Command) -> Self {
+        Self { command, user: None, input: Vec::new() }
+    }
+
+    /// Runs the program until it exits, whatever its children do with its output.
+    ///
+    /// `stop` sends SIGTERM to it and its descendants and waits for them. Dropping the future sends SIGKILL.
+    pub async fn run(self, stop: &CancellationToken, mut on_line: impl FnMut(Line<'_>)) -> Result<ExitStatus> {
+        let (writer, reader) = pipe::pipe()?;
+        let mut child = self.spawn(writer.into_blocking_fd()?)?;
+        let mut tree = tree::Tree::of(child.id());
+        let mut output = output::Output::new(reader);
+        let exited = async {
+            tokio::select! {
+                status = child.wait() => {
+                    tree.let_go();
+                    Ok(status?)
+                }
+                () = stop.cancelled() => {
+                    tree.terminate().await;
+                    Ok(child.wait().await?)
+                }
+            }
+        };
+        let status = tokio::select! {
+            status = exited => status,
+            never = output.follow(&mut on_line) => match never {},
+        };
+        output.finish(&mut on_line);
+        status
+    }
+
+    fn spawn(self, output: std::os::fd::OwnedFd) -> Result<tokio::process::Child> {
+        let Self { mut command, user, input } = self;
+        command.stdin(standard_input(&input)?).stdout(output.try_clone()?).stderr(output);
+        for name in SERVICE_VARIABLES {
+            command.env_remove(name);
+        }
+        let account = user.map(Account::of).transpose()?.filter(|account| account.user.uid != unistd::geteuid());
+        // SAFETY: `enter` makes system calls only, on values that were prepared before the fork.
+        unsafe { command.pre_exec(move || enter(account.as_ref())) };
+        let mut command = tokio::process::Command::from(command);
+        command.spawn().map_err(|error| program::explain(command.as_std(), error))
+    }
+}
+
+fn standard_input(input: &[u8]) -> Result<Stdio> {
+    if input.is_empty() {
+        return Ok(Stdio::null());
+    }
+    if input.len() > INPUT_LIMIT {
+        bail!("a program's input is limited to {INPUT_LIMIT} bytes");
+    }
+    let (reader, mut writer) = std::io::pipe()?;
+    writer.write_all(input)?;
+    Ok(reader.into())
+}
+
+struct Account {
+    user: User,
+    groups: Vec<Gid>,
+}
+
+impl Account {
+    fn of(user: User) -> Result<Self> {
+        let groups = unistd::getgrouplist(&std::ffi::CString::new(user.name.as_str())?, user.gid)
+            .with_context(|| format!("cannot list the groups of {}", user.name))?;
+        Ok(Self { user, groups })
+    }
+}
+
+/// Runs in the child, between fork and exec.
+fn enter(account: Option<&Account>) -> std::io::Result<()> {
+    unistd::setsid()?;
+    // Orphans then stay below the program, where `Tree` finds them.
+    prctl::set_child_subreaper(true)?;
+    // The agent is shielded from the OOM killer; its steps are not.
+    if let Ok(file) =
+        nix::fcntl::open(c"/proc/self/oom_score_adj", nix::fcntl::OFlag::O_WRONLY, nix::sys::stat::Mode::empty())
+    {
+        let _ = unistd::write(&file, b"0");
+    }
+    if let Some(Account { user, groups }) = account {
+        unistd::setgroups(groups)?;
+        unistd::setgid(user.gid)?;
+        unistd::setuid(user.uid)?;
+    }
+    // A restarted agent runs the step again, and must not find it still running. `setuid` clears this.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    Ok(())
+}
+
+/// `exit status 3`, `killed by SIGKILL`.
+pub fn describe_exit(status: ExitStatus) -> String {
+    match (status.code(), status.signal().and_then(|signal| Signal::try_from(signal).ok())) {
+        (Some(code), _) => format!("exit status {code}"),
+        (None, Some(signal)) => format!("killed by {signal}"),
+        (None, None) => status.to_string(),
+    }
+}

@@ -1,0 +1,66 @@
+//! Why a program cannot start. The kernel says "No such file" for half of these.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::anyhow;
+
+/// The file that `program` names: from `dir` if it has a slash, or else on the search path.
+pub fn find_program(program: &OsStr, dir: &Path, search_path: Option<&OsStr>) -> Option<PathBuf> {
+    if program.as_encoded_bytes().contains(&b'/') {
+        return Some(dir.join(program).components().collect());
+    }
+    let search_path = search_path.map(OsStr::to_owned).or_else(|| std::env::var_os("PATH"));
+    std::env::split_paths(&search_path.unwrap_or_else(|| "/usr/bin:/bin".into()))
+        .map(|folder| dir.join(folder).join(program))
+        .find(|path| path.is_file())
+}
+
+/// The cause and its fix, if there is one to see. A shell also runs scripts that have no `#!`.
+pub fn why_it_cannot_start(path: &Path, through_shell: bool) -> Option<String> {
+    let shown = path.display();
+    let metadata = match path.metadata() {
+        Ok(metadata) => metadata,
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            return Some(format!("{shown} does not exist; create it or correct the path"));
+        }
+        Err(error) => return Some(format!("cannot reach {shown}: {error}")),
+    };
+    if !metadata.is_file() {
+        return Some(format!("{shown} is not a file"));
+    }
+    if metadata.permissions().mode() & 0o111 == 0 {
+        return Some(format!("{shown} is not executable; run `chmod +x {shown}`"));
+    }
+    let mut start = Vec::new();
+    std::fs::File::open(path).ok()?.take(256).read_to_end(&mut start).ok()?;
+    if start.starts_with("\u{feff}".as_bytes()) {
+        return Some(format!("{shown} starts with a byte order mark (BOM); save it as UTF-8 without one"));
+    }
+    let first_line = String::from_utf8_lossy(start.split(|byte| *byte == b'\n').next()?);
+    let Some(interpreter) = first_line.strip_prefix("#!") else {
+        let is_text = !start.contains(&0);
+        return (is_text && !through_shell).then(|| format!("{shown} has no #! line; start it with `#!/bin/sh`"));
+    };
+    if interpreter.ends_with('\r') {
+        return Some(format!("{shown} has Windows line endings (CRLF) after #!; save it with LF endings"));
+    }
+    let interpreter = interpreter.split_whitespace().next()?;
+    (!Path::new(interpreter).exists())
+        .then(|| format!("{shown} needs the interpreter {interpreter}, which is not installed"))
+}
+
+pub(super) fn explain(command: &std::process::Command, error: std::io::Error) -> anyhow::Error {
+    let name = command.get_program().display();
+    let dir = command.get_current_dir().unwrap_or(Path::new("."));
+    if !dir.is_dir() {
+        return anyhow!("cannot start {name} in {}, which is not a folder", dir.display());
+    }
+    let search_path = command.get_envs().find(|(key, _)| *key == "PATH").and_then(|(_, value)| value);
+    let Some(path) = find_program(command.get_program(), dir, search_path) else {
+        return anyhow!("{name} is not on the PATH; install it or give its full path");
+    };
+    why_it_cannot_start(&path, false).map_or_else(|| anyhow!("cannot start {name}: {error}"), anyhow::Error::msg)
+}

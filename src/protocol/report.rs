@@ -1,0 +1,127 @@
+//! What a run says about itself.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// What is happening to the machine, from least to most final.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// A shutdown that could be a reboot or a stop
+    Unknown,
+    /// It comes straight back
+    Reboot,
+    /// It powers off, and may be started again
+    Stop,
+    /// It will not return
+    Terminate,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Waiting,
+    Draining,
+    Drained,
+    Failed,
+    TimedOut,
+    Cancelled,
+    Restored,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepState {
+    #[default]
+    Pending,
+    Running,
+    Done,
+    Failed,
+    TimedOut,
+    Skipped,
+    Undone,
+}
+
+macro_rules! display_as_serialized {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+display_as_serialized!(Kind, RunState, StepState);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub v: u32,
+    pub run: String,
+    /// Rises with every change, and carries on from one run to the next.
+    pub seq: u64,
+    /// The latest gate request that the run has taken.
+    pub request: Option<String>,
+    pub host: String,
+    pub instance: Option<String>,
+    pub trigger: String,
+    pub kind: Kind,
+    #[serde(default)]
+    pub teardown: bool,
+    pub state: RunState,
+    /// What the run waits for, or why it failed.
+    #[serde(default)]
+    pub detail: String,
+    pub started: Timestamp,
+    pub deadline: Timestamp,
+    /// Set when nothing is running or waiting any more.
+    #[serde(default)]
+    pub ended: Option<Timestamp>,
+    #[serde(default)]
+    pub seconds: f64,
+    /// The time to `deadline`, for readers whose clock differs from the machine's.
+    #[serde(default)]
+    pub seconds_left: f64,
+    /// The machine has started again since, so `state` no longer describes it.
+    #[serde(default)]
+    pub earlier_boot: bool,
+    pub steps: Vec<StepReport>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StepReport {
+    pub name: String,
+    pub state: StepState,
+    pub attempts: u32,
+    pub seconds: f64,
+    pub detail: String,
+    /// Seconds from the start of the run to the start of the step.
+    #[serde(default)]
+    pub offset: Option<f64>,
+    /// Its failure does not fail the run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
+}
+
+impl Report {
+    /// The step to name when there is room for one: the one running, or else the one to blame.
+    pub fn current_step(&self) -> Option<&StepReport> {
+        let to_blame =
+            |step: &&StepReport| !step.optional && matches!(step.state, StepState::Failed | StepState::TimedOut);
+        let running = self.steps.iter().find(|step| step.state == StepState::Running);
+        running.or_else(|| self.steps.iter().find(to_blame))
+    }
+
+    /// The state and its reason on one line: `draining: app: 3 sessions left`.
+    pub fn summary(&self) -> String {
+        let mut parts = vec![self.state.to_string()];
+        match self.current_step() {
+            Some(step) if self.detail.is_empty() => parts.extend([step.name.clone(), step.detail.clone()]),
+            _ => parts.push(self.detail.clone()),
+        }
+        parts.retain(|part| !part.is_empty());
+        parts.join(": ")
+    }
+}

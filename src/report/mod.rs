@@ -1,0 +1,4 @@
+//! Where reports go.
+
+pub mod callback;
+pub mod metrics;

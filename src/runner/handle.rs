@@ -1,0 +1,157 @@
+//! How notice sources and reporters talk to the runner.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::feed::{Feed, Feeds};
+use crate::config::Config;
+use crate::drain::{Notice, Power, Slot, SlotNews};
+use crate::protocol::Report;
+
+/// The present state of the run. After a crash it is the same again, so act on states, not on changes.
+#[derive(Debug, Clone, Default)]
+pub struct Snapshot {
+    /// The current run, or the last one.
+    pub report: Option<Arc<Report>>,
+    /// The run has ended and its last report is out: whatever holds the machine may let go.
+    pub settled: bool,
+    /// The notices that the run answers. Empty once it is cancelled, and after a boot.
+    pub notices: Vec<Notice>,
+    pub slot: Slot,
+    /// The agent should take the machine down now.
+    pub power: Option<Power>,
+}
+
+impl Snapshot {
+    /// The run's last report, once the run has settled while answering a notice of `trigger`.
+    pub fn verdict_for(&self, trigger: &str) -> Option<&Arc<Report>> {
+        let answers = self.notices.iter().any(|notice| notice.trigger == trigger);
+        self.report.as_ref().filter(|_| self.settled && answers)
+    }
+}
+
+pub(super) enum Command {
+    Notice(Notice),
+    Announce {
+        trigger: String,
+        notices: Vec<Notice>,
+    },
+    Withdraw {
+        trigger: String,
+        event: String,
+    },
+    Cancel {
+        request: Option<String>,
+    },
+    /// Ends running steps and undoes nothing.
+    Abort,
+    PowerOff {
+        even_if_failed: bool,
+    },
+    PowerFailed(String),
+    Slot {
+        turn: u64,
+        news: SlotNews,
+    },
+    Instance(String),
+    Configure(Arc<Config>),
+    /// Ends running steps, and leaves the run for the next runner to resume.
+    Suspend,
+}
+
+pub(super) type Call = (Command, oneshot::Sender<Result<Snapshot>>);
+
+/// Each call returns once it has been saved and acted on.
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) calls: mpsc::UnboundedSender<Call>,
+    pub(super) snapshot: watch::Receiver<Snapshot>,
+    pub(super) feeds: Rc<Feeds>,
+}
+
+impl Handle {
+    /// Starts a run or joins the current one. Only an `Asked` notice does anything when repeated.
+    pub async fn notice(&self, notice: Notice) -> Result<Snapshot> {
+        self.call(Command::Notice(notice)).await
+    }
+
+    /// Gives every notice that a watcher now sees, each with its own `event`.
+    ///
+    /// One whose limit is far off waits until the drain has to start. One no longer listed is withdrawn,
+    /// so call this only after a poll that succeeded.
+    pub async fn announce(&self, trigger: &str, notices: Vec<Notice>) -> Result<Snapshot> {
+        self.call(Command::Announce { trigger: trigger.to_owned(), notices }).await
+    }
+
+    /// Takes a notice back. A run left with none is cancelled and undone.
+    pub async fn withdraw(&self, trigger: &str, event: &str) -> Result<Snapshot> {
+        self.call(Command::Withdraw { trigger: trigger.to_owned(), event: event.to_owned() }).await
+    }
+
+    /// Puts the machine back in service. Refused once a shutdown has begun.
+    pub async fn cancel(&self, request: Option<String>) -> Result<Snapshot> {
+        self.call(Command::Cancel { request }).await
+    }
+
+    pub async fn abort(&self) -> Result<Snapshot> {
+        self.call(Command::Abort).await
+    }
+
+    /// Refused unless the run is drained or, with `even_if_failed`, has ended in any way.
+    pub async fn power_off(&self, even_if_failed: bool) -> Result<Snapshot> {
+        self.call(Command::PowerOff { even_if_failed }).await
+    }
+
+    /// `Snapshot::power` could not be carried out.
+    pub async fn power_failed(&self, error: &anyhow::Error) -> Result<Snapshot> {
+        self.call(Command::PowerFailed(format!("{error:#}"))).await
+    }
+
+    /// Answers the wish of `slot`.
+    pub async fn slot_news(&self, slot: Slot, news: SlotNews) -> Result<Snapshot> {
+        self.call(Command::Slot { turn: slot.turn, news }).await
+    }
+
+    /// Sets the cloud's id for this machine, as reports give it.
+    pub async fn set_instance(&self, id: &str) -> Result<Snapshot> {
+        self.call(Command::Instance(id.to_owned())).await
+    }
+
+    /// Sets the config for later runs. The current one keeps its plan.
+    pub async fn configure(&self, config: Arc<Config>) -> Result<Snapshot> {
+        self.call(Command::Configure(config)).await
+    }
+
+    pub async fn suspend(&self) -> Result<Snapshot> {
+        self.call(Command::Suspend).await
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.snapshot.borrow().clone()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Snapshot> {
+        self.snapshot.clone()
+    }
+
+    /// Waits for a snapshot, the present one included, that passes `test`.
+    pub async fn until(&self, test: impl FnMut(&Snapshot) -> bool) -> Result<Snapshot> {
+        Ok(self.watch().wait_for(test).await.context(GONE)?.clone())
+    }
+
+    /// Starts with the current report if that has not been delivered yet.
+    pub fn subscribe(&self) -> Feed {
+        self.feeds.subscribe()
+    }
+
+    async fn call(&self, command: Command) -> Result<Snapshot> {
+        let (answer, answered) = oneshot::channel();
+        self.calls.send((command, answer)).ok().context(GONE)?;
+        answered.await.context(GONE)?
+    }
+}
+
+const GONE: &str = "the agent is stopping";

@@ -1,0 +1,172 @@
+//! What a running step knows, and how it speaks to its run.
+
+use std::cell::{Cell, RefCell};
+use std::process::ExitStatus;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::Step;
+use crate::config::Trust;
+use crate::drain::Moment;
+use crate::process::{LINE_LIMIT, Line, Process};
+use crate::protocol::Kind;
+use crate::{clock, retry, text};
+
+const DETAIL_LIMIT: usize = 300;
+
+/// A built-in step's record of what it changed.
+pub type Memo = serde_json::Value;
+
+/// The facts of one attempt at a step or its undo.
+pub struct Attempt {
+    pub run: String,
+    pub trigger: String,
+    pub kind: Kind,
+    pub number: u32,
+    pub deadline: Moment,
+    /// Shared, since a teardown can join a run at any time.
+    pub teardown: Rc<Cell<bool>>,
+    pub memo: Option<Memo>,
+    pub trust: Trust,
+}
+
+/// The run's end of a `Context`.
+pub struct Progress {
+    pub detail: watch::Receiver<String>,
+    /// Each memo to save, and whom to tell once it is saved.
+    pub memos: mpsc::UnboundedReceiver<(Memo, oneshot::Sender<()>)>,
+}
+
+pub struct Context {
+    pub step: Step,
+    pub attempt: Attempt,
+    /// Asks running programs to end.
+    pub stop: CancellationToken,
+    detail: watch::Sender<String>,
+    memos: mpsc::UnboundedSender<(Memo, oneshot::Sender<()>)>,
+    memo: RefCell<Option<Memo>>,
+    programs: Cell<usize>,
+}
+
+impl Context {
+    pub fn new(step: Step, mut attempt: Attempt) -> (Self, Progress) {
+        let (detail, detail_reader) = watch::channel(String::new());
+        let (memos, memo_reader) = mpsc::unbounded_channel();
+        let memo = RefCell::new(attempt.memo.take());
+        let context =
+            Self { step, attempt, stop: CancellationToken::new(), detail, memos, memo, programs: Cell::new(0) };
+        (context, Progress { detail: detail_reader, memos: memo_reader })
+    }
+
+    /// A context outside any run, for `Action::probe`.
+    pub fn for_probe(step: Step, time: Duration) -> Self {
+        let attempt = Attempt {
+            run: String::new(),
+            trigger: "probe".to_owned(),
+            kind: Kind::Unknown,
+            number: 1,
+            deadline: clock::now() + time,
+            teardown: Rc::default(),
+            memo: None,
+            trust: Trust::Person,
+        };
+        Self::new(step, attempt).0
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.attempt.deadline.since(clock::now())
+    }
+
+    pub fn teardown(&self) -> bool {
+        self.attempt.teardown.get()
+    }
+
+    /// Says what the step is waiting for, or what it did. It stays as the reason if time runs out.
+    pub fn detail(&self, detail: impl AsRef<str>) {
+        let detail = text::one_line(detail.as_ref(), DETAIL_LIMIT);
+        self.detail.send_if_modified(|current| std::mem::replace(current, detail) != *current);
+    }
+
+    /// Saves a record for `undo`. Call it before the change, so that a crash cannot hide the change.
+    pub async fn remember(&self, record: &impl Serialize) -> Result<()> {
+        let memo = serde_json::to_value(record)?;
+        self.memo.replace(Some(memo.clone()));
+        let (saved, wait) = oneshot::channel();
+        self.memos.send((memo, saved)).ok().context("the run has ended")?;
+        wait.await.context("the run has ended")
+    }
+
+    /// The last record of this step, from any attempt since it was last undone.
+    pub fn recall<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        self.memo.borrow().clone().map(serde_json::from_value).transpose().context("cannot read the step's undo record")
+    }
+
+    /// Repeats `call` while its errors are transient, showing each as the detail.
+    pub async fn retry<T>(&self, call: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        retry::while_transient(call, |error| self.detail(format!("{error:#}"))).await
+    }
+
+    /// Repeats `check` every `interval` for as long as it returns something to wait for.
+    pub async fn wait_while(&self, mut check: impl AsyncFnMut() -> Result<Option<String>>) -> Result<()> {
+        while let Some(waiting_for) = self.retry(async || check().await).await? {
+            self.detail(waiting_for);
+            self.pause().await;
+        }
+        Ok(())
+    }
+
+    pub async fn pause(&self) {
+        tokio::time::sleep(self.step.interval.0).await;
+    }
+
+    /// Runs a program with the step's user, variables and folder. Returns its status and last line.
+    pub async fn execute(&self, mut process: Process) -> Result<(ExitStatus, String)> {
+        let secrets = self.step.environment.apply(&mut process, self.attempt.trust)?;
+        process.command.envs([
+            ("LAMEDUCK_RUN", self.attempt.run.clone()),
+            ("LAMEDUCK_KIND", self.attempt.kind.to_string()),
+            ("LAMEDUCK_TRIGGER", self.attempt.trigger.clone()),
+            ("LAMEDUCK_STEP", self.step.name.clone()),
+            ("LAMEDUCK_ATTEMPT", self.attempt.number.to_string()),
+            ("LAMEDUCK_SECONDS_LEFT", self.time_left().as_secs().to_string()),
+            ("LAMEDUCK_TEARDOWN", u8::from(self.teardown()).to_string()),
+        ]);
+        let (mut last_line, mut sampling) = (String::new(), false);
+        let on_line = |line: Line<'_>| {
+            if self.step.private {
+                return;
+            }
+            let masked = secrets.iter().fold(line.text.to_owned(), |text, secret| text.replace(secret, "[secret]"));
+            last_line = text::one_line(&masked, LINE_LIMIT);
+            self.detail(&last_line);
+            if !line.sampled {
+                self.log_output(&last_line);
+            } else if !std::mem::replace(&mut sampling, true) {
+                self.log_output("(further output is not logged)");
+            }
+        };
+        self.programs.update(|count| count + 1);
+        let status = process.run(&self.stop, on_line).await;
+        self.programs.update(|count| count - 1);
+        if self.stop.is_cancelled() {
+            bail!("stopped");
+        }
+        Ok((status?, last_line))
+    }
+
+    fn log_output(&self, line: &str) {
+        let (run, step) = (self.attempt.run.as_str(), self.step.name.as_str());
+        tracing::info!(target: crate::logging::STEP_OUTPUT, run, step, "{step}: {line}");
+    }
+
+    /// A step that runs a program gets time to end it; any other is simply dropped.
+    pub fn runs_a_program(&self) -> bool {
+        self.programs.get() > 0
+    }
+}

@@ -1,0 +1,19 @@
+use anyhow::{Result, bail};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Context, StepKind};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Elasticsearch {}
+
+impl StepKind for Elasticsearch {
+    fn describe(&self) -> String {
+        String::new()
+    }
+
+    async fn run(&self, _context: &Context) -> Result<()> {
+        bail!("not built yet")
+    }
+}

@@ -1,0 +1,89 @@
+//! `http`: one request that must succeed.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result, ensure};
+use reqwest::Method;
+use reqwest::header::{CONTENT_TYPE, HeaderValue};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use super::{Context, Environment, StepKind};
+use crate::config::{ConfigPath, Text, Trust};
+use crate::headers;
+use crate::http::{self, Tls};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Http {
+    url: Url,
+    /// Default: POST with a `body`, GET without.
+    method: Option<String>,
+    #[serde(default)]
+    headers: BTreeMap<String, Text>,
+    /// Headers whose values are read from files.
+    #[serde(default)]
+    header_files: BTreeMap<String, ConfigPath>,
+    /// Sent as JSON unless a header says otherwise.
+    body: Option<String>,
+    /// The statuses that mean success. Default: any 2xx, and for DELETE also 404 and 410.
+    status: Option<Vec<u16>>,
+    #[serde(default)]
+    tls: Tls,
+}
+
+impl Http {
+    fn method(&self) -> Result<Method> {
+        let name = self.method.as_deref().unwrap_or(if self.body.is_some() { "POST" } else { "GET" });
+        name.to_uppercase().parse().with_context(|| format!("{name:?} is not an HTTP method"))
+    }
+
+    fn accepts(&self, method: &Method, status: reqwest::StatusCode) -> bool {
+        match &self.status {
+            Some(accepted) => accepted.contains(&status.as_u16()),
+            // A step may run twice, and the second DELETE finds nothing.
+            None => status.is_success() || (method == Method::DELETE && matches!(status.as_u16(), 404 | 410)),
+        }
+    }
+}
+
+impl StepKind for Http {
+    fn describe(&self) -> String {
+        format!("{} {}", self.method().unwrap_or_default(), http::origin(&self.url))
+    }
+
+    fn validate(&self) -> Result<()> {
+        http::check_scheme(&self.url)?;
+        ensure!(self.status.as_ref().is_none_or(|list| !list.is_empty()), "with an empty `status` no reply succeeds");
+        headers::build(&self.headers, &BTreeMap::new())?;
+        self.method().map(drop)
+    }
+
+    fn verify(&self, _: &Environment, _: Trust) -> Result<()> {
+        headers::build(&self.headers, &self.header_files)?;
+        http::builder(&self.url, &self.tls).map(drop)
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let method = self.method()?;
+        let mut headers = headers::build(&self.headers, &self.header_files)?;
+        let mut request = http::client(&self.url, &self.tls)?.request(method.clone(), self.url.clone());
+        if let Some(body) = &self.body {
+            headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+            request = request.body(body.clone());
+        }
+        // The server may answer only once it has drained, so the step's time is the only limit.
+        let reply = http::send(request.headers(headers).timeout(context.time_left())).await?;
+        if !self.accepts(&method, reply.status) {
+            let may_echo_secret = context.step.private || !self.header_files.is_empty();
+            return Err(if may_echo_secret { reply.error_without_body() } else { reply.error() });
+        }
+        context.detail(reply.status.to_string());
+        Ok(())
+    }
+
+    async fn probe(&self, _: &Context) -> Result<Option<String>> {
+        http::reach(&self.url, &self.tls).await.map(Some)
+    }
+}

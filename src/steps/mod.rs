@@ -1,0 +1,186 @@
+//! What steps do: one module for each action key.
+
+pub mod active_directory;
+pub mod aws_target_group;
+pub mod chef;
+mod command;
+pub mod connections;
+pub mod consul;
+mod context;
+pub mod digitalocean_snapshot;
+pub mod elasticsearch;
+pub mod haproxy;
+pub mod http;
+pub mod kubernetes;
+pub mod kubernetes_delete;
+pub mod nomad;
+mod run;
+pub mod stop_units;
+mod wait_for;
+
+use anyhow::Result;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use command::{CommandLine, Environment};
+pub use context::{Attempt, Context, Memo, Progress};
+pub use run::Run;
+
+use crate::config::{Period, Trust};
+
+/// What an action key provides. Its futures are dropped when the step's time is up.
+trait StepKind {
+    /// One line for the plan, free of secrets.
+    fn describe(&self) -> String;
+
+    /// Refuses values that cannot work anywhere.
+    fn validate(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses files and programs that are not usable on this machine. Uses no network.
+    fn verify(&self, _environment: &Environment, _trust: Trust) -> Result<()> {
+        Ok(())
+    }
+
+    /// Such a step runs only for `terminate`, unless its `when` says otherwise.
+    fn irreversible(&self) -> bool {
+        false
+    }
+
+    /// Whether `undo` does anything.
+    fn undoes(&self) -> bool {
+        false
+    }
+
+    async fn run(&self, context: &Context) -> Result<()>;
+
+    /// Reverses what `run` recorded with `Context::remember`, and nothing else.
+    async fn undo(&self, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// Reaches the step's server with its credentials, once, changing nothing. Says what it found.
+    async fn probe(&self, _context: &Context) -> Result<Option<String>> {
+        Ok(None)
+    }
+}
+
+macro_rules! step_kinds {
+    ($($(#[$doc:meta])* $key:ident => $variant:ident,)*) => {
+        #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Action {
+            $($(#[$doc])* $variant(Box<$key::$variant>),)*
+        }
+
+        impl Action {
+            pub const KEYS: &[&str] = &[$(stringify!($key)),*];
+
+            pub fn key(&self) -> &'static str {
+                match self { $(Self::$variant(_) => stringify!($key),)* }
+            }
+
+            pub fn describe(&self) -> String {
+                match self { $(Self::$variant(kind) => kind.describe(),)* }
+            }
+
+            pub fn irreversible(&self) -> bool {
+                match self { $(Self::$variant(kind) => kind.irreversible(),)* }
+            }
+
+            pub fn undoes(&self) -> bool {
+                match self { $(Self::$variant(kind) => kind.undoes(),)* }
+            }
+
+            fn validate(&self) -> Result<()> {
+                match self { $(Self::$variant(kind) => kind.validate(),)* }
+            }
+
+            fn verify(&self, environment: &Environment, trust: Trust) -> Result<()> {
+                match self { $(Self::$variant(kind) => kind.verify(environment, trust),)* }
+            }
+
+            pub fn run<'a>(&'a self, context: &'a Context) -> LocalBoxFuture<'a, Result<()>> {
+                match self { $(Self::$variant(kind) => kind.run(context).boxed_local(),)* }
+            }
+
+            fn undo<'a>(&'a self, context: &'a Context) -> LocalBoxFuture<'a, Result<()>> {
+                match self { $(Self::$variant(kind) => kind.undo(context).boxed_local(),)* }
+            }
+
+            pub fn probe<'a>(&'a self, context: &'a Context) -> LocalBoxFuture<'a, Result<Option<String>>> {
+                match self { $(Self::$variant(kind) => kind.probe(context).boxed_local(),)* }
+            }
+        }
+    };
+}
+
+step_kinds! {
+    /// Runs a command: a string goes to /bin/sh, an array is the program and its arguments.
+    run => Run,
+    /// Repeats a command every `interval` until it exits 0.
+    wait_for => WaitFor,
+    /// Stops systemd units, and fails if one had to be killed.
+    stop_units => StopUnits,
+    /// Sends an HTTP request.
+    http => Http,
+    /// Cordons a Kubernetes node and evicts its pods.
+    kubernetes => Kubernetes,
+    /// Deletes Kubernetes objects in order, each until it is gone.
+    kubernetes_delete => KubernetesDelete,
+    /// Takes a node or service out of Consul.
+    consul => Consul,
+    /// Drains a Nomad client.
+    nomad => Nomad,
+    /// Moves the shards off an Elasticsearch or OpenSearch node.
+    elasticsearch => Elasticsearch,
+    /// Deletes the node and client from a Chef server.
+    chef => Chef,
+    /// Deletes a computer account from Active Directory.
+    active_directory => ActiveDirectory,
+    /// Drains a server on each HAProxy.
+    haproxy => Haproxy,
+    /// Waits until a local port has no established connections.
+    connections => Connections,
+    /// Deregisters from an AWS target group and waits out the draining.
+    aws_target_group => AwsTargetGroup,
+    /// Takes a snapshot of a DigitalOcean droplet.
+    digitalocean_snapshot => DigitaloceanSnapshot,
+}
+
+/// What a step does. It is saved with the run, so a later release must still read it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub name: String,
+    pub action: Action,
+    pub undo: Option<CommandLine>,
+    pub environment: Environment,
+    pub interval: Period,
+    pub private: bool,
+}
+
+/// An error with the config key that it is about.
+type KeyError = (&'static str, anyhow::Error);
+
+impl Step {
+    pub fn validate(&self) -> Result<(), KeyError> {
+        self.action.validate().map_err(|error| (self.action.key(), error))?;
+        self.undo.iter().try_for_each(CommandLine::validate).map_err(|error| ("undo", error))
+    }
+
+    pub fn verify(&self, trust: Trust) -> Result<(), KeyError> {
+        self.environment.verify(trust)?;
+        self.action.verify(&self.environment, trust).map_err(|error| (self.action.key(), error))?;
+        self.undo.iter().try_for_each(|undo| undo.verify(&self.environment, trust)).map_err(|error| ("undo", error))
+    }
+
+    pub async fn undo(&self, context: &Context) -> Result<()> {
+        match &self.undo {
+            Some(command) => command.succeed(context).await,
+            None => self.action.undo(context).await,
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! `wait_for`: a command that is repeated until it exits 0.
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{CommandLine, Context, Environment, StepKind};
+use crate::config::Trust;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct WaitFor(pub CommandLine);
+
+impl StepKind for WaitFor {
+    fn describe(&self) -> String {
+        self.0.describe()
+    }
+
+    fn validate(&self) -> Result<()> {
+        self.0.validate()
+    }
+
+    fn verify(&self, environment: &Environment, trust: Trust) -> Result<()> {
+        self.0.verify(environment, trust)
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        while !self.0.execute(context).await?.0.success() {
+            context.pause().await;
+        }
+        Ok(())
+    }
+}
