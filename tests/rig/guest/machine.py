@@ -70,7 +70,9 @@ class Guest:
         """Attaches a NoCloud seed from the next `boot` on."""
         (self.directory / "user-data").write_text(user_data)
         (self.directory / "meta-data").write_text(f"instance-id: {self.uuid}\n")
-        make_seed = [str(tools.program("cloud-localds")), "seed.img", "user-data", "meta-data"]
+        # The image has no locales, and cloud-init would fail trying to make one.
+        (self.directory / "vendor-data").write_text("#cloud-config\nlocale: false\n")
+        make_seed = [str(tools.program("cloud-localds")), "-V", "vendor-data", "seed.img", "user-data", "meta-data"]
         subprocess.run(make_seed, cwd=self.directory, check=True)
 
     def boot(self) -> None:
