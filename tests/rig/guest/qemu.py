@@ -18,7 +18,9 @@ FORWARD_ADDRESS = "10.0.2.100"
 FORWARD_PORTS = range(8000, 8016)
 
 # norandmaps: QEMU translates a library afresh for each address at which it is loaded.
-_KERNEL = "root=/dev/vda rw console=ttyS0 quiet mitigations=off norandmaps no_timer_check tsc=reliable cryptomgr.notests"
+_KERNEL = (
+    "root=/dev/vda rw console=ttyS0 quiet mitigations=off norandmaps no_timer_check tsc=reliable cryptomgr.notests"
+)
 
 # A snapshot restores only into the machine that it was taken from. Paths are relative to the guest's directory.
 HARDWARE = [
