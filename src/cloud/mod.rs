@@ -1,7 +1,13 @@
-//! One folder for each cloud: its client, its notices and its mailbox.
+//! One folder for each cloud: its client, its notices and its mailbox. The files here are what watchers share.
 
+mod announcer;
 pub mod aws;
 pub mod azure;
 pub mod gcp;
+mod on_failure;
 pub mod openstack;
 pub mod otc_scaling;
+pub mod poll;
+
+pub use announcer::{Announcer, REJOIN_AFTER};
+pub use on_failure::OnFailure;
