@@ -1,6 +1,7 @@
 //! What steps do: one module for each action key.
 
 pub mod active_directory;
+pub mod api;
 pub mod aws_target_group;
 pub mod chef;
 mod command;

@@ -1,0 +1,35 @@
+//! How to reach a Consul agent: from keys, or else from the variables that the `consul` command reads.
+
+use anyhow::Result;
+
+use crate::config::ConfigPath;
+use crate::http::Tls;
+use crate::steps::api::{Address, Api, Product, Variables};
+
+const DEFAULT_ADDRESS: &str = "127.0.0.1:8500";
+
+const CONSUL: Product = Product {
+    name: "Consul",
+    if_unreachable: "start the Consul agent, or set `address` or CONSUL_HTTP_ADDR",
+    if_refused: "set `token_file` or CONSUL_HTTP_TOKEN to a token whose policy allows this",
+};
+
+/// The keys that every table for Consul has.
+pub struct Connection<'a> {
+    pub address: Option<&'a str>,
+    pub token_file: Option<&'a ConfigPath>,
+    pub tls: &'a Tls,
+}
+
+impl Connection<'_> {
+    /// Reads the files and variables. Uses no network.
+    pub fn open(&self, variables: Variables<'_>) -> Result<Api> {
+        let secure = variables.get("CONSUL_HTTP_SSL")?.is_some_and(|flag| flag.starts_with(['1', 't', 'T']));
+        let address = variables.or(self.address, "CONSUL_HTTP_ADDR")?;
+        let address = Address::parse(address.as_deref().unwrap_or(DEFAULT_ADDRESS), secure)?
+            .with_server_name(variables.get("CONSUL_TLS_SERVER_NAME")?);
+        let token_file = variables.path(self.token_file, "CONSUL_HTTP_TOKEN_FILE")?;
+        let token = variables.secret(token_file.as_ref(), &["CONSUL_HTTP_TOKEN"])?;
+        Api::new(CONSUL, address, &variables.tls(self.tls, "CONSUL")?)?.with_credential("X-Consul-Token", token)
+    }
+}
