@@ -1,0 +1,121 @@
+"""A real etcd cluster, whose members can be killed and started again."""
+
+import base64
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from rig import tools
+from rig.certs import Authority
+from rig.process import Argument, Process, free_ports
+from rig.servers import call
+from rig.wait import until
+
+
+def encode(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
+
+
+def prefix_range(prefix: str) -> dict[str, str]:
+    return {"key": encode(prefix), "range_end": encode(prefix[:-1] + chr(ord(prefix[-1]) + 1))}
+
+
+class EtcdMember:
+    process: Process
+
+    def __init__(self, port: int, url: str, argv: list[Argument], log: Path) -> None:
+        self.port, self.url = port, url
+        self._argv, self._log = argv, log
+        self.start()
+
+    def start(self) -> None:
+        """Starts it, or starts it again with the same ports and data."""
+        self.process = Process(self._argv, self._log)
+
+    def kill(self) -> None:
+        self.process.kill9()
+
+
+class Etcd:
+    """With an authority, it serves TLS and asks clients for a certificate. `flags` go to every member."""
+
+    def __init__(
+        self, directory: Path, members: int = 1, authority: Authority | None = None, flags: tuple[str, ...] = ()
+    ) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        ports = free_ports(2 * members)
+        peers = {f"m{number}": f"http://127.0.0.1:{port}" for number, port in enumerate(ports[members:])}
+        shared: list[Argument] = ["--initial-cluster", ",".join(f"{name}={url}" for name, url in peers.items())]
+        self._tls = None
+        self._headers: dict[str, str] = {}
+        if authority:
+            identity = authority.issue()
+            self._tls = authority.client_context(identity)
+            shared += ["--cert-file", identity.cert, "--key-file", identity.key]
+            shared += ["--trusted-ca-file", authority.cert, "--client-cert-auth"]
+        self.members: list[EtcdMember] = []
+        for (name, peer), port in zip(peers.items(), ports, strict=False):
+            url = f"{'https' if authority else 'http'}://127.0.0.1:{port}"
+            argv: list[Argument] = [tools.program("etcd"), "--name", name, "--data-dir", directory / name]
+            argv += ["--listen-client-urls", url, "--advertise-client-urls", url]
+            argv += ["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer]
+            self.members.append(EtcdMember(port, url, [*argv, *shared, *flags], directory / f"{name}.log"))
+        self.urls = [member.url for member in self.members]
+        self.url, self.port = self.urls[0], ports[0]
+        try:
+            self.wait_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def wait_ready(self) -> None:
+        """Waits until every running member knows a leader."""
+        until(lambda: all(self._status(member).get("leader") for member in self._running()), what="etcd to elect")
+
+    def leader(self) -> EtcdMember:
+        def leads(member: EtcdMember) -> bool:
+            status = self._status(member)
+            return bool(status) and status.get("leader") == status["header"]["member_id"]
+
+        return until(lambda: next(filter(leads, self._running()), None), what="etcd to have a leader")
+
+    def api(self, path: str, body: Any = None, member: EtcdMember | None = None) -> Any:
+        """Calls the JSON gateway of the first running member, as root once auth is on."""
+        return call("POST", (member or self._running()[0]).url + path, body or {}, self._headers, self._tls)
+
+    def get(self, prefix: str) -> dict[str, str]:
+        """Every key that starts with `prefix`, and its value."""
+        found = self.api("/v3/kv/range", prefix_range(prefix)).get("kvs", [])
+        return {base64.b64decode(kv["key"]).decode(): base64.b64decode(kv.get("value", "")).decode() for kv in found}
+
+    def put(self, key: str, value: str) -> None:
+        self.api("/v3/kv/put", {"key": encode(key), "value": encode(value)})
+
+    def enable_auth(self, user: str, password: str, prefix: str) -> None:
+        """Turns authentication on, with one user who may read and write under `prefix`."""
+        root = {"name": "root", "password": "root-password"}
+        for account in (root, {"name": user, "password": password}):
+            self.api("/v3/auth/user/add", account)
+            self.api("/v3/auth/role/add", {"name": account["name"]})
+            self.api("/v3/auth/user/grant", {"user": account["name"], "role": account["name"]})
+        self.api("/v3/auth/role/grant", {"name": user, "perm": {"permType": "READWRITE", **prefix_range(prefix)}})
+        self.api("/v3/auth/enable")
+        self._headers = {"Authorization": self.api("/v3/auth/authenticate", root)["token"]}
+
+    def _running(self) -> list[EtcdMember]:
+        return [member for member in self.members if member.process.running]
+
+    def _status(self, member: EtcdMember) -> Any:
+        with suppress(OSError):
+            return self.api("/v3/maintenance/status", member=member)
+        return {}
+
+    def close(self) -> None:
+        for member in self.members:
+            member.process.stop(grace=0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
