@@ -45,6 +45,8 @@ pub struct Notice {
     pub kind: Kind,
     /// When the machine goes, or this way of holding it ends.
     pub limit: Option<Moment>,
+    /// The event is planned for `limit`, so the drain starts only when it has to.
+    pub planned: bool,
     /// The whole cluster is going.
     pub teardown: bool,
     /// The id of the gate request to answer.
@@ -61,6 +63,7 @@ impl Notice {
             cause,
             kind,
             limit: None,
+            planned: false,
             teardown: false,
             request: None,
             then: None,

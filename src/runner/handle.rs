@@ -80,7 +80,7 @@ impl Handle {
 
     /// Gives every notice that a watcher now sees, each with its own `event`.
     ///
-    /// One whose limit is far off waits until the drain has to start. One no longer listed is withdrawn,
+    /// A `planned` one waits until the drain has to start. One no longer listed is withdrawn,
     /// so call this only after a poll that succeeded.
     pub async fn announce(&self, trigger: &str, notices: Vec<Notice>) -> Result<Snapshot> {
         self.call(Command::Announce { trigger: trigger.to_owned(), notices }).await
