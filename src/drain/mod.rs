@@ -1,11 +1,27 @@
 //! Every rule of a run, with no I/O and no clock: events and the time go in, actions come out.
 
+mod claims;
+mod event;
+mod lifecycle;
 mod moment;
 mod notice;
+mod outlook;
 mod plan;
+mod progress;
+mod report;
+mod run;
+mod schedule;
+#[cfg(test)]
+mod simulation;
 mod slot;
+#[cfg(test)]
+mod tests;
+mod undo;
 
+pub use event::{Action, Event, Job, Refusal, Start};
 pub use moment::Moment;
 pub use notice::{Cause, Notice, Power};
+pub use outlook::Outlook;
 pub use plan::{GRACE, MARGIN, Plan, SlotRules, StepRules, margin, order};
+pub use run::{Changes, Run};
 pub use slot::{Slot, SlotNews, SlotWish};

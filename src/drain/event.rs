@@ -1,0 +1,96 @@
+//! What goes into a run, and what comes out.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Moment, Notice, SlotNews};
+
+/// One attempt at a step or at its undo.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Job {
+    pub step: usize,
+    /// Never reused, so that word from an earlier job is known for what it is.
+    pub number: u64,
+    pub undo: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    /// The time from `Run::next_wake` has come.
+    Tick,
+    Notice(Notice),
+    Withdraw {
+        trigger: String,
+        event: String,
+    },
+    Cancel {
+        request: Option<String>,
+    },
+    /// Ends running steps and undoes nothing.
+    Abort,
+    PowerOff {
+        even_if_failed: bool,
+    },
+    PowerFailed(String),
+    Slot {
+        turn: u64,
+        news: SlotNews,
+    },
+    Detail {
+        job: Job,
+        detail: String,
+    },
+    Memo {
+        job: Job,
+        memo: serde_json::Value,
+    },
+    Ended {
+        job: Job,
+        succeeded: bool,
+        detail: String,
+    },
+    /// Every reporter is done with the latest report.
+    Delivered,
+    /// A new process has taken over the run, whose jobs died with the old one.
+    Restarted,
+    /// The machine has started again; the wall clock reads this.
+    Booted(Timestamp),
+}
+
+/// To be performed only after the run's changes are saved.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Action {
+    Start(Start),
+    /// Asks the job to end.
+    Stop(Job),
+    /// Ends it by force. The run waits for it no longer.
+    Kill(Job),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Start {
+    pub job: Job,
+    pub attempt: u32,
+    /// When it will be stopped, as far as is known now.
+    pub cutoff: Moment,
+    pub memo: Option<serde_json::Value>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    ShuttingDown,
+    NotDrained,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ShuttingDown => "the machine is shutting down, so it is too late to cancel",
+            Self::NotDrained => "the machine is not drained",
+        })
+    }
+}
+
+impl std::error::Error for Refusal {}
