@@ -3,15 +3,15 @@
 use std::os::fd::AsFd;
 
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 /// The target of lines that steps print.
 pub const STEP_OUTPUT: &str = "lameduck::output";
 
 /// Libraries log nothing: their messages may quote a URL or a header.
-fn own_messages(level: Level) -> Targets {
-    let level = std::env::var("LAMEDUCK_LOG").ok().and_then(|name| name.parse().ok()).unwrap_or(level);
+fn own_messages(level: impl Into<LevelFilter>) -> Targets {
+    let level = std::env::var("LAMEDUCK_LOG").ok().and_then(|name| name.parse().ok()).unwrap_or(level.into());
     Targets::new().with_target("lameduck", level)
 }
 
@@ -30,6 +30,15 @@ pub fn for_service() {
 }
 
 pub fn for_command(level: Level) {
+    to_stderr(own_messages(level));
+}
+
+/// `lameduck run` shows its own progress, so only what steps print is logged, at `output`.
+pub fn for_foreground_run(output: LevelFilter) {
+    to_stderr(own_messages(LevelFilter::OFF).with_target(STEP_OUTPUT, output));
+}
+
+fn to_stderr(filter: Targets) {
     use tracing_subscriber::fmt::format::debug_fn;
     let message_only = debug_fn(|writer, field, value| match field.name() {
         "message" => write!(writer, "{value:?}"),
@@ -37,7 +46,7 @@ pub fn for_command(level: Level) {
     });
     let lines = tracing_subscriber::fmt::layer().fmt_fields(message_only).without_time().with_target(false);
     let lines = lines.log_internal_errors(false).with_writer(std::io::stderr);
-    let _ = tracing_subscriber::registry().with(lines.with_filter(own_messages(level))).try_init();
+    let _ = tracing_subscriber::registry().with(lines.with_filter(filter)).try_init();
 }
 
 /// See `$JOURNAL_STREAM` in systemd.exec(5).

@@ -1,1 +1,145 @@
 //! The daemon: wires notices, reporters and the control socket to the runner.
+
+pub mod control;
+mod parts;
+mod server;
+mod takeover;
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+
+pub use parts::Parts;
+pub use takeover::drain_for_shutdown;
+
+use crate::config::{Config, Trust};
+use crate::health::{Board, Health};
+use crate::runner::{Folders, Identity, Link, Runner, Saver};
+use crate::{paths, systemd};
+
+/// The one process that may run the machine's drain: the agent, or the guard in its place.
+pub struct Agent {
+    link: Link,
+    config: watch::Sender<Arc<Config>>,
+    config_health: Health,
+    parts: Parts,
+    _seat: Seat,
+}
+
+/// Proof that no other process runs the drain. It is a file lock, so a crash gives it up.
+pub struct Seat {
+    _lock: File,
+}
+
+impl Seat {
+    /// `None` while another process has it.
+    pub fn take() -> Result<Option<Self>> {
+        let path = paths::runtime_dir().join("agent.lock");
+        let take = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(paths::runtime_dir())?;
+            let lock = File::create(&path)?;
+            match lock.try_lock() {
+                Ok(()) => Ok(Some(Self { _lock: lock })),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(error)) => Err(error),
+            }
+        };
+        take().with_context(|| format!("cannot lock {}; the agent runs as root", path.display()))
+    }
+}
+
+impl Agent {
+    /// Resumes or undoes the saved run, and starts the reporters and watchers. An error is the config's.
+    ///
+    /// With `hurried`, or a drain under way, a missing script fails its own step and not the agent.
+    pub async fn start(seat: Seat, config_path: &Path, hurried: bool) -> Result<Self> {
+        let config = Arc::new(Config::read(config_path, Trust::Agent)?);
+        let health = Board::default();
+        let folders = Folders { state: paths::state_dir(), fallback: paths::runtime_dir() };
+        let saver = Saver::new(folders, Identity::current(systemd::userspace_id().await), health.part("state"));
+        let saved = saver.load();
+        let config_health = health.part("config");
+        match config.verify() {
+            Ok(()) => config_health.ok(&loaded(&config)),
+            Err(error) if hurried || saved.as_ref().is_some_and(|(work, _)| work.is_draining()) => {
+                config_health.failing(&error)
+            }
+            Err(error) => return Err(error),
+        }
+
+        let (mut runner, handle) = Runner::new(config.clone(), Some(saver));
+        if let Some((work, since)) = saved {
+            runner.resume(work, since).await;
+        }
+        let config = watch::Sender::new(config);
+        let link = Link { runner: handle, health, config: config.subscribe(), state_dir: Some(paths::state_dir()) };
+        let mut parts = Parts::new(link.clone());
+        parts.follow_config(true).await;
+        spawn_local(runner.serve());
+        Ok(Self { link, config, config_health, parts, _seat: seat })
+    }
+
+    /// Runs until SIGTERM, which drains nothing.
+    pub async fn serve(mut self, inherited: systemd::Inherited, signals: &mut Signals) -> Result<()> {
+        let protection = watch::Sender::default();
+        spawn_local(server::listen(self.link.clone(), protection.subscribe())?);
+        let mut holding = spawn_local(systemd::serve(inherited, self.link.clone(), protection));
+        let mut runner = self.link.runner.watch();
+        loop {
+            tokio::select! {
+                _ = signals.reload.recv() => self.reload().await?,
+                _ = signals.terminate.recv() => break,
+                _ = signals.interrupt.recv() => break,
+                // Without either of these the agent protects nothing. systemd starts a new one.
+                ended = &mut holding => {
+                    ended??;
+                    bail!("lost touch with systemd");
+                }
+                _ = runner.wait_for(|_| false) => bail!("the runner has stopped"),
+            }
+        }
+        self.link.runner.suspend().await.map(drop)
+    }
+
+    async fn reload(&mut self) -> Result<()> {
+        let path = self.config.borrow().path.clone();
+        match Config::load(&path, Trust::Agent).map(Arc::new) {
+            Ok(config) => {
+                self.link.runner.configure(config.clone()).await?;
+                tracing::info!("reloaded {}", path.display());
+                self.config_health.ok(&loaded(&config));
+                self.config.send_replace(config);
+                self.parts.follow_config(true).await;
+            }
+            Err(error) => self.config_health.failing(&error.context("reload failed, so the old config stays")),
+        }
+        Ok(())
+    }
+}
+
+fn loaded(config: &Config) -> String {
+    format!("{}, digest {}", crate::text::count(config.steps.len(), "step"), config.digest())
+}
+
+/// Caught from the very start, since an early SIGHUP would otherwise end the process.
+pub struct Signals {
+    pub reload: tokio::signal::unix::Signal,
+    pub terminate: tokio::signal::unix::Signal,
+    pub interrupt: tokio::signal::unix::Signal,
+}
+
+impl Signals {
+    pub fn catch() -> Result<Self> {
+        Ok(Self {
+            reload: signal(SignalKind::hangup())?,
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
+}

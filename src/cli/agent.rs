@@ -1,8 +1,19 @@
-use super::{Global, Outcome, usage};
+use anyhow::anyhow;
+
+use super::{Exit, Global, Outcome, failed, usage};
+use crate::agent::{Agent, Seat, Signals};
+use crate::{logging, paths, systemd};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(_: Args, global: Global) -> Outcome {
+    let inherited = systemd::inherit();
+    let mut signals = Signals::catch().map_err(failed)?;
+    logging::for_service();
+    let taken = || failed(anyhow!("another agent is using {}", paths::runtime_dir().display()));
+    let seat = Seat::take().map_err(failed)?.ok_or_else(taken)?;
+    let agent = Agent::start(seat, &global.config, false).await.map_err(usage)?;
+    agent.serve(inherited, &mut signals).await.map_err(failed)?;
+    Ok(Exit::Success)
 }

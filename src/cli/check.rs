@@ -1,8 +1,18 @@
-use super::{Global, Outcome, usage};
+use std::path::Path;
+
+use super::{Exit, Global, Outcome, plan, usage};
+use crate::config::{self, Config, Trust};
+use crate::logging;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(_: Args, global: Global) -> Outcome {
+    logging::for_command(tracing::Level::WARN);
+    // The machine's own config is held to the agent's rules; a draft elsewhere belongs to its author.
+    let trust = if global.config == Path::new(config::DEFAULT_PATH) { Trust::Agent } else { Trust::Person };
+    let config = Config::load(&global.config, trust).map_err(usage)?;
+    say!("{} is valid (digest {})", global.config.display(), config.digest());
+    plan::print(&config, None);
+    Ok(Exit::Success)
 }

@@ -1,8 +1,38 @@
-use super::{Global, Outcome, usage};
+use anyhow::anyhow;
+
+use super::{Global, Outcome, follow, usage};
+use crate::agent::control::Ask;
+use crate::drain::{Cause, Notice, Power};
+use crate::protocol::{Kind, RunState};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// What is happening to the machine [default: stop, or reboot with --then reboot]
+    #[arg(long, value_enum)]
+    kind: Option<Kind>,
+    /// What to do once drained. After a failure the machine always stays up
+    #[arg(long, value_enum, default_value = "hold")]
+    then: Then,
+    #[command(flatten)]
+    options: follow::Options,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum Then {
+    Hold,
+    Poweroff,
+    Reboot,
+}
+
+pub async fn run(args: Args, _: Global) -> Outcome {
+    let (kind, then) = match (args.then, args.kind) {
+        (Then::Reboot, None | Some(Kind::Reboot)) => (Kind::Reboot, Some(Power::Reboot)),
+        (Then::Reboot, Some(kind)) => {
+            return Err(usage(anyhow!("--then reboot implies --kind reboot, so it cannot go with --kind {kind}")));
+        }
+        (Then::Poweroff, kind) => (kind.unwrap_or(Kind::Stop), Some(Power::Poweroff)),
+        (Then::Hold, kind) => (kind.unwrap_or(Kind::Stop), None),
+    };
+    let notice = Notice { then, ..Notice::new("drain", Cause::Asked, kind) };
+    follow::ask_and_follow(Ask::Notice(notice), RunState::Drained, args.options).await
 }

@@ -20,21 +20,34 @@ macro_rules! say {
     }};
 }
 
+/// A warning for the person at the terminal.
+macro_rules! warn {
+    ($($arguments:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), "warning: {}", format_args!($($arguments)*));
+    }};
+}
+
 mod agent;
 mod check;
 mod cloud_init;
 mod doctor;
 mod drain;
 mod fleet;
+mod follow;
 mod gate;
 mod generate;
 mod guard;
 mod history;
 mod install;
+mod live;
+mod plan;
 mod plan_check;
 mod roll;
 mod run;
 mod status;
+mod table;
+mod timeline;
 mod undrain;
 mod uninstall;
 
@@ -95,6 +108,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
+    crate::process::raise_file_limit();
     let command = match command {
         Command::Run(args) => run::run(args, global).boxed_local(),
         Command::Check(args) => check::run(args, global).boxed_local(),
@@ -115,6 +129,10 @@ pub fn main() -> ExitCode {
         Command::Generate(args) => generate::run(args, global).boxed_local(),
     };
     exit::report(block_on(command))
+}
+
+fn print_json(value: &impl serde::Serialize) {
+    say!("{}", serde_json::to_string(value).unwrap_or_default());
 }
 
 /// One thread runs everything, so tasks share state freely and start with `spawn_local`.

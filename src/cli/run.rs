@@ -1,8 +1,113 @@
-use super::{Global, Outcome, usage};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use tokio::sync::watch;
+use tracing::level_filters::LevelFilter;
+
+use super::live::Live;
+use super::{Exit, Global, Outcome, failed, plan, usage};
+use crate::agent::{Parts, Signals};
+use crate::config::{Config, Period, Trust};
+use crate::drain::{Cause, Notice, SlotWish};
+use crate::health::Board;
+use crate::protocol::{Kind, Report, RunState};
+use crate::runner::{Handle, Link, Runner};
+use crate::{clock, logging};
+
+/// How long to stay for a fleet slot, or a place in its queue, to be given back.
+const RELEASE_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// What is happening to the machine
+    #[arg(long, value_enum, default_value = "stop")]
+    kind: Kind,
+    /// Show what would run, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the last report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Act as if the machine goes in this long, whatever the drain does
+    #[arg(long, value_name = "DURATION")]
+    deadline: Option<Period>,
+    /// The whole cluster is going: take no fleet slot, and leave out `skip_on_teardown` steps
+    #[arg(long)]
+    teardown: bool,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(args: Args, global: Global) -> Outcome {
+    let mut config = Config::load(&global.config, Trust::Person).map_err(usage)?;
+    if let Some(rules) = &mut config.plan.fleet {
+        rules.release_when_drained = true;
+    }
+    let cause = if args.deadline.is_some() { Cause::Removal } else { Cause::Asked };
+    let limit = args.deadline.map(|deadline| clock::now() + deadline.0);
+    let notice =
+        Notice { limit, teardown: args.teardown, ..Notice::new("run", cause, config.plan.kind_for(args.kind)) };
+    if args.dry_run {
+        rehearse(&config, &notice, args.json);
+        return Ok(Exit::Success);
+    }
+
+    let mut signals = Signals::catch().map_err(failed)?;
+    let mut live = Live::new(args.json);
+    logging::for_foreground_run(if live.redraws() { LevelFilter::OFF } else { LevelFilter::INFO });
+    let config = Arc::new(config);
+    let (runner, handle) = Runner::new(config.clone(), None);
+    let (health, config) = (Board::default(), watch::Sender::new(config));
+    let mut parts = Parts::new(Link {
+        runner: handle.clone(),
+        health: health.clone(),
+        config: config.subscribe(),
+        state_dir: None,
+    });
+    parts.follow_config(false).await;
+    tokio::task::spawn_local(runner.serve());
+
+    handle.notice(notice).await.map_err(failed)?;
+    let report = follow(&handle, &mut live, &mut signals).await.map_err(failed)?;
+    let _ = tokio::time::timeout(RELEASE_LIMIT, handle.until(|snapshot| snapshot.slot.wish != SlotWish::Release)).await;
+    let exit = live.finish(&report, RunState::Drained);
+    for (part, condition) in health.conditions().into_iter().filter(|(_, condition)| !condition.ok) {
+        warn!("{part}: {}", condition.detail);
+    }
+    Ok(exit)
+}
+
+async fn follow(runner: &Handle, live: &mut Live, signals: &mut Signals) -> Result<Arc<Report>> {
+    let mut snapshots = runner.watch();
+    loop {
+        let snapshot = snapshots.borrow_and_update().clone();
+        let report = snapshot.report.context("the run left no report")?;
+        live.show(report.clone());
+        if snapshot.settled {
+            return Ok(report);
+        }
+        tokio::select! {
+            changed = live.during(snapshots.changed()) => changed?,
+            _ = signals.interrupt.recv(), if report.ended.is_none() => drop(runner.interrupt().await?),
+            // These may come from a shutdown, when nothing should go back into service.
+            _ = signals.terminate.recv() => drop(runner.abort().await?),
+            _ = signals.reload.recv() => drop(runner.abort().await?),
+        }
+    }
+}
+
+fn rehearse(config: &Config, notice: &Notice, json: bool) {
+    let report = crate::drain::Run::rehearsal(
+        Arc::new(config.plan.clone()),
+        notice,
+        &crate::runner::host_name(),
+        Timestamp::now(),
+        clock::now(),
+    );
+    if json {
+        super::print_json(&report);
+    } else {
+        say!("Dry run for {}: nothing is changed.", report.kind);
+        plan::print(config, Some(&report));
+    }
 }

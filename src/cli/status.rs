@@ -1,8 +1,42 @@
-use super::{Global, Outcome, usage};
+use super::{Exit, Global, Outcome, no_verdict, table, timeline};
+use crate::agent::control::{self, Status};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Print JSON, with the report under `run`
+    #[arg(long)]
+    json: bool,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(args: Args, _: Global) -> Outcome {
+    let status = control::status().await.map_err(no_verdict)?;
+    if args.json {
+        super::print_json(&status);
+    } else {
+        print(&status);
+    }
+    Ok(Exit::Success)
+}
+
+fn print(status: &Status) {
+    let protection = &status.protection;
+    say!(
+        "{}",
+        match (protection.lock, protection.guard) {
+            (true, true) => "Protected: logind's lock is held, and the guard is active.",
+            (true, false) => "Protected by logind's lock alone.",
+            (false, true) => "Protected by the guard alone.",
+            (false, false) => "Not protected: a shutdown would not wait for the drain.",
+        }
+    );
+    if !protection.detail.is_empty() {
+        say!("{}", protection.detail);
+    }
+    let parts = status.health.iter().map(|(part, condition)| {
+        vec![part.clone(), if condition.ok { "ok" } else { "failing" }.to_owned(), condition.detail.clone()]
+    });
+    say!("\n{}\n", table::render(&[], parts));
+    let Some(report) = &status.run else { return say!("No run so far.") };
+    let stale = if report.earlier_boot { ", before this boot; the next notice runs every step" } else { "" };
+    say!("Run {}, by {} at {}{stale}\n{}", report.run, report.trigger, report.started, timeline::render(report));
 }

@@ -1,8 +1,13 @@
-use super::{Global, Outcome, usage};
+use super::{Global, Outcome, follow};
+use crate::agent::control::Ask;
+use crate::protocol::RunState;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    options: follow::Options,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(args: Args, _: Global) -> Outcome {
+    follow::ask_and_follow(Ask::Cancel, RunState::Restored, args.options).await
 }

@@ -17,7 +17,7 @@ use anyhow::Result;
 pub use settings::Settings;
 pub use step::StepTable;
 pub use trust::Trust;
-pub use values::{ConfigPath, Period, Text};
+pub use values::{ConfigPath, OneOrMore, Period, Text};
 
 use crate::drain::{Plan, SlotRules};
 use crate::report::callback::Callback;

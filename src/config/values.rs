@@ -94,6 +94,25 @@ impl JsonSchema for Text {
     }
 }
 
+/// A list that may be written without brackets when it has one item.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "this key takes one value or an array of them, and a value is not valid")]
+pub enum OneOrMore<T> {
+    One(T),
+    More(Vec<T>),
+}
+
+impl<T> Deref for OneOrMore<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::One(item) => std::slice::from_ref(item),
+            Self::More(items) => items,
+        }
+    }
+}
+
 struct TextVisitor(&'static str);
 
 macro_rules! visit_as_text {

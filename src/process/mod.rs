@@ -10,6 +10,7 @@ use std::process::{ExitStatus, Stdio};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{self, Gid, User};
 use tokio::net::unix::pipe;
@@ -23,6 +24,7 @@ const SERVICE_VARIABLES: [&str; 7] =
     ["NOTIFY_SOCKET", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES", "WATCHDOG_PID", "WATCHDOG_USEC", "JOURNAL_STREAM"];
 /// Input is written before the program starts, so it must fit the smallest pipe.
 const INPUT_LIMIT: usize = 4096;
+const FILE_LIMIT: u64 = 8192;
 
 pub struct Process {
     pub command: std::process::Command,
@@ -75,6 +77,13 @@ impl Process {
         unsafe { command.pre_exec(move || enter(account.as_ref())) };
         let mut command = tokio::process::Command::from(command);
         command.spawn().map_err(|error| program::explain(command.as_std(), error))
+    }
+}
+
+/// Each running program takes two descriptors, and the usual limit of 1024 is below the limit on steps.
+pub fn raise_file_limit() {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(FILE_LIMIT.min(hard)), hard);
     }
 }
 

@@ -1,7 +1,9 @@
 //! A program and all its descendants, those that left its session or lost their parent included.
 
+use std::cell::Cell;
 use std::collections::HashSet;
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
@@ -9,6 +11,8 @@ use nix::unistd::Pid;
 const POLL: Duration = Duration::from_millis(25);
 /// Each round catches what was forked during the one before.
 const KILL_ROUNDS: usize = 8;
+/// With more processes than this, a scan is slow.
+const CROWD: usize = 500;
 
 /// Kills every member when dropped.
 pub struct Tree {
@@ -41,7 +45,8 @@ impl Tree {
 
     fn members(&mut self) -> Vec<Pid> {
         let Some(leader) = self.leader else { return Vec::new() };
-        let mut others = living_processes();
+        let processes = living_processes();
+        let mut others: Vec<&Stat> = processes.iter().collect();
         let mut members = HashSet::new();
         loop {
             let before = members.len();
@@ -88,9 +93,19 @@ struct Stat {
     started: u64,
 }
 
-fn living_processes() -> Vec<Stat> {
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).collect()
+/// A slow scan is shared for as long as it took, or ending a thousand steps would mean a thousand scans.
+fn living_processes() -> Rc<[Stat]> {
+    thread_local!(static SHARED: Cell<Option<(Instant, Rc<[Stat]>)>> = const { Cell::new(None) });
+    let began = Instant::now();
+    let (until, processes) = SHARED.take().filter(|(until, _)| began < *until).unwrap_or_else(|| {
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let processes = entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).collect();
+        (Instant::now() + began.elapsed(), processes)
+    });
+    if processes.len() > CROWD {
+        SHARED.set(Some((until, processes.clone())));
+    }
+    processes
 }
 
 /// See proc_pid_stat(5). The name, which may hold anything, ends at the last parenthesis.

@@ -106,6 +106,24 @@ pub struct StepReport {
 }
 
 impl Report {
+    /// The report as it would read `age` later, had nothing changed.
+    pub fn aged(&self, age: std::time::Duration) -> Self {
+        let mut report = self.clone();
+        if report.ended.is_none() {
+            let shift = |seconds: f64, by: f64| ((seconds + by).max(0.0) * 1000.0).round() / 1000.0;
+            let age = age.as_secs_f64();
+            (report.seconds, report.seconds_left) = (shift(report.seconds, age), shift(report.seconds_left, -age));
+            for step in report
+                .steps
+                .iter_mut()
+                .filter(|step| step.state == StepState::Running && self.state != RunState::Cancelled)
+            {
+                step.seconds = shift(step.seconds, age);
+            }
+        }
+        report
+    }
+
     /// The step to name when there is room for one: the one running, or else the one to blame.
     pub fn current_step(&self) -> Option<&StepReport> {
         let to_blame =

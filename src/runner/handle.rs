@@ -8,14 +8,16 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::feed::{Feed, Feeds};
 use crate::config::Config;
-use crate::drain::{Notice, Power, Slot, SlotNews};
+use crate::drain::{Event, Moment, Notice, Power, Slot, SlotNews};
 use crate::protocol::Report;
 
 /// The present state of the run. After a crash it is the same again, so act on states, not on changes.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Snapshot {
     /// The current run, or the last one.
     pub report: Option<Arc<Report>>,
+    /// When `report` was made.
+    pub reported_at: Moment,
     /// The run has ended and its last report is out: whatever holds the machine may let go.
     pub settled: bool,
     /// The notices that the run answers. Empty once it is cancelled, and after a boot.
@@ -26,6 +28,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// `report` with its elapsed times brought up to now.
+    pub fn report_now(&self) -> Option<Arc<Report>> {
+        self.report.as_ref().map(|report| Arc::new(report.aged(crate::clock::now().since(self.reported_at))))
+    }
+
     /// The run's last report, once the run has settled while answering a notice of `trigger`.
     pub fn verdict_for(&self, trigger: &str) -> Option<&Arc<Report>> {
         let answers = self.notices.iter().any(|notice| notice.trigger == trigger);
@@ -34,31 +41,11 @@ impl Snapshot {
 }
 
 pub(super) enum Command {
-    Notice(Notice),
-    Announce {
-        trigger: String,
-        notices: Vec<Notice>,
-    },
-    Withdraw {
-        trigger: String,
-        event: String,
-    },
-    Cancel {
-        request: Option<String>,
-    },
-    /// Ends running steps and undoes nothing.
-    Abort,
-    PowerOff {
-        even_if_failed: bool,
-    },
-    PowerFailed(String),
-    Slot {
-        turn: u64,
-        news: SlotNews,
-    },
+    Event(Event),
+    Announce { trigger: String, notices: Vec<Notice> },
+    Interrupt,
     Instance(String),
     Configure(Arc<Config>),
-    /// Ends running steps, and leaves the run for the next runner to resume.
     Suspend,
 }
 
@@ -75,7 +62,7 @@ pub struct Handle {
 impl Handle {
     /// Starts a run or joins the current one. Only an `Asked` notice does anything when repeated.
     pub async fn notice(&self, notice: Notice) -> Result<Snapshot> {
-        self.call(Command::Notice(notice)).await
+        self.send(Event::Notice(notice)).await
     }
 
     /// Gives every notice that a watcher now sees, each with its own `event`.
@@ -88,31 +75,37 @@ impl Handle {
 
     /// Takes a notice back. A run left with none is cancelled and undone.
     pub async fn withdraw(&self, trigger: &str, event: &str) -> Result<Snapshot> {
-        self.call(Command::Withdraw { trigger: trigger.to_owned(), event: event.to_owned() }).await
+        self.send(Event::Withdraw { trigger: trigger.to_owned(), event: event.to_owned() }).await
     }
 
     /// Puts the machine back in service. Refused once a shutdown has begun.
     pub async fn cancel(&self, request: Option<String>) -> Result<Snapshot> {
-        self.call(Command::Cancel { request }).await
+        self.send(Event::Cancel { request }).await
     }
 
+    /// Ends running steps, and undoes nothing.
     pub async fn abort(&self) -> Result<Snapshot> {
-        self.call(Command::Abort).await
+        self.send(Event::Abort).await
+    }
+
+    /// Ctrl-C: cancels if there is something to undo, and aborts if not, or if the undo has begun.
+    pub async fn interrupt(&self) -> Result<Snapshot> {
+        self.call(Command::Interrupt).await
     }
 
     /// Refused unless the run is drained or, with `even_if_failed`, has ended in any way.
     pub async fn power_off(&self, even_if_failed: bool) -> Result<Snapshot> {
-        self.call(Command::PowerOff { even_if_failed }).await
+        self.send(Event::PowerOff { even_if_failed }).await
     }
 
     /// `Snapshot::power` could not be carried out.
     pub async fn power_failed(&self, error: &anyhow::Error) -> Result<Snapshot> {
-        self.call(Command::PowerFailed(format!("{error:#}"))).await
+        self.send(Event::PowerFailed(format!("{error:#}"))).await
     }
 
     /// Answers the wish of `slot`.
     pub async fn slot_news(&self, slot: Slot, news: SlotNews) -> Result<Snapshot> {
-        self.call(Command::Slot { turn: slot.turn, news }).await
+        self.send(Event::Slot { turn: slot.turn, news }).await
     }
 
     /// Sets the cloud's id for this machine, as reports give it.
@@ -125,6 +118,7 @@ impl Handle {
         self.call(Command::Configure(config)).await
     }
 
+    /// Ends running steps and the runner, leaving the run for the next runner to resume.
     pub async fn suspend(&self) -> Result<Snapshot> {
         self.call(Command::Suspend).await
     }
@@ -145,6 +139,10 @@ impl Handle {
     /// Starts with the current report if that has not been delivered yet.
     pub fn subscribe(&self) -> Feed {
         self.feeds.subscribe()
+    }
+
+    async fn send(&self, event: Event) -> Result<Snapshot> {
+        self.call(Command::Event(event)).await
     }
 
     async fn call(&self, command: Command) -> Result<Snapshot> {

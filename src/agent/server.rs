@@ -1,0 +1,88 @@
+//! The agent's end of the control socket.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+
+use super::control::{Ask, Connection, KEEPALIVE, Refused, Status, Update};
+use crate::paths;
+use crate::runner::{Link, Snapshot};
+use crate::systemd::Protection;
+
+/// Binds now, and returns the task that answers.
+pub fn listen(link: Link, protection: watch::Receiver<Protection>) -> Result<impl Future<Output = ()>> {
+    let path = paths::control_socket();
+    let bind = || {
+        // The seat is ours, so a socket here is a dead agent's.
+        let _ = std::fs::remove_file(&path);
+        let listener = UnixListener::bind(&path)?;
+        std::fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
+    };
+    let listener = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
+    Ok(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) if is_trusted(&stream) => {
+                    tokio::task::spawn_local(answer(Connection::new(stream), link.clone(), protection.clone()));
+                }
+                Ok(_) => {}
+                // Out of file descriptors, most likely.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    })
+}
+
+fn is_trusted(stream: &UnixStream) -> bool {
+    stream.peer_cred().is_ok_and(|peer| peer.uid() == 0 || peer.uid() == nix::unistd::geteuid().as_raw())
+}
+
+/// An error means that the client has gone, which changes nothing.
+async fn answer(mut client: Connection, link: Link, protection: watch::Receiver<Protection>) -> Result<()> {
+    let first = match client.read().await? {
+        Ask::Status => {
+            let status = status(&link, protection.borrow().clone());
+            return client.write(&Ok::<_, Refused>(status)).await;
+        }
+        Ask::Notice(notice) => link.runner.notice(notice).await,
+        Ask::Cancel => link.runner.cancel(None).await,
+        Ask::Follow => Ok(link.runner.snapshot()),
+    };
+    match first {
+        Ok(snapshot) => follow(client, &link, snapshot).await,
+        Err(error) if error.is::<crate::drain::Refusal>() => {
+            client.write(&Err::<(), _>(Refused(error.to_string()))).await
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn follow(mut client: Connection, link: &Link, mut snapshot: Snapshot) -> Result<()> {
+    let mut snapshots = link.runner.watch();
+    loop {
+        let settled = snapshot.settled || snapshot.report.is_none();
+        client.write(&Ok::<_, Refused>(Update { report: snapshot.report_now(), settled })).await?;
+        if settled {
+            return Ok(());
+        }
+        if let Ok(changed) = tokio::time::timeout(KEEPALIVE, snapshots.changed()).await {
+            changed?;
+        }
+        snapshot = snapshots.borrow_and_update().clone();
+    }
+}
+
+fn status(link: &Link, protection: Protection) -> Status {
+    Status {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        protected: protection.lock || protection.guard,
+        protection,
+        config_digest: link.config.borrow().digest(),
+        health: link.health.conditions(),
+        run: link.runner.snapshot().report_now(),
+    }
+}

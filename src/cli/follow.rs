@@ -1,0 +1,72 @@
+//! Asks the agent for something, and follows the run that comes of it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::Instant;
+
+use super::live::Live;
+use super::{Exit, Failure, Outcome, failed, no_verdict};
+use crate::agent::control::{Ask, Connection, Refused, Update};
+use crate::protocol::{Report, RunState};
+
+/// How long a crashed or upgraded agent has to come back.
+const RESTART_LIMIT: Duration = Duration::from_secs(30);
+const RECONNECT: Duration = Duration::from_millis(200);
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Return as soon as the agent has taken the request
+    #[arg(long)]
+    no_wait: bool,
+    /// Print the last report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Succeeds if the run ends in `wanted`, or if there is no run.
+pub async fn ask_and_follow(ask: Ask, wanted: RunState, options: Options) -> Outcome {
+    let mut agent = Connection::ask(&ask).await.map_err(no_verdict)?;
+    let Update { report, mut settled } = agent.answer().await.map_err(failure)?;
+    let Some(mut report) = report else {
+        say!("{}", if options.json { "null" } else { "Nothing to undo: this machine has not drained." });
+        return Ok(Exit::Success);
+    };
+    if options.no_wait {
+        match options.json {
+            true => super::print_json(&report),
+            false => say!("run {}: {}", report.run, report.summary()),
+        }
+        return Ok(Exit::Success);
+    }
+    let mut live = Live::new(options.json);
+    loop {
+        live.show(report.clone());
+        if settled {
+            return Ok(live.finish(&report, wanted));
+        }
+        (report, settled) = live.during(next_update(&mut agent, &report.run)).await.map_err(no_verdict)?;
+    }
+}
+
+fn failure(error: anyhow::Error) -> Failure {
+    if error.is::<Refused>() { failed(error) } else { no_verdict(error) }
+}
+
+async fn next_update(agent: &mut Connection, run: &str) -> Result<(Arc<Report>, bool)> {
+    let give_up = Instant::now() + RESTART_LIMIT;
+    loop {
+        match agent.answer().await {
+            Ok(Update { report: Some(report), settled }) if report.run == run => return Ok((report, settled)),
+            Ok(_) => anyhow::bail!("the agent has moved on from run {run}; see `lameduck history`"),
+            Err(error) if Instant::now() > give_up => return Err(error),
+            Err(_) => {
+                tokio::time::sleep(RECONNECT).await;
+                if let Ok(again) = Connection::ask(&Ask::Follow).await {
+                    *agent = again;
+                }
+            }
+        }
+    }
+}

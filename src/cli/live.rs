@@ -1,0 +1,115 @@
+//! A run in progress, on standard error: redrawn in place on a terminal, a line for each change elsewhere.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use console::{Term, truncate_str};
+
+use super::{Exit, table, timeline};
+use crate::protocol::{Report, RunState, StepReport, StepState};
+
+const REDRAW: Duration = Duration::from_millis(100);
+
+pub struct Live {
+    terminal: Option<Term>,
+    shown: Option<(Arc<Report>, Instant)>,
+    lines_drawn: usize,
+    json: bool,
+}
+
+impl Live {
+    pub fn new(json: bool) -> Self {
+        let terminal = Some(Term::buffered_stderr()).filter(|term| term.is_term() && !console::is_dumb());
+        Self { terminal, shown: None, lines_drawn: 0, json }
+    }
+
+    pub fn redraws(&self) -> bool {
+        self.terminal.is_some()
+    }
+
+    pub fn show(&mut self, report: Arc<Report>) {
+        if !self.redraws() {
+            print_changes(self.shown.as_ref().map(|(before, _)| &**before), &report);
+        }
+        self.shown = Some((report, Instant::now()));
+    }
+
+    /// Keeps the elapsed times moving while `wait` runs.
+    pub async fn during<T>(&mut self, wait: impl Future<Output = T>) -> T {
+        let mut wait = std::pin::pin!(wait);
+        while self.redraws() {
+            let _ = self.draw();
+            if let Ok(result) = tokio::time::timeout(REDRAW, &mut wait).await {
+                return result;
+            }
+        }
+        wait.await
+    }
+
+    fn draw(&mut self) -> std::io::Result<()> {
+        let (Some(terminal), Some((report, since))) = (&self.terminal, &self.shown) else { return Ok(()) };
+        let report = report.aged(since.elapsed());
+        let (height, width) = terminal.size();
+        let room = usize::from(height).saturating_sub(2);
+        // A plan taller than the screen scrolls with its first unfinished step.
+        let busy = report.steps.iter().position(|step| step.state == StepState::Running).unwrap_or_default();
+        let first = busy.saturating_sub(room / 3).min(report.steps.len().saturating_sub(room));
+        let rows = report.steps.iter().skip(first).take(room).map(|step| {
+            let spent = step.offset.map(|_| timeline::seconds(step.seconds)).unwrap_or_default();
+            vec![
+                step.name.clone(),
+                format!("{:9}", timeline::step_state(step.state)),
+                format!("{spent:>7}"),
+                step.detail.clone(),
+            ]
+        });
+        let (spent, left) = (timeline::seconds(report.seconds), timeline::seconds(report.seconds_left.round()));
+        let footer = format!("{} for {spent}, {left} left  {}", report.state, report.detail);
+        terminal.clear_last_lines(std::mem::take(&mut self.lines_drawn))?;
+        for line in table::render(&[], rows).lines().chain([footer.as_str()]) {
+            // Ctrl-C leaves its echo on the line.
+            terminal.clear_line()?;
+            terminal.write_line(&truncate_str(line, usize::from(width).saturating_sub(1), "…"))?;
+            self.lines_drawn += 1;
+        }
+        terminal.flush()
+    }
+
+    /// Replaces the live lines with the result, on standard output. Success is the state `wanted`.
+    pub fn finish(self, report: &Report, wanted: RunState) -> Exit {
+        if let Some(terminal) = &self.terminal {
+            let _ = terminal
+                .clear_line()
+                .and_then(|()| terminal.clear_last_lines(self.lines_drawn))
+                .and_then(|()| terminal.flush());
+        }
+        if self.json {
+            super::print_json(report);
+        } else {
+            say!("{}", timeline::render(report));
+        }
+        if report.state == wanted { Exit::Success } else { Exit::Failed }
+    }
+}
+
+fn print_changes(before: Option<&Report>, report: &Report) {
+    let mut text = String::new();
+    let mut line = |subject: &str, state: String, detail: &str| {
+        text += &format!("{subject}{state}{}{detail}\n", if detail.is_empty() { "" } else { ": " });
+    };
+    if report.ended.is_none()
+        && before.is_none_or(|before| (before.state, &before.detail) != (report.state, &report.detail))
+    {
+        line("", report.state.to_string(), &report.detail);
+    }
+    for (index, step) in report.steps.iter().enumerate() {
+        let same = |before: &StepReport| {
+            (before.state, before.attempts, &before.detail) == (step.state, step.attempts, &step.detail)
+        };
+        if step.state != StepState::Pending && !before.and_then(|before| before.steps.get(index)).is_some_and(same) {
+            line(&format!("{}: ", step.name), step.state.to_string(), &step.detail);
+        }
+    }
+    let _ = std::io::stderr().write_all(text.as_bytes());
+}

@@ -1,0 +1,53 @@
+//! Shows a plan, for `check` and `run --dry-run`.
+
+use super::table;
+use crate::config::Config;
+use crate::drain::{Plan, StepRules};
+use crate::protocol::{Kind, Report, StepState};
+use crate::text;
+
+/// With a `rehearsal`, marks the steps that it leaves out.
+pub fn print(config: &Config, rehearsal: Option<&Report>) {
+    let plan = &config.plan;
+    let rows = plan.order.iter().map(|&index| {
+        let (rules, action) = (&plan.steps[index], &config.steps[index].action);
+        let does = if config.steps[index].private { "(private)".to_owned() } else { action.describe() };
+        let mut notes = notes(plan, index);
+        if let Some(step) = rehearsal.map(|report| &report.steps[index]).filter(|step| step.state == StepState::Skipped)
+        {
+            notes = vec![format!("skipped: {}", step.detail)];
+        }
+        vec![rules.name.clone(), format!("{}: {does}", action.key()), notes.join(", ")]
+    });
+    if plan.steps.is_empty() {
+        say!("No steps: a drain is reported, and ends at once.");
+    } else {
+        say!("\n{}\n", table::render(&["STEP", "DOES", "RULES"], rows));
+    }
+    for callback in &config.callbacks {
+        say!("Reports go to {}", callback.describe());
+    }
+    say!("Worst case: {} (timeout {})", text::duration(plan.worst_case()), text::duration(plan.timeout));
+}
+
+/// What differs from a plain step.
+fn notes(plan: &Plan, index: usize) -> Vec<String> {
+    let rules: &StepRules = &plan.steps[index];
+    let after: Vec<&str> = rules.after.iter().map(|&before| plan.steps[before].name.as_str()).collect();
+    let follows_previous = rules.after == Vec::from_iter(index.checked_sub(1));
+    let always = [Kind::Reboot, Kind::Stop, Kind::Terminate].iter().all(|kind| rules.when.contains(kind));
+    let kinds: Vec<String> = rules.when.iter().map(Kind::to_string).collect();
+    let notes = [
+        (!follows_previous).then(|| {
+            if after.is_empty() { "starts at once".to_owned() } else { format!("after {}", after.join(" and ")) }
+        }),
+        (!always).then(|| format!("on {}", kinds.join(" or "))),
+        rules.timeout.map(|timeout| format!("timeout {}", text::duration(timeout))),
+        (rules.retries > 0).then(|| format!("up to {} attempts", rules.retries + 1)),
+        rules.optional.then(|| "may fail".to_owned()),
+        rules.essential.then(|| "essential".to_owned()),
+        rules.skip_on_teardown.then(|| "not on teardown".to_owned()),
+        rules.has_undo.then(|| "has undo".to_owned()),
+    ];
+    notes.into_iter().flatten().collect()
+}

@@ -1,0 +1,109 @@
+//! When a callback is sent, and sent again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Callback;
+use crate::health::Health;
+use crate::protocol::{Report, RunState};
+use crate::runner::Feed;
+use crate::{http, retry};
+
+const HEARTBEAT: Duration = Duration::from_secs(30);
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
+/// How long a report is retried while the machine stays up and no newer one comes.
+const RETRY_LIMIT: Duration = Duration::from_secs(120);
+/// How long a report may still hold up a newer one.
+const OVERLAP: Duration = Duration::from_secs(1);
+
+pub async fn serve(callback: Callback, mut feed: Feed, health: Health) {
+    let mut sender = Sender { callback, health, client: None, last_state: None };
+    let mut report = feed.next().await;
+    loop {
+        report = sender.follow(&report, &mut feed).await;
+    }
+}
+
+struct Sender {
+    callback: Callback,
+    health: Health,
+    /// Kept only while a run is in progress.
+    client: Option<reqwest::Client>,
+    last_state: Option<(String, RunState)>,
+}
+
+impl Sender {
+    /// Sends `report` and its heartbeats, until there is a newer one to return.
+    async fn follow(&mut self, report: &Report, feed: &mut Feed) -> Arc<Report> {
+        let made = Instant::now();
+        let entered = self.last_state.replace((report.run.clone(), report.state)) != self.last_state;
+        let id = format!("{}-{}", report.run, report.seq);
+        if self.callback.states.as_ref().is_none_or(|states| entered && states.contains(&report.state)) {
+            // With a filter no later report of this state is sent, so none can take this one's place.
+            let filtered = self.callback.states.is_some();
+            if let Some(newer) = self.send_unless_overtaken(&id, report, feed, filtered).await {
+                return newer;
+            }
+        }
+        feed.delivered(report);
+        if report.ended.is_some() || self.callback.states.is_some() {
+            self.client = None;
+            return feed.next().await;
+        }
+        let interval = self.callback.heartbeat.map_or(HEARTBEAT, |period| period.0);
+        let mut beats = 0_u64;
+        loop {
+            tokio::select! {
+                newer = feed.next() => return newer,
+                () = sleep(interval) => beats += 1,
+            }
+            let (id, aged) = (format!("{id}-{beats}"), report.aged(made.elapsed()));
+            if let Some(newer) = self.send_unless_overtaken(&id, &aged, feed, false).await {
+                return newer;
+            }
+        }
+    }
+
+    async fn send_unless_overtaken(
+        &mut self,
+        id: &str,
+        report: &Report,
+        feed: &mut Feed,
+        keep_for_state: bool,
+    ) -> Option<Arc<Report>> {
+        let mut sending = std::pin::pin!(timeout(RETRY_LIMIT, self.send(id, report)));
+        let mut newer = None;
+        loop {
+            tokio::select! {
+                _ = &mut sending => return newer,
+                next = feed.next() => {
+                    let same_state = (&next.run, next.state) == (&report.run, report.state);
+                    newer = Some(next);
+                    if !(keep_for_state && same_state) {
+                        let _ = timeout(OVERLAP, sending).await;
+                        return newer;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn send(&mut self, id: &str, report: &Report) {
+        let Self { callback, health, client, .. } = self;
+        let post = async || -> Result<()> {
+            let client = match client {
+                Some(client) => client,
+                None => client.insert(callback.client()?),
+            };
+            let reply = http::send(callback.request(client, id, report)?.timeout(ATTEMPT_LIMIT)).await?;
+            if reply.status.is_success() { Ok(()) } else { Err(reply.error_without_body()) }
+        };
+        match retry::while_transient(post, |error| health.failing(error)).await {
+            Ok(()) => health.ok("delivering"),
+            Err(error) => health.failing(&error),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! `[[callback]]`: reports as signed POSTs.
+
+mod delivery;
+mod signature;
+mod template;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::header::{CONTENT_TYPE, HeaderValue};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+pub use delivery::serve;
+
+use crate::config::{ConfigPath, Period, Text};
+use crate::http::{self, Tls};
+use crate::protocol::{Report, RunState};
+use crate::{files, headers};
+use signature::Key;
+use template::Escape;
+
+/// A receiver of reports.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Callback {
+    url: Option<Url>,
+    /// In place of `url`, for one that is itself a secret.
+    url_file: Option<ConfigPath>,
+    /// The key that signs each POST, as Standard Webhooks describes.
+    secret_file: Option<ConfigPath>,
+    #[serde(default)]
+    headers: BTreeMap<String, Text>,
+    /// Headers whose values are read from files.
+    #[serde(default)]
+    header_files: BTreeMap<String, ConfigPath>,
+    #[serde(default)]
+    tls: Tls,
+    /// A template to send in place of the report, with fields such as `{{host}}` and `{{state}}`.
+    body: Option<String>,
+    /// How values in `body` are escaped.
+    #[serde(default)]
+    escape: Escape,
+    /// Send one POST as the run enters each of these states, and no others.
+    states: Option<Vec<RunState>>,
+    /// How often a run in progress is reported when nothing changes. Default: 30s.
+    heartbeat: Option<Period>,
+}
+
+impl Callback {
+    pub fn validate(&self) -> Result<()> {
+        match (&self.url, &self.url_file) {
+            (Some(url), None) => http::check_scheme(url)?,
+            (None, Some(_)) => {}
+            _ => bail!("a callback needs one of `url` and `url_file`"),
+        }
+        ensure!(
+            self.states.as_ref().is_none_or(|states| !states.is_empty()),
+            "with empty `states` nothing is sent; remove the key"
+        );
+        ensure!(self.heartbeat.is_none_or(|period| !period.0.is_zero()), "`heartbeat` must be more than zero");
+        headers::build(&self.headers, &BTreeMap::new())?;
+        self.body.as_deref().map_or(Ok(()), template::validate)
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        self.key()?;
+        headers::build(&self.headers, &self.header_files)?;
+        http::builder(&self.url()?, &self.tls).map(drop)
+    }
+
+    /// Shows that the receiver can be reached, without sending it a report.
+    pub async fn probe(&self) -> Result<String> {
+        self.verify()?;
+        http::reach(&self.url()?, &self.tls).await
+    }
+
+    /// Names the receiver without the secrets that a URL may hold.
+    pub fn describe(&self) -> String {
+        self.url().map_or_else(|_| "the URL in its `url_file`".to_owned(), |url| http::origin(&url))
+    }
+
+    fn url(&self) -> Result<Url> {
+        match &self.url_file {
+            Some(path) => files::read_secret(path)?.parse().with_context(|| format!("{path} does not hold a URL")),
+            None => self.url.clone().context("the callback has no URL"),
+        }
+    }
+
+    fn key(&self) -> Result<Option<Key>> {
+        let read = |path: &ConfigPath| {
+            Key::parse(&files::read_secret(path)?).with_context(|| format!("cannot use the key in {path}"))
+        };
+        self.secret_file.as_ref().map(read).transpose()
+    }
+
+    fn client(&self) -> Result<reqwest::Client> {
+        http::client(&self.url()?, &self.tls)
+    }
+
+    /// Secrets are read for each POST, so that they can be rotated.
+    fn request(&self, client: &reqwest::Client, id: &str, report: &Report) -> Result<reqwest::RequestBuilder> {
+        let body = match &self.body {
+            Some(text) => template::render(text, report, self.escape)?.into_bytes(),
+            None => serde_json::to_vec(report)?,
+        };
+        let mut headers = headers::build(&self.headers, &self.header_files)?;
+        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(self.escape.content_type()));
+        let timestamp = jiff::Timestamp::now().as_second();
+        let mut request =
+            client.post(self.url()?).headers(headers).header("webhook-id", id).header("webhook-timestamp", timestamp);
+        if let Some(key) = self.key()? {
+            request = request.header("webhook-signature", key.sign(id, timestamp, &body));
+        }
+        Ok(request.body(body))
+    }
+}

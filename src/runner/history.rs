@@ -1,0 +1,50 @@
+//! The last report of each earlier run, a file each.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::files;
+use crate::protocol::Report;
+
+const RUNS_KEPT: usize = 50;
+const SIZE_LIMIT: u64 = 8 << 20;
+
+fn folder(state_dir: &Path) -> PathBuf {
+    state_dir.join("history")
+}
+
+/// Files are named `NUMBER-RUN.json`. Numbers keep the order whatever the wall clock does.
+fn entries(state_dir: &Path) -> Result<Vec<(u64, String, PathBuf)>> {
+    let folder = folder(state_dir);
+    let listing = match folder.read_dir() {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+        listing => listing.with_context(|| format!("cannot list {}", folder.display()))?,
+    };
+    let parse = |path: PathBuf| {
+        let (number, run) = path.file_name()?.to_str()?.strip_suffix(".json")?.split_once('-')?;
+        Some((number.parse().ok()?, run.to_owned(), path.clone()))
+    };
+    let mut entries: Vec<_> = listing.flatten().filter_map(|entry| parse(entry.path())).collect();
+    entries.sort();
+    Ok(entries)
+}
+
+pub(super) fn record(state_dir: &Path, report: &Report) -> Result<()> {
+    let mut entries = entries(state_dir)?;
+    let same_run = entries.pop_if(|(_, run, _)| *run == report.run);
+    let number = same_run.map_or_else(|| entries.last().map_or(1, |last| last.0.saturating_add(1)), |same| same.0);
+    let path = folder(state_dir).join(format!("{number:06}-{}.json", report.run));
+    files::write_atomically(&path, &serde_json::to_vec(report)?, 0o600)?;
+    entries.iter().rev().skip(RUNS_KEPT - 1).try_for_each(|(_, _, old)| Ok(std::fs::remove_file(old)?))
+}
+
+/// Newest first. A file that cannot be read is logged and left out.
+pub fn read(state_dir: &Path) -> Result<Vec<Report>> {
+    let read = |path: &Path| {
+        serde_json::from_slice(&files::read(path, SIZE_LIMIT)?)
+            .with_context(|| format!("{} is not a report", path.display()))
+    };
+    let reports = entries(state_dir)?.into_iter().rev().map(|(_, _, path)| read(&path));
+    Ok(reports.filter_map(|report| report.inspect_err(|error| tracing::warn!("{error:#}")).ok()).collect())
+}

@@ -1,0 +1,161 @@
+//! The attempts that are running, each as a task.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use futures_util::FutureExt;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::Work;
+use crate::config::Trust;
+use crate::drain::{Action, Event, GRACE, Job, Start};
+use crate::steps::{Attempt, Context, Progress};
+
+/// A step that prints without pause changes its report no more often than this.
+const DETAIL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// An event from a job, and whom to tell once it is saved.
+pub struct Word {
+    pub event: Event,
+    pub saved: Option<oneshot::Sender<()>>,
+}
+
+pub struct Jobs {
+    running: HashMap<Job, (JoinHandle<()>, CancellationToken)>,
+    sender: mpsc::UnboundedSender<Word>,
+    words: mpsc::UnboundedReceiver<Word>,
+    teardown: Rc<Cell<bool>>,
+}
+
+impl Default for Jobs {
+    fn default() -> Self {
+        let (sender, words) = mpsc::unbounded_channel();
+        Self { running: HashMap::new(), sender, words, teardown: Rc::default() }
+    }
+}
+
+impl Jobs {
+    pub fn running(&self) -> impl Iterator<Item = Job> {
+        self.running.keys().copied()
+    }
+
+    pub async fn next_word(&mut self) -> Word {
+        match self.words.recv().await {
+            Some(word) => self.note(word),
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn queued_word(&mut self) -> Option<Word> {
+        self.words.try_recv().ok().map(|word| self.note(word))
+    }
+
+    fn note(&mut self, word: Word) -> Word {
+        if let Event::Ended { job, .. } = &word.event {
+            self.running.remove(job);
+        }
+        word
+    }
+
+    pub async fn perform(&mut self, actions: Vec<Action>, work: &Work, trust: Trust) {
+        self.teardown.set(work.run.teardown());
+        for action in actions {
+            match action {
+                Action::Start(start) => self.start(start, work, trust),
+                Action::Stop(job) => self.running.get(&job).iter().for_each(|(_, stop)| stop.cancel()),
+                Action::Kill(job) => self.kill(job).await,
+            }
+        }
+    }
+
+    fn start(&mut self, Start { job, attempt, cutoff, memo }: Start, Work { run, steps }: &Work, trust: Trust) {
+        let attempt = Attempt {
+            run: run.id().to_owned(),
+            trigger: run.trigger().to_owned(),
+            kind: run.kind(),
+            number: attempt,
+            deadline: cutoff,
+            teardown: self.teardown.clone(),
+            memo,
+            trust,
+        };
+        let (context, progress) = Context::new(steps[job.step].clone(), attempt);
+        let stop = context.stop.clone();
+        self.running.insert(job, (tokio::task::spawn_local(attend(job, context, progress, self.sender.clone())), stop));
+    }
+
+    async fn kill(&mut self, job: Job) {
+        if let Some((task, _)) = self.running.remove(&job) {
+            task.abort();
+            // Its processes are killed as the task is dropped.
+            let _ = task.await;
+        }
+    }
+
+    /// Stops every job, and kills those that outlast the grace.
+    pub async fn end_all(&mut self) {
+        self.running.values().for_each(|(_, stop)| stop.cancel());
+        let _ = tokio::time::timeout(GRACE, async {
+            while !self.running.is_empty() {
+                self.next_word().await;
+            }
+        })
+        .await;
+        for job in self.running().collect::<Vec<_>>() {
+            self.kill(job).await;
+        }
+    }
+}
+
+/// Runs one job to its end, passing on what it says.
+async fn attend(
+    job: Job,
+    context: Context,
+    Progress { mut detail, mut memos }: Progress,
+    words: mpsc::UnboundedSender<Word>,
+) {
+    let tell = |event, saved| drop(words.send(Word { event, saved }));
+    let (run, step) = (context.attempt.run.as_str(), context.step.name.as_str());
+    let what = if job.undo { "undo" } else { "attempt" };
+    tracing::info!(run, step, "{step}: {what} {} begins", context.attempt.number);
+    let work =
+        async { if job.undo { context.step.undo(&context).await } else { context.step.action.run(&context).await } };
+    let last_detail = detail.clone();
+    let result = tokio::select! {
+        biased;
+        () = async {
+            context.stop.cancelled().await;
+            if context.runs_a_program() {
+                std::future::pending::<()>().await;
+            }
+        } => Err(anyhow!("stopped")),
+        result = AssertUnwindSafe(work).catch_unwind() => result.unwrap_or_else(|_| Err(anyhow!("lameduck met a bug in this step"))),
+        _ = async {
+            while let Some((memo, saved)) = memos.recv().await {
+                tell(Event::Memo { job, memo }, Some(saved));
+            }
+        } => Err(anyhow!("stopped")),
+        _ = async {
+            while detail.changed().await.is_ok() {
+                tokio::time::sleep(DETAIL_INTERVAL).await;
+                tell(Event::Detail { job, detail: detail.borrow_and_update().clone() }, None);
+            }
+        } => Err(anyhow!("stopped")),
+    };
+    match &result {
+        Ok(()) => tracing::info!(run, step, "{step}: {what} succeeded"),
+        // What it was waiting for says more than that it was stopped.
+        Err(_) if context.stop.is_cancelled() => tracing::warn!(run, step, "{step}: {what} was stopped"),
+        Err(error) => {
+            context.detail(format!("{error:#}"));
+            tracing::warn!(run, step, "{step}: {what} failed: {}", *last_detail.borrow());
+        }
+    }
+    tell(Event::Ended { job, succeeded: result.is_ok(), detail: last_detail.borrow().clone() }, None);
+}

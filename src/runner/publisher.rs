@@ -1,0 +1,117 @@
+//! Makes reports, at a pace that does not grow with the number of steps, and hands them out.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, watch};
+
+use super::feed::Feeds;
+use super::handle::{Call, Handle, Snapshot};
+use crate::clock;
+use crate::drain::{Moment, Run};
+use crate::protocol::{Report, RunState};
+
+/// Within one state, changes this close together share a report.
+const PACE: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Publisher {
+    snapshot: watch::Sender<Snapshot>,
+    feeds: Rc<Feeds>,
+    instance: Option<String>,
+    /// The `seq` and state of the last report made, and when.
+    last: Option<(u64, RunState, Moment)>,
+    behind: bool,
+}
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+impl Publisher {
+    pub fn handle(&self, calls: mpsc::UnboundedSender<Call>) -> Handle {
+        Handle { calls, snapshot: self.snapshot.subscribe(), feeds: self.feeds.clone() }
+    }
+
+    pub fn set_instance(&mut self, id: String) {
+        self.instance = Some(id);
+    }
+
+    /// Shows a saved run whose last report went out before, without sending that again.
+    pub fn resume(&mut self, run: &Run) {
+        if run.is_settled() {
+            let report = self.make_report(run);
+            self.snapshot.send_modify(|snapshot| snapshot.report = Some(report));
+        }
+    }
+
+    /// The report to publish now, if there is news and it may not wait.
+    pub fn next_report(&mut self, run: &Run, urgent: bool) -> Option<Arc<Report>> {
+        if let Some((seq, state, at)) = self.last {
+            self.behind = seq != run.seq();
+            let may_wait = !urgent
+                && state == run.state()
+                && !run.awaits_delivery()
+                && !run.is_settled()
+                && clock::now() < at + PACE;
+            if !self.behind || may_wait {
+                return None;
+            }
+        }
+        Some(self.make_report(run))
+    }
+
+    fn make_report(&mut self, run: &Run) -> Arc<Report> {
+        let now = clock::now();
+        (self.last, self.behind) = (Some((run.seq(), run.state(), now)), false);
+        Arc::new(run.report(&host_name(), self.instance.as_deref(), now))
+    }
+
+    pub fn publish(&self, run: &Run, report: Option<Arc<Report>>) {
+        let before = self.snapshot();
+        if let Some(report) = &report {
+            if before.report.as_ref().is_none_or(|before| (&before.run, before.state) != (&report.run, report.state)) {
+                tracing::info!(
+                    run = report.run,
+                    "run {} ({}, {}): {}",
+                    report.run,
+                    report.trigger,
+                    report.kind,
+                    report.summary()
+                );
+            }
+            // Reporters hear nothing that was true only of an earlier boot.
+            if !(report.earlier_boot && run.is_settled()) {
+                self.feeds.publish(report);
+            }
+        }
+        if run.is_settled() {
+            self.feeds.forget_latest();
+        }
+        let is_news = report.is_some();
+        let snapshot = Snapshot {
+            report: None,
+            reported_at: self.last.map(|(_, _, at)| at).unwrap_or_default(),
+            settled: run.is_settled(),
+            notices: run.notices().cloned().collect(),
+            slot: run.slot(),
+            power: run.power(),
+        };
+        if is_news || snapshot != (Snapshot { report: None, ..before.clone() }) {
+            self.snapshot.send_replace(Snapshot { report: report.or(before.report), ..snapshot });
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.snapshot.borrow().clone()
+    }
+
+    pub fn next_wake(&self) -> Option<Moment> {
+        self.last.filter(|_| self.behind).map(|(_, _, at)| at + PACE)
+    }
+
+    pub async fn all_delivered(&self) {
+        self.feeds.all_delivered().await;
+    }
+}

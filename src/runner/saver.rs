@@ -1,0 +1,130 @@
+//! Saves a run as it goes. A disk that is full, read-only or hung does not stop the drain.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use jiff::Timestamp;
+use tokio::task::JoinHandle;
+
+use super::{Folders, Identity, Work, history, state_file};
+use crate::drain::{Changes, Event};
+use crate::health::Health;
+use crate::protocol::Report;
+
+/// How long a drain waits for its disk.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Past this many appended bytes, the file is written afresh.
+const LONGEST_TAIL: usize = 8 << 20;
+
+pub struct Saver {
+    folders: Folders,
+    identity: Identity,
+    health: Health,
+    /// The file to append to, while it is known to be whole.
+    tail: Option<Tail>,
+    /// A write that outlasted our patience. The next one must not overtake it.
+    stuck: Option<JoinHandle<Result<()>>>,
+}
+
+struct Tail {
+    run: String,
+    in_fallback: bool,
+    length: usize,
+}
+
+impl Saver {
+    pub fn new(folders: Folders, identity: Identity, health: Health) -> Self {
+        Self { folders, identity, health, tail: None, stuck: None }
+    }
+
+    fn file(&self, in_fallback: bool) -> PathBuf {
+        (if in_fallback { &self.folders.fallback } else { &self.folders.state }).join(state_file::NAME)
+    }
+
+    /// The saved run of this machine, and what has happened since it was saved.
+    pub fn load(&self) -> Option<(Work, Event)> {
+        // The fallback exists only while it is the newer of the two.
+        let path = [true, false].map(|in_fallback| self.file(in_fallback)).into_iter().find(|path| path.exists())?;
+        match state_file::read(&path) {
+            Ok((_, identity)) if !identity.is_same_machine(&self.identity) => {
+                tracing::info!("the saved run is another machine's, as on a cloned disk; forgetting it");
+                let _ = std::fs::remove_file(&path);
+                None
+            }
+            Ok((work, identity)) if identity.is_same_boot(&self.identity) => Some((work, Event::Restarted)),
+            Ok((work, _)) => Some((work, Event::Booted(Timestamp::now()))),
+            Err(error) => {
+                let aside = path.with_extension("unreadable");
+                let _ = std::fs::rename(&path, &aside);
+                self.health.failing(&anyhow!(
+                    "{error:#}; kept as {}, and nothing of it is resumed or undone",
+                    aside.display()
+                ));
+                None
+            }
+        }
+    }
+
+    /// `ended` is a report for the history.
+    pub(super) async fn save(&mut self, work: &Work, changes: Option<Changes>, ended: Option<Arc<Report>>) {
+        if let Some(changes) = changes
+            && let Err(error) = self.save_run(work, &changes).await
+        {
+            self.health.failing(&error.context("the run is not saved, so a crash would repeat steps"));
+        }
+        if let Some(report) = ended {
+            let folder = self.folders.state.clone();
+            if let Err(error) = self.on_disk(move || history::record(&folder, &report)).await {
+                tracing::warn!("the run is missing from the history: {error:#}");
+            }
+        }
+    }
+
+    async fn save_run(&mut self, work: &Work, changes: &Changes) -> Result<()> {
+        // A run that has ended gets another try at the disk, which is what outlives a boot.
+        let usable = |tail: &Tail| {
+            tail.run == work.run.id() && tail.length < LONGEST_TAIL && !(tail.in_fallback && work.run.awaits_delivery())
+        };
+        if let Some(tail) = self.tail.take().filter(usable) {
+            let (path, line) = (self.file(tail.in_fallback), state_file::line(changes)?);
+            let length = tail.length + line.len();
+            let appended = match tail.in_fallback {
+                true => state_file::append(&path, &line),
+                false => self.on_disk(move || state_file::append(&path, &line)).await,
+            };
+            if appended.is_ok() {
+                self.tail = Some(Tail { length, ..tail });
+                return Ok(());
+            }
+        }
+        let line: Arc<[u8]> = state_file::opening_line(work, &self.identity)?.into();
+        let (path, for_disk) = (self.file(false), line.clone());
+        let on_disk = self.on_disk(move || state_file::create(&path, &for_disk)).await;
+        match &on_disk {
+            Ok(()) => {
+                let _ = std::fs::remove_file(self.file(true));
+                self.health.ok("saved");
+            }
+            Err(error) => {
+                state_file::create(&self.file(true), &line)?;
+                self.health
+                    .failing(&anyhow!("{error:#}; the run is kept in memory, and may not be undone after a boot"));
+            }
+        }
+        self.tail = Some(Tail { run: work.run.id().to_owned(), in_fallback: on_disk.is_err(), length: 0 });
+        Ok(())
+    }
+
+    async fn on_disk(&mut self, write: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        let too_slow = anyhow!("{} is too slow", self.folders.state.display());
+        if self.stuck.as_ref().is_some_and(|stuck| !stuck.is_finished()) {
+            return Err(too_slow);
+        }
+        let task = self.stuck.insert(tokio::task::spawn_blocking(write));
+        let written = tokio::time::timeout(PATIENCE, task).await.map_err(|_| too_slow)?;
+        self.stuck = None;
+        written?
+    }
+}
