@@ -1,8 +1,41 @@
-use super::{Global, Outcome, usage};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::{Exit, Global, Outcome, failed};
+use crate::drain::{Cause, Notice};
+use crate::systemd::Manager;
+use crate::{agent, clock, logging, retry};
+
+/// Long enough for PID 1 to come back from a `daemon-reexec`.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(_args: Args, global: Global) -> Outcome {
+    logging::for_service();
+    let asked = tokio::time::timeout(PATIENCE, retry::while_transient(shutdown_notice, |_| {})).await;
+    let notice = asked.context("systemd does not answer").flatten();
+    let Some(notice) =
+        notice.context("cannot tell whether this is a shutdown, so nothing is drained").map_err(failed)?
+    else {
+        return Ok(Exit::Success);
+    };
+    // The guard has done its work whatever the outcome, which the run itself reports.
+    let report = agent::drain_for_shutdown(&global.config, notice).await.map_err(failed)?;
+    tracing::info!("the shutdown may go on: {}", report.summary());
+    Ok(Exit::Success)
+}
+
+async fn shutdown_notice() -> Result<Option<Notice>> {
+    // Nothing is ordered after the guard, so its stop begins with the stop phase, and both limits count from now.
+    let began = clock::now();
+    let manager = Manager::connect().await?;
+    let Some(shutdown) = manager.shutdown().await? else { return Ok(None) };
+    let (whole, own) = tokio::join!(manager.shutdown_limit(&shutdown.target), manager.guard_limit());
+    let mut notice = Notice::new("guard", Cause::StopPhase, shutdown.kind);
+    // A limit that cannot be read is no reason not to drain.
+    notice.limit = [whole, own].into_iter().flatten().flatten().min().map(|limit| began + limit);
+    Ok(Some(notice))
 }

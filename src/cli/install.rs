@@ -1,8 +1,84 @@
-use super::{Global, Outcome, usage};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Exit, Failure, Global, Outcome, failed, usage};
+use crate::config::{self, Config, Trust};
+use crate::systemd::Manager;
+use crate::systemd::install::{self, Root, Started};
+use crate::text;
+
+/// Longer than systemd's own limits for stopping and starting the agent.
+const PATIENCE: Duration = Duration::from_secs(200);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Install into the image mounted at DIR, and start nothing; --config is then a path in the image
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(args: Args, global: Global) -> Outcome {
+    let config = std::path::absolute(&global.config).map_err(usage)?;
+    match args.root {
+        Some(root) => into_image(&image(&root)?, &config),
+        None => onto_this_machine(&config).await,
+    }
+}
+
+fn into_image(root: &Root, config: &Path) -> Outcome {
+    let config = config.strip_prefix(&root.0).map_or_else(|_| config.to_owned(), |inside| Path::new("/").join(inside));
+    // The scripts and users that it names are the image's, so they cannot be verified from here.
+    if config != Path::new(config::DEFAULT_PATH) || root.join(&config).exists() {
+        Config::read(&root.join(&config), Trust::Person).map_err(usage)?;
+    }
+    write(root, &config)?;
+    say!("Installed in {}: lameduck starts when the image boots.", root.0.display());
+    Ok(Exit::Success)
+}
+
+async fn onto_this_machine(config: &Path) -> Outcome {
+    let steps = Config::load(config, Trust::Agent).map_err(usage)?.steps.len();
+    let manager = this_machine("install").await?;
+    let root = Root("/".into());
+    let changed = write(&root, config)?;
+    match patiently(install::start(&manager, root.binary(), changed)).await? {
+        Started::Both => say!("Installed: the agent and the guard are running."),
+        Started::Agent => say!("Installed: the agent is running, and the guard starts when the boot has finished."),
+        Started::Neither => say!("Installed: the agent and the guard start later in this boot."),
+    }
+    match steps {
+        0 => say!("There are no steps yet: add them to {}, then run `systemctl reload lameduck`.", config.display()),
+        _ => say!("A shutdown now waits for {}; `lameduck doctor` checks its time limits.", text::count(steps, "step")),
+    }
+    Ok(Exit::Success)
+}
+
+/// Returns whether anything changed.
+fn write(root: &Root, config: &Path) -> Result<bool, Failure> {
+    let changed = root.install(config).map_err(failed)?;
+    changed.iter().for_each(|path| say!("updated {}", path.display()));
+    Ok(!changed.is_empty())
+}
+
+pub(super) fn image(root: &Path) -> Result<Root, Failure> {
+    let open = || -> Result<Root> {
+        ensure!(root.is_dir(), "--root {}: there is no such folder", root.display());
+        Ok(Root(std::path::absolute(root)?))
+    };
+    open().map_err(usage)
+}
+
+pub(super) async fn this_machine(command: &str) -> Result<Manager, Failure> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err(usage(anyhow!("only root can {command} lameduck; run `sudo lameduck {command}`")));
+    }
+    let advice = || format!("systemd is not running here; in an image or a chroot, run `lameduck {command} --root /`");
+    Manager::connect().await.with_context(advice).map_err(failed)
+}
+
+pub(super) async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T, Failure> {
+    let late = || anyhow!("systemd has not finished after {}; see `systemctl list-jobs`", text::duration(PATIENCE));
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(late())).map_err(failed)
 }

@@ -1,8 +1,33 @@
-use super::{Global, Outcome, usage};
+use std::path::PathBuf;
+
+use super::install::{image, patiently, this_machine};
+use super::{Exit, Global, Outcome, failed};
+use crate::systemd::install::{self, Root};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Remove it from the image mounted at DIR, and stop nothing
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(args: Args, _global: Global) -> Outcome {
+    let (root, manager) = match args.root {
+        Some(root) => (image(&root)?, None),
+        None => (Root("/".into()), Some(this_machine("uninstall").await?)),
+    };
+    if let Some(manager) = &manager {
+        patiently(install::stop(manager)).await?;
+    }
+    let removed = root.uninstall().map_err(failed)?;
+    removed.iter().for_each(|path| say!("removed {}", path.display()));
+    if let Some(manager) = &manager {
+        patiently(install::forget(manager)).await?;
+    }
+    match (root.package(), removed.is_empty()) {
+        (Some(_), _) => say!("Disabled. The binary and its units belong to a package: remove that too."),
+        (None, true) => say!("lameduck is not installed."),
+        (None, false) => say!("Uninstalled: shutdowns are no longer held. The config and the history stay."),
+    }
+    Ok(Exit::Success)
 }

@@ -1,19 +1,177 @@
-use anyhow::{Result, bail};
+//! `stop_units`: stops systemd units one after another, in logind's delay or in the stop phase.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Context, StepKind};
+use crate::systemd::{AGENT_UNIT, GUARD_UNIT, Manager, Unit, UnitName};
+
+const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct StopUnits {}
+#[serde(transparent)]
+pub struct StopUnits(pub Vec<UnitName>);
+
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    /// The units that were running, in the order in which they were stopped.
+    stopped: Vec<String>,
+}
+
+impl StopUnits {
+    pub fn names(&self) -> Vec<String> {
+        self.0.iter().map(UnitName::full).collect()
+    }
+
+    /// Looks all of them up first, so that a typo stops nothing.
+    async fn find(&self, manager: &Manager, record: &Record) -> Result<Vec<Unit>> {
+        let mut units = Vec::new();
+        for name in self.names() {
+            let unit = manager.unit(&name).await?;
+            // A transient unit is gone once an earlier attempt has stopped it.
+            let known = record.stopped.contains(&name) || unit.exists().await?;
+            ensure!(known, "there is no unit {name}; `systemctl list-units --all` shows the names");
+            units.push(unit);
+        }
+        Ok(units)
+    }
+
+    async fn stop_all(&self, context: &Context) -> Result<()> {
+        let manager = Manager::connect().await?;
+        let mut record: Record = context.recall()?.unwrap_or_default();
+        let mut ending = Vec::new();
+        for unit in self.find(&manager, &record).await? {
+            let affected = running_with(&manager, &unit.name).await?;
+            for member in &affected {
+                ensure!(!is_ours(&member.name), "stopping {} would stop {} too", unit.name, member.name);
+                if member.state().await? != "deactivating" && !record.stopped.contains(&member.name) {
+                    record.stopped.push(member.name.clone());
+                }
+            }
+            context.remember(&record).await?;
+            if unit.exists().await? {
+                unit.queue("Stop", "replace").await?;
+            }
+            for member in affected {
+                context.detail(format!("stopping {}", member.name));
+                wait_until_down(&manager, &member).await?;
+                if !record.stopped.contains(&member.name) {
+                    ending.push(member.name);
+                }
+            }
+        }
+        ending.extend(record.stopped);
+        context.detail(judge(&manager, &ending).await?);
+        Ok(())
+    }
+}
 
 impl StepKind for StopUnits {
     fn describe(&self) -> String {
-        String::new()
+        self.names().join(", ")
     }
 
-    async fn run(&self, _context: &Context) -> Result<()> {
-        bail!("not built yet")
+    fn validate(&self) -> Result<()> {
+        ensure!(!self.0.is_empty(), "the list is empty; write stop_units = [\"app.service\"]");
+        self.0.iter().try_for_each(UnitName::validate)?;
+        match self.names().into_iter().find(|name| is_ours(name)) {
+            Some(name) => bail!("{name} runs the drain, so a step cannot stop it"),
+            None => Ok(()),
+        }
     }
+
+    fn undoes(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        // Where there is no systemd at all, waiting for it would only use up the run.
+        Manager::connect().await?;
+        context.retry(async || self.stop_all(context).await).await
+    }
+
+    async fn undo(&self, context: &Context) -> Result<()> {
+        let Some(Record { stopped }) = context.recall()? else { return Ok(()) };
+        let manager = Manager::connect().await?;
+        let mut first_error = None;
+        for name in stopped.iter().rev() {
+            let unit = manager.unit(name).await?;
+            if unit.exists().await? && !unit.is_active().await? {
+                context.detail(format!("starting {name}"));
+                // One that will not start must not keep the others down.
+                first_error = first_error.or(unit.perform("Start").await.err());
+            }
+        }
+        context.detail("");
+        first_error.map_or(Ok(()), Err)
+    }
+
+    async fn probe(&self, _context: &Context) -> Result<Option<String>> {
+        let mut states = Vec::new();
+        for unit in self.find(&Manager::connect().await?, &Record::default()).await? {
+            states.push(format!("{} is {}", unit.name, unit.state().await?));
+        }
+        Ok(Some(states.join(", ")))
+    }
+}
+
+fn is_ours(name: &str) -> bool {
+    [AGENT_UNIT, GUARD_UNIT].contains(&name)
+}
+
+/// The running units among `name` and all that systemd stops with it, dependents first.
+///
+/// A target is down at once, while the services that are part of it are still stopping.
+async fn running_with(manager: &Manager, name: &str) -> Result<Vec<Unit>> {
+    let (mut running, mut seen) = (Vec::new(), HashSet::new());
+    let mut path = vec![(name.to_owned(), None)];
+    while let Some((name, visited)) = path.pop() {
+        if let Some(unit) = visited {
+            running.push(unit);
+        } else if seen.insert(name.clone()) {
+            let unit = manager.unit(&name).await?;
+            let dependents = unit.dependents().await?;
+            if !unit.is_down().await? {
+                path.push((name, Some(unit)));
+            }
+            path.extend(dependents.into_iter().map(|dependent| (dependent, None)));
+        }
+    }
+    Ok(running)
+}
+
+async fn wait_until_down(manager: &Manager, unit: &Unit) -> Result<()> {
+    loop {
+        match unit.state().await?.as_str() {
+            "inactive" | "failed" => return Ok(()),
+            "deactivating" => {}
+            // In the stop phase its job waits for the guard, which waits for this step.
+            _ if manager.shutdown().await?.is_some() => unit.queue("Stop", "ignore-dependencies").await?,
+            // Someone has started it again, or cancelled the job.
+            _ if !unit.has_job().await? && !unit.is_down().await? => unit.queue("Stop", "replace").await?,
+            _ => {}
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Fails if one of the units was killed. A bad exit code is only noted: many programs answer SIGTERM with one.
+async fn judge(manager: &Manager, names: &[String]) -> Result<String> {
+    let mut stopped = Vec::new();
+    for name in names {
+        match manager.unit(name).await?.result().await?.as_deref() {
+            Some("timeout") => bail!(
+                "systemd killed {name}, which did not stop in time; raise its TimeoutStopSec=, \
+                 or accept this with `systemctl reset-failed {name}`"
+            ),
+            Some(result @ ("watchdog" | "oom-kill")) => bail!("{name} was killed while it stopped ({result})"),
+            None | Some("success") => stopped.push(name.clone()),
+            Some(result) => stopped.push(format!("{name} ({result})")),
+        }
+    }
+    Ok(if stopped.is_empty() { "nothing was running".to_owned() } else { format!("stopped {}", stopped.join(", ")) })
 }

@@ -1,0 +1,127 @@
+//! D-Bus calls and signals. Nothing is cached: logind changes properties that it declares constant.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::StreamExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zbus::connection::Builder;
+use zbus::{Connection, Message, MessageStream, Type, as_variant};
+
+use crate::{paths, retry, text};
+
+/// The same as systemd's own clients.
+const PATIENCE: Duration = Duration::from_secs(25);
+
+pub async fn system() -> Result<Connection> {
+    connect(Builder::system()).await.context("cannot reach the system bus")
+}
+
+/// Root's own line to PID 1. It carries a signal for every change of every unit, so it is not one to idle on.
+pub async fn private() -> Result<Connection> {
+    let path = paths::systemd_socket();
+    let open = async {
+        let stream = tokio::net::UnixStream::connect(&path).await.map_err(retry::transient)?;
+        connect(Builder::unix_stream(stream.into_std()?).p2p()).await
+    };
+    open.await.with_context(|| format!("cannot reach systemd at {}", path.display()))
+}
+
+async fn connect(builder: Builder<'_>) -> Result<Connection> {
+    let built = tokio::time::timeout(PATIENCE, builder.method_timeout(PATIENCE).build()).await;
+    built.map_err(|_| retry::transient(anyhow!("no answer in {}", text::duration(PATIENCE))))?.map_err(classify)
+}
+
+/// An error that the other side replied with.
+#[derive(Debug)]
+struct Refusal {
+    name: String,
+    message: String,
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if self.message.is_empty() { &self.name } else { self.message.trim_end_matches('.') })
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// Whether `error` is the D-Bus error whose name ends in `name`.
+pub fn is_refusal(error: &anyhow::Error, name: &str) -> bool {
+    error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.name.rsplit('.').next() == Some(name))
+}
+
+/// A lost connection is transient: `daemon-reexec` closes all of PID 1's.
+fn classify(error: zbus::Error) -> anyhow::Error {
+    match error {
+        zbus::Error::MethodError(name, message, _) if !name.ends_with(".NoReply") => {
+            Refusal { name: name.to_string(), message: message.unwrap_or_default() }.into()
+        }
+        other => retry::transient(anyhow!("{other}")),
+    }
+}
+
+/// One interface of a remote object.
+#[derive(Clone)]
+pub struct Object {
+    pub connection: Connection,
+    pub owner: String,
+    pub path: String,
+    pub interface: String,
+}
+
+impl Object {
+    pub fn new(connection: &Connection, owner: &str, path: &str, interface: &str) -> Self {
+        Self { connection: connection.clone(), owner: owner.into(), path: path.into(), interface: interface.into() }
+    }
+
+    pub async fn call<R: DeserializeOwned + Type>(
+        &self,
+        method: &str,
+        arguments: &(impl Serialize + Type),
+    ) -> Result<R> {
+        let reply = self.send(&self.interface, method, arguments).await?;
+        reply.body().deserialize().with_context(|| format!("cannot read the reply to {method}"))
+    }
+
+    pub async fn get<T: DeserializeOwned + Type + 'static>(&self, property: &str) -> Result<T> {
+        let reply = self.send("org.freedesktop.DBus.Properties", "Get", &(self.interface.as_str(), property)).await?;
+        let body = reply.body();
+        let value = body.deserialize::<as_variant::Deserialize<'_, T>>();
+        Ok(value.with_context(|| format!("cannot read the property {property}"))?.0)
+    }
+
+    /// A property in microseconds. `None` is systemd's "infinity".
+    pub async fn get_span(&self, property: &str) -> Result<Option<Duration>> {
+        let microseconds: u64 = self.get(property).await?;
+        Ok((microseconds != u64::MAX).then(|| Duration::from_micros(microseconds)))
+    }
+
+    async fn send(&self, interface: &str, method: &str, arguments: &(impl Serialize + Type)) -> Result<Message> {
+        let (owner, path) = (self.owner.as_str(), self.path.as_str());
+        self.connection.call_method(Some(owner), path, Some(interface), method, arguments).await.map_err(classify)
+    }
+}
+
+/// The broadcasts that match a rule. Keep polling it: a full queue stalls the connection.
+pub struct Signals(MessageStream);
+
+impl Signals {
+    pub async fn matching(connection: &Connection, rule: &str) -> Result<Self> {
+        let rule = format!("type='signal',{rule}");
+        MessageStream::for_match_rule(rule.as_str(), connection, None).await.map(Self).map_err(classify)
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Message> {
+        loop {
+            let signal = self.0.next().await.context("the bus closed the connection")?.map_err(classify)?;
+            // The bus checks the sender of a broadcast against the rule, but any user can address a signal to us.
+            if signal.header().destination().is_none() {
+                return Ok(signal);
+            }
+        }
+    }
+}

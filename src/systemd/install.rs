@@ -1,0 +1,193 @@
+//! The files of an installation, and starting and stopping its units.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{AGENT_UNIT, GUARD_UNIT, Manager, limit};
+use crate::{config, files};
+
+const UNITS: [(&str, &str); 2] = [
+    (AGENT_UNIT, include_str!("../../systemd/lameduck.service")),
+    (GUARD_UNIT, include_str!("../../systemd/lameduck-guard.service")),
+];
+const PRESET: (&str, &str) =
+    ("/etc/systemd/system-preset/50-lameduck.preset", include_str!("../../systemd/50-lameduck.preset"));
+const UNIT_FOLDER: &str = "/etc/systemd/system";
+const WANTS_FOLDER: &str = "/etc/systemd/system/multi-user.target.wants";
+const BINARY: &str = "/usr/local/bin/lameduck";
+/// Where a package puts the binary, and so how the units name it.
+const PACKAGED_BINARY: &str = "/usr/bin/lameduck";
+const PACKAGED_UNIT_FOLDERS: [&str; 2] = ["/usr/lib/systemd/system", "/lib/systemd/system"];
+const LARGEST_BINARY: u64 = 1 << 30;
+
+/// The file system to install into: this machine's, or an image's.
+pub struct Root(pub PathBuf);
+
+impl Root {
+    pub fn join(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        self.0.join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    /// The folder of the units, if a package has installed lameduck.
+    pub fn package(&self) -> Option<&'static str> {
+        let has_units = |folder: &&str| self.join(folder).join(AGENT_UNIT).exists();
+        PACKAGED_UNIT_FOLDERS.into_iter().find(has_units).filter(|_| self.join(PACKAGED_BINARY).exists())
+    }
+
+    /// A package's binary is used where it is: a copy would be left behind by its upgrades.
+    pub fn binary(&self) -> &'static str {
+        if self.package().is_some() { PACKAGED_BINARY } else { BINARY }
+    }
+
+    /// Writes and enables all that is not in place yet, and returns what that was.
+    pub fn install(&self, config: &Path) -> Result<Vec<PathBuf>> {
+        let command = command_line(self.binary(), config)?;
+        let mut changed = Vec::new();
+        if self.package().is_none() {
+            let binary = files::read(Path::new("/proc/self/exe"), LARGEST_BINARY)?;
+            changed.extend(self.write(Path::new(BINARY), &binary, 0o755)?);
+            changed.extend(self.write(Path::new(PRESET.0), PRESET.1.as_bytes(), 0o644)?);
+        }
+        let packaged = self.package().filter(|_| command == PACKAGED_BINARY);
+        for (name, text) in UNITS {
+            let own = Path::new(UNIT_FOLDER).join(name);
+            changed.extend(match packaged {
+                Some(_) => remove(self.join(&own))?,
+                None => self.write(&own, text.replace(PACKAGED_BINARY, &command).as_bytes(), 0o644)?,
+            });
+            changed.extend(self.enable(name, &packaged.map_or(own, |folder| Path::new(folder).join(name)))?);
+        }
+        Ok(changed)
+    }
+
+    /// Removes what `install` wrote, and returns what that was.
+    pub fn uninstall(&self) -> Result<Vec<PathBuf>> {
+        let units = [WANTS_FOLDER, UNIT_FOLDER].map(|folder| UNITS.map(|(name, _)| Path::new(folder).join(name)));
+        let all = units.into_iter().flatten().chain([PRESET.0, limit::DROP_IN, BINARY].map(PathBuf::from));
+        all.filter_map(|path| remove(self.join(path)).transpose()).collect()
+    }
+
+    fn write(&self, path: &Path, bytes: &[u8], mode: u32) -> Result<Option<PathBuf>> {
+        let path = self.join(path);
+        let alike = |file: std::fs::Metadata| file.len() == bytes.len() as u64 && file.mode() & 0o777 == mode;
+        if path.symlink_metadata().is_ok_and(alike) && files::read(&path, LARGEST_BINARY)? == bytes {
+            return Ok(None);
+        }
+        files::write_atomically(&path, bytes, mode)?;
+        Ok(Some(path))
+    }
+
+    /// What `systemctl enable` does, for which an image's builder may have no systemctl.
+    fn enable(&self, name: &str, unit: &Path) -> Result<Option<PathBuf>> {
+        let folder = self.join(WANTS_FOLDER);
+        let link = folder.join(name);
+        if link.read_link().is_ok_and(|target| target == unit) {
+            return Ok(None);
+        }
+        remove(link.clone())?;
+        let create = || {
+            std::fs::create_dir_all(&folder)?;
+            std::os::unix::fs::symlink(unit, &link)?;
+            std::fs::File::open(&folder)?.sync_all()
+        };
+        create().with_context(|| format!("cannot create {}", link.display()))?;
+        Ok(Some(link))
+    }
+}
+
+fn remove(path: PathBuf) -> Result<Option<PathBuf>> {
+    match std::fs::remove_file(&path) {
+        Ok(()) => Ok(Some(path)),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// The program and its config, as a unit's `Exec…=` line takes them.
+fn command_line(binary: &str, config: &Path) -> Result<String> {
+    if config == Path::new(config::DEFAULT_PATH) {
+        return Ok(binary.to_owned());
+    }
+    let path = config.to_str().filter(|path| !path.contains(char::is_control));
+    let path = path.with_context(|| format!("a unit cannot name the config {config:?}; give it a plain name"))?;
+    let quoted = path.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%").replace('$', "$$");
+    Ok(format!("{binary} --config \"{quoted}\""))
+}
+
+/// How far `start` could go.
+#[derive(Debug, PartialEq)]
+pub enum Started {
+    Both,
+    /// The guard follows when the boot has finished.
+    Agent,
+    /// It is too early in the boot for either.
+    Neither,
+}
+
+/// Waits for nothing that waits for the boot, of which the caller may be a part. The caller bounds the time.
+pub async fn start(manager: &Manager, binary: &str, changed: bool) -> Result<Started> {
+    ensure!(manager.shutdown().await?.is_none(), "the machine is shutting down");
+    let (agent, guard) = (manager.unit(AGENT_UNIT).await?, manager.unit(GUARD_UNIT).await?);
+    let changed = changed || agent.is_stale().await? || guard.is_stale().await?;
+    if changed {
+        manager.reload().await?;
+    }
+    let starting = manager.starting().await?;
+    let awaits = |targets: &[&str]| starting.iter().any(|unit| targets.contains(&unit.as_str()));
+    if awaits(&["basic.target", "network.target"]) {
+        agent.queue("Start", "replace").await?;
+        guard.queue("Start", "replace").await?;
+        return Ok(Started::Neither);
+    }
+
+    // A restart keeps the lock, but runs the current step again.
+    let identity = |path: &str| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let is_current = identity(&format!("/proc/{}/exe", agent.main_pid().await?)) == identity(binary);
+    let outcome =
+        agent.perform(if !changed && is_current && agent.is_active().await? { "Reload" } else { "Restart" }).await;
+    // The guard protects the machine even if the agent has failed.
+    if awaits(&["multi-user.target", "network-online.target"]) {
+        guard.queue("Start", "replace").await?;
+        return outcome.map(|()| Started::Agent);
+    }
+    guard.perform("Start").await?;
+    outcome.map(|()| Started::Both)
+}
+
+/// The caller bounds the time.
+pub async fn stop(manager: &Manager) -> Result<()> {
+    ensure!(manager.shutdown().await?.is_none(), "the machine is shutting down");
+    for name in [GUARD_UNIT, AGENT_UNIT] {
+        let unit = manager.unit(name).await?;
+        if unit.exists().await? {
+            unit.perform("Stop").await?;
+            unit.reset_failed().await?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes systemd and logind read their files again after `Root::uninstall`.
+pub async fn forget(manager: &Manager) -> Result<()> {
+    manager.reload().await?;
+    if manager.unit("systemd-logind.service").await?.is_active().await? {
+        limit::reload_logind(manager).await?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_config_path_stays_text_in_a_unit() {
+        let line = |path: &str| command_line(BINARY, Path::new(path));
+        assert_eq!(line(config::DEFAULT_PATH).unwrap(), BINARY);
+        assert_eq!(line(r#"/a b/%n$X"\.toml"#).unwrap(), format!(r#"{BINARY} --config "/a b/%%n$$X\"\\.toml""#));
+        assert!(line("/a\nExecStart=/bin/x").is_err());
+    }
+}

@@ -1,0 +1,106 @@
+//! logind's `InhibitDelayMaxSec`: which file sets it, and raising it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::Manager;
+use super::logind::{Logind, NO_LIMIT};
+use crate::config::Period;
+use crate::drain::Plan;
+use crate::{files, text};
+
+/// The last name wins, and packages go as far as `unattended-upgrades-…`. In /run, it leaves no trace in an image.
+pub const DROP_IN: &str = "/run/systemd/logind.conf.d/zz-lameduck.conf";
+/// Of two files with one name, the one in the later folder counts.
+const FOLDERS: [&str; 4] = ["usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd"];
+/// Time after a run's deadline for ending steps and sending the last report.
+const HEADROOM: Duration = Duration::from_secs(30);
+const RELOAD_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Debug, PartialEq)]
+pub struct Setting {
+    pub file: PathBuf,
+    pub limit: Duration,
+}
+
+/// The limit under which no run is cut short.
+pub fn needed(plan: &Plan) -> Duration {
+    let slot = plan.fleet.map(|fleet| fleet.longest_wait).unwrap_or_default();
+    Duration::from_secs(plan.timeout.saturating_add(slot).saturating_add(HEADROOM).as_secs())
+}
+
+/// Every file under `root` that sets the limit. The last one counts.
+pub fn settings(root: &Path) -> Vec<Setting> {
+    let folders = FOLDERS.map(|folder| root.join(folder));
+    let main = folders.iter().map(|folder| folder.join("logind.conf")).rfind(|file| file.exists());
+    let entries = folders.iter().flat_map(|folder| std::fs::read_dir(folder.join("logind.conf.d"))).flatten().flatten();
+    let by_name: BTreeMap<_, _> = entries.map(|entry| (entry.file_name(), entry.path())).collect();
+    let drop_ins = by_name.into_values().filter(|file| file.extension().is_some_and(|ending| ending == "conf"));
+    let read = |file: PathBuf| Some(Setting { limit: limit_in(&files::read_text(&file).ok()?)?, file });
+    main.into_iter().chain(drop_ins).filter_map(read).collect()
+}
+
+fn limit_in(text: &str) -> Option<Duration> {
+    let assignments = text.lines().rev().filter_map(|line| line.split_once('='));
+    assignments.filter(|(key, _)| key.trim() == "InhibitDelayMaxSec").find_map(|(_, value)| match value.trim() {
+        "infinity" => Some(NO_LIMIT),
+        value => value.parse::<Period>().ok().map(|period| period.0),
+    })
+}
+
+/// Makes logind's limit at least `needed`, and never less than it would be without lameduck.
+pub(super) async fn raise(logind: &Logind, needed: Duration) -> Result<()> {
+    let ours = Path::new(DROP_IN);
+    let others = settings(Path::new("/")).into_iter().rfind(|setting| setting.file != ours);
+    let wanted = others.map_or(needed, |setting| setting.limit.max(needed));
+    let text = format!("# Written by the lameduck agent.\n[Login]\nInhibitDelayMaxSec={}\n", wanted.as_secs());
+    if files::read_text(ours).ok().as_ref() != Some(&text) {
+        files::write_atomically(ours, text.as_bytes(), 0o644)?;
+    }
+    let last = settings(Path::new("/")).pop().context("another zz-lameduck.conf hides the agent's")?;
+    if logind.limit().await? != last.limit {
+        reload_logind(&Manager::connect().await?).await?;
+        let read_back = async {
+            while logind.limit().await? < last.limit.min(needed) {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            anyhow::Ok(())
+        };
+        tokio::time::timeout(RELOAD_TIME, read_back).await.ok().context("logind did not take the new limit")??;
+    }
+    if last.limit < needed {
+        bail!("{} sets it to {}", last.file.display(), text::duration(last.limit));
+    }
+    Ok(())
+}
+
+/// `systemctl reload` cannot do this before systemd 253.
+pub(super) async fn reload_logind(manager: &Manager) -> Result<()> {
+    manager.unit("systemd-logind.service").await?.hang_up().await.context("cannot reload logind")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drop_ins_count_in_name_order_across_folders() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, value) in [
+            ("etc/systemd/logind.conf", "1"),
+            ("usr/lib/systemd/logind.conf.d/unattended.conf", "30"),
+            ("etc/systemd/logind.conf.d/99-kubelet.conf", "2min 5s"),
+            ("usr/lib/systemd/logind.conf.d/99-kubelet.conf", "7"),
+            ("etc/systemd/logind.conf.d/zzz.conf.bak", "8"),
+            ("run/systemd/logind.conf.d/zz.conf", "soon"),
+        ] {
+            let text = format!("[Login]\r\nInhibitDelayMaxSec = {value}\r\n#InhibitDelayMaxSec=5\r\n");
+            files::write_atomically(&root.path().join(file), text.as_bytes(), 0o644).unwrap();
+        }
+        let seconds: Vec<u64> = settings(root.path()).iter().map(|setting| setting.limit.as_secs()).collect();
+        assert_eq!(seconds, [1, 125, 30]);
+    }
+}

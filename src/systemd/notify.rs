@@ -1,0 +1,103 @@
+//! What the agent tells systemd: that it is ready, that it is alive, and what it is doing.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use sd_notify::NotifyState;
+use tokio::sync::watch;
+use tokio::time::MissedTickBehavior;
+
+use super::Protection;
+use super::protection::Findings;
+use crate::protocol::RunState;
+use crate::runner::{Handle, Snapshot};
+use crate::text;
+
+/// A logind that hangs must not hold up the boot.
+const LONGEST_START: Duration = Duration::from_secs(20);
+/// A step's detail can change with every line that it prints.
+const STATUS_PAUSE: Duration = Duration::from_millis(250);
+
+/// Whether systemd started this process as a service.
+pub fn is_supervised() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+/// Keeps `protection` and the status line current. The agent is ready once it has tried both hooks.
+pub async fn publish(
+    mut findings: watch::Receiver<Findings>,
+    runner: &Handle,
+    protection: watch::Sender<Protection>,
+) -> Result<()> {
+    protection.send_replace(findings.borrow().protection());
+    let tried = findings.wait_for(|findings| findings.lock.is_some() && findings.guard.is_some());
+    let _ = tokio::time::timeout(LONGEST_START, tried).await;
+
+    let protections = protection.subscribe();
+    let follow = async {
+        loop {
+            let now = findings.borrow_and_update().protection();
+            if is_supervised() && now != *protection.borrow() {
+                tracing::info!("{}", describe(&now));
+            }
+            protection.send_if_modified(|before| std::mem::replace(before, now) != *before);
+            findings.changed().await?;
+        }
+    };
+    tokio::select! {
+        biased;
+        ended = follow => ended,
+        ended = keep_status_line(protections, runner.watch()), if is_supervised() => ended,
+    }
+}
+
+async fn keep_status_line(
+    mut protection: watch::Receiver<Protection>,
+    mut run: watch::Receiver<Snapshot>,
+) -> Result<()> {
+    let mut shown = String::new();
+    loop {
+        let line = status_line(&protection.borrow_and_update(), &run.borrow_and_update());
+        if line != shown {
+            let ready = shown.is_empty().then_some(NotifyState::Ready);
+            send(&[NotifyState::Status(&line)].into_iter().chain(ready).collect::<Vec<_>>());
+            shown = line;
+            tokio::time::sleep(STATUS_PAUSE).await;
+        }
+        tokio::select! {
+            changed = protection.changed() => changed?,
+            changed = run.changed() => changed?,
+        }
+    }
+}
+
+fn status_line(protection: &Protection, snapshot: &Snapshot) -> String {
+    let is_over = |state| matches!(state, RunState::Cancelled | RunState::Restored);
+    let current =
+        snapshot.report.as_ref().filter(|run| run.ended.is_none() || !(run.earlier_boot || is_over(run.state)));
+    current.map_or_else(|| describe(protection), |report| text::one_line(&report.summary(), 300))
+}
+
+fn describe(protection: &Protection) -> String {
+    let verdict = if protection.is_protected() { "protected" } else { "not protected" };
+    let detail = if protection.detail.is_empty() { "lock held, guard active" } else { &protection.detail };
+    format!("{verdict}: {detail}")
+}
+
+pub async fn feed_watchdog() -> Result<()> {
+    let Some(period) = sd_notify::watchdog_enabled().filter(|period| !period.is_zero()) else {
+        return std::future::pending().await;
+    };
+    let mut ticks = tokio::time::interval(period / 2);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        send(&[NotifyState::Watchdog]);
+    }
+}
+
+fn send(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}

@@ -1,0 +1,183 @@
+//! One systemd unit, and its name.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use zbus::OwnedObjectPath;
+
+use super::bus::{self, Object};
+
+const TYPES: [&str; 11] =
+    ["service", "socket", "target", "timer", "path", "mount", "automount", "swap", "slice", "scope", "device"];
+const POLL: Duration = Duration::from_millis(50);
+
+/// A unit's name. As for systemctl, one without a type is a service.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct UnitName(String);
+
+impl UnitName {
+    pub fn full(&self) -> String {
+        let typed = self.0.rsplit_once('.').is_some_and(|(_, ending)| TYPES.contains(&ending));
+        if typed { self.0.clone() } else { format!("{}.service", self.0) }
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        let (name, full) = (&self.0, self.full());
+        ensure!(!name.contains(['*', '?', '[']), "{name:?} is a pattern; list each unit by its name");
+        ensure!(!name.trim().contains([' ', ',']), "{name:?} is several names; write [\"a.service\", \"b.service\"]");
+        let allowed = |c: char| c.is_ascii_alphanumeric() || ":-_.\\@".contains(c);
+        let well_formed = full.chars().all(allowed) && full.len() < 256 && !full.starts_with(['.', '@']);
+        ensure!(well_formed, "{name:?} is not a unit's name; write one such as \"app.service\"");
+        ensure!(!full.contains("@."), "{name:?} is a template; name an instance, as in \"app@1.service\"");
+        Ok(())
+    }
+}
+
+pub struct Unit {
+    pub name: String,
+    pub(super) object: Object,
+}
+
+impl Unit {
+    pub(super) fn new(name: &str, object: Object) -> Self {
+        Self { name: name.to_owned(), object }
+    }
+
+    /// `active`, `reloading`, `activating`, `deactivating`, `inactive` or `failed`.
+    pub async fn state(&self) -> Result<String> {
+        self.object.get("ActiveState").await
+    }
+
+    pub async fn is_active(&self) -> Result<bool> {
+        Ok(matches!(self.state().await?.as_str(), "active" | "reloading" | "refreshing"))
+    }
+
+    pub async fn is_down(&self) -> Result<bool> {
+        Ok(matches!(self.state().await?.as_str(), "inactive" | "failed"))
+    }
+
+    /// A unit whose file has been deleted exists for as long as it runs.
+    pub async fn exists(&self) -> Result<bool> {
+        Ok(self.object.get::<String>("LoadState").await? != "not-found" || !self.is_down().await?)
+    }
+
+    pub async fn is_enabled(&self) -> Result<bool> {
+        Ok(self.object.get::<String>("UnitFileState").await? == "enabled")
+    }
+
+    /// Whether its files have changed since systemd read them.
+    pub async fn is_stale(&self) -> Result<bool> {
+        self.object.get("NeedDaemonReload").await
+    }
+
+    pub async fn has_job(&self) -> Result<bool> {
+        Ok(self.object.get::<(u32, OwnedObjectPath)>("Job").await?.0 != 0)
+    }
+
+    /// When it last became active, in microseconds of the monotonic clock.
+    pub async fn active_since(&self) -> Result<u64> {
+        self.object.get("ActiveEnterTimestampMonotonic").await
+    }
+
+    /// The units that systemd stops along with this one.
+    pub async fn dependents(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for relation in ["RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf"] {
+            names.extend(self.related(relation).await?);
+        }
+        Ok(names)
+    }
+
+    /// The units in a relation such as `After` or `TriggeredBy`.
+    pub async fn related(&self, relation: &str) -> Result<Vec<String>> {
+        self.object.get(relation).await
+    }
+
+    /// How it last ended, such as `success` or `timeout`. Targets and slices have no result.
+    pub async fn result(&self) -> Result<Option<String>> {
+        match self.of_its_type().get("Result").await {
+            Err(error) if bus::is_refusal(&error, "UnknownProperty") => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// How long systemd waits before it kills the unit's processes.
+    pub async fn stop_timeout(&self) -> Result<Option<Duration>> {
+        match self.of_its_type().get_span("TimeoutStopUSec").await {
+            Err(error) if bus::is_refusal(&error, "UnknownProperty") => Ok(None),
+            timeout => timeout,
+        }
+    }
+
+    pub async fn job_timeout(&self) -> Result<Option<Duration>> {
+        self.object.get_span("JobTimeoutUSec").await
+    }
+
+    pub async fn main_pid(&self) -> Result<u32> {
+        self.of_its_type().get("MainPID").await
+    }
+
+    /// Queues a job without waiting for it. `verb` is `Start`, `Stop`, `Restart` or `Reload`.
+    pub async fn queue(&self, verb: &str, mode: &str) -> Result<()> {
+        let queued = self.object.call::<OwnedObjectPath>(verb, &mode).await;
+        queued.map(drop).with_context(|| format!("cannot {} {}", verb.to_lowercase(), self.name))
+    }
+
+    /// Queues a job and waits for its end. The caller bounds the time.
+    pub async fn perform(&self, verb: &str) -> Result<()> {
+        self.queue(verb, "replace").await?;
+        while self.has_job().await? {
+            tokio::time::sleep(POLL).await;
+        }
+        if verb != "Stop" && !self.is_active().await? {
+            // A oneshot that has done its work is inactive again.
+            let ran = self.object.get::<u64>("InactiveExitTimestampMonotonic").await? > 0;
+            if !ran || self.result().await?.is_some_and(|result| result != "success") {
+                bail!("{0} did not start; see `journalctl -u {0}`", self.name);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn reset_failed(&self) -> Result<()> {
+        self.object.call("ResetFailed", &()).await
+    }
+
+    pub(super) async fn hang_up(&self) -> Result<()> {
+        self.object.call("Kill", &("main", nix::libc::SIGHUP)).await
+    }
+
+    fn of_its_type(&self) -> Object {
+        let mut letters = self.name.rsplit('.').next().unwrap_or_default().chars();
+        let initial = letters.next().unwrap_or_default().to_ascii_uppercase();
+        Object { interface: format!("org.freedesktop.systemd1.{initial}{}", letters.as_str()), ..self.object.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_read_as_systemctl_reads_them() {
+        for (name, full) in [("app", "app.service"), ("php8.2-fpm", "php8.2-fpm.service"), ("a@1.socket", "a@1.socket")]
+        {
+            let name = UnitName(name.to_owned());
+            name.validate().unwrap();
+            assert_eq!(name.full(), full);
+        }
+    }
+
+    #[test]
+    fn a_bad_name_is_refused_with_its_cause() {
+        for (name, cause) in
+            [("", "not a unit"), ("a b", "several"), ("a*", "pattern"), ("a@", "template"), ("/a", "not a")]
+        {
+            let error = UnitName(name.to_owned()).validate().unwrap_err().to_string();
+            assert!(error.contains(cause), "{name}: {error}");
+        }
+    }
+}

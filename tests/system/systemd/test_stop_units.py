@@ -1,0 +1,84 @@
+"""The `stop_units` step against a real systemd."""
+
+import json
+
+import pytest
+
+STEPS = """
+[[step]]
+name = "before"
+run = "echo before >/dev/ttyS1"
+
+[[step]]
+name = "units"
+stop_units = ["web", "app.service"]
+
+[[step]]
+name = "after"
+run = "echo after $LAMEDUCK_TRIGGER >/dev/ttyS1"
+"""
+
+
+@pytest.mark.parametrize(
+    ("ask", "trigger"), [("systemctl poweroff", "logind"), ("systemctl start poweroff.target", "guard")]
+)
+def test_units_stop_in_order_in_the_delay_and_in_the_stop_phase(guest, add_service, ask, trigger):
+    for name in ("app", "web", "other"):
+        add_service(guest, name, service="ExecStop=/bin/sleep 1")
+    guest.install_lameduck(STEPS)
+    guest.spawn(ask)
+    guest.wait_off()
+    assert guest.evidence.texts() == ["before", "web stopped", "app stopped", f"after {trigger}", "other stopped"]
+
+
+def test_failures_are_named_and_undo_starts_only_what_was_stopped(guest, add_service):
+    def drain(*units):
+        guest.write("/etc/lameduck/config.toml", f'[[step]]\nname = "units"\nstop_units = {json.dumps(units)}\n')
+        guest.run("systemctl restart lameduck")
+        guest.run("lameduck drain", check=False)
+        return json.loads(guest.run("lameduck status --json", check=False).stdout)["run"]["steps"][0]
+
+    def states():
+        return guest.run("systemctl is-active app part idle stubborn", check=False).stdout.split()
+
+    add_service(guest, "app")
+    add_service(guest, "part", unit="PartOf=app.service", service="ExecStop=/bin/sleep 2")
+    add_service(guest, "idle")
+    add_service(guest, "stubborn", service="KillSignal=SIGCONT\nTimeoutStopSec=3")
+    guest.run("systemctl stop idle")
+    guest.install_lameduck()
+
+    step = drain("app", "ap")
+    assert (step["state"], step["detail"].split(";")[0]) == ("failed", "there is no unit ap.service")
+    assert states() == ["active", "active", "inactive", "active"]
+    guest.run("lameduck undrain")
+
+    step = drain("app", "idle")
+    assert (step["state"], step["detail"]) == ("done", "stopped part.service, app.service")
+    assert states() == ["inactive", "inactive", "inactive", "active"]
+    guest.run("lameduck undrain")
+    assert states() == ["active", "active", "inactive", "active"]
+
+    step = drain("stubborn")
+    assert step["state"] == "failed"
+    assert "systemd killed stubborn.service" in step["detail"]
+    assert guest.run("lameduck drain", check=False).returncode == 1
+    guest.run("lameduck undrain")
+    assert states() == ["active", "active", "inactive", "active"]
+
+
+@pytest.mark.parametrize(
+    ("units", "cause"),
+    [("[]", "the list is empty"), ('["a b"]', "several names"), ('["lameduck"]', "runs the drain")],
+)
+def test_a_list_that_cannot_work_is_refused(lameduck, units, cause):
+    done = lameduck.run("check", "-c", lameduck.config(f'[[step]]\nname = "units"\nstop_units = {units}\n'))
+    assert done.returncode == 2
+    assert "config.toml:3" in done.stderr
+    assert cause in done.stderr
+
+
+def test_without_systemd_the_step_fails_at_once(lameduck):
+    done = lameduck.run("run", "--json", "-c", lameduck.config('[[step]]\nname = "units"\nstop_units = ["app"]\n'))
+    assert done.returncode == 1
+    assert "cannot reach systemd" in json.loads(done.stdout)["steps"][0]["detail"]
