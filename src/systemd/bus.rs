@@ -23,7 +23,7 @@ pub async fn private() -> Result<Connection> {
     let path = paths::systemd_socket();
     let open = async {
         let stream = tokio::net::UnixStream::connect(&path).await.map_err(retry::transient)?;
-        connect(Builder::unix_stream(stream.into_std()?).p2p()).await
+        connect(Builder::socket(super::private::socket(stream)).p2p()).await
     };
     open.await.with_context(|| format!("cannot reach systemd at {}", path.display()))
 }

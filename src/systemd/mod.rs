@@ -10,6 +10,7 @@ pub mod logind;
 mod manager;
 mod notify;
 mod power;
+mod private;
 mod protection;
 mod unit;
 

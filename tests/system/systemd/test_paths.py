@@ -38,7 +38,9 @@ PATHS = {
     "signal": (command("kill -s RTMIN+4 1"), "guard stop", "guard stop"),
 }
 MATRIX = [
-    pytest.param(systemd, path, marks=[] if systemd == 252 or path in ("button", "poweroff") else pytest.mark.all_guests)
+    pytest.param(
+        systemd, path, marks=[] if systemd == 252 or path in ("button", "poweroff") else pytest.mark.all_guests
+    )
     for systemd in (247, 252, 257)
     for path in PATHS
 ]
