@@ -1,6 +1,6 @@
 //! Tells the runner what a watcher sees, without mistaking an event that has begun for one that was called off.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -23,13 +23,22 @@ pub struct Announcer {
     /// How long a machine that should have stopped or rebooted, and has not, stays drained.
     rejoin_after: Duration,
     announced: Vec<Notice>,
+    /// Events that the cloud will not call off.
+    certain: BTreeSet<String>,
     /// When each event that is under way was first missed.
     missed: BTreeMap<String, Moment>,
 }
 
 impl Announcer {
     pub fn new(trigger: &'static str, on_failure: OnFailure, rejoin_after: Duration) -> Self {
-        Self { trigger, on_failure, rejoin_after, announced: Vec::new(), missed: BTreeMap::new() }
+        Self {
+            trigger,
+            on_failure,
+            rejoin_after,
+            announced: Vec::new(),
+            certain: BTreeSet::new(),
+            missed: BTreeMap::new(),
+        }
     }
 
     /// Takes all that a good poll found.
@@ -40,9 +49,18 @@ impl Announcer {
         runner.announce(self.trigger, notices).await
     }
 
-    fn reconcile(&mut self, mut notices: Vec<Notice>, snapshot: &Snapshot, now: Moment) -> Vec<Notice> {
+    pub(super) fn mark_certain(&mut self, event: &str) {
+        self.certain.insert(event.to_owned());
+    }
+
+    /// The event as it was last announced, by this process or the one before it.
+    pub(super) fn known<'a>(&'a self, event: &str, snapshot: &'a Snapshot) -> Option<&'a Notice> {
+        self.announced.iter().chain(&snapshot.notices).find(|old| old.is(self.trigger, event))
+    }
+
+    pub(super) fn reconcile(&mut self, mut notices: Vec<Notice>, snapshot: &Snapshot, now: Moment) -> Vec<Notice> {
         for notice in &mut notices {
-            let before = self.announced.iter().chain(&snapshot.notices).find(|old| old.is(self.trigger, &notice.event));
+            let before = self.known(&notice.event, snapshot);
             if let (Some(old), Some(new)) = (before.and_then(|old| old.limit), notice.limit)
                 && (old.since(new).max(new.since(old)) < SAME_LIMIT || old.max(new) <= now)
             {
@@ -58,12 +76,62 @@ impl Announcer {
             let due = notice.limit.is_some_and(|limit| limit <= now + SAME_LIMIT);
             let since = missed_before.get(&notice.event).copied().unwrap_or(now);
             let may_yet_happen = notice.kind == Kind::Terminate || now.since(since) < self.rejoin_after;
-            if (due || (answered && notice.cause == Cause::Held)) && may_yet_happen {
+            let under_way = due || self.certain.contains(&notice.event) || (answered && notice.cause == Cause::Held);
+            if under_way && may_yet_happen {
                 self.missed.insert(notice.event.clone(), since);
                 notices.push(notice.clone());
             }
         }
+        self.certain.retain(|event| notices.iter().any(|notice| notice.event == *event));
         self.announced.clone_from(&notices);
         notices
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: u64) -> Moment {
+        Moment::after_boot(Duration::from_secs(seconds))
+    }
+
+    fn event(kind: Kind, limit: Moment) -> Notice {
+        Notice { event: "e".to_owned(), limit: Some(limit), ..Notice::new("cloud", Cause::Removal, kind) }
+    }
+
+    fn running(notice: &Notice) -> (Announcer, Snapshot) {
+        let announcer = Announcer::new("cloud", OnFailure::Release, Duration::from_secs(600));
+        (announcer, Snapshot { notices: vec![notice.clone()], ..Snapshot::default() })
+    }
+
+    #[test]
+    fn an_event_that_goes_before_its_time_was_called_off() {
+        let (mut announcer, snapshot) = running(&event(Kind::Terminate, at(100)));
+        assert_eq!(announcer.reconcile(Vec::new(), &snapshot, at(50)), []);
+    }
+
+    #[test]
+    fn an_event_that_goes_at_its_time_is_kept_until_it_plainly_has_not_happened() {
+        for (kind, kept_at_last) in [(Kind::Reboot, 0), (Kind::Terminate, 1)] {
+            let (mut announcer, snapshot) = running(&event(kind, at(100)));
+            let kept = [100, 699, 700].map(|now| announcer.reconcile(Vec::new(), &snapshot, at(now)).len());
+            assert_eq!(kept, [1, 1, kept_at_last]);
+        }
+    }
+
+    #[test]
+    fn a_certain_event_is_never_called_off() {
+        let (mut announcer, snapshot) = running(&event(Kind::Stop, at(100)));
+        announcer.mark_certain("e");
+        assert_eq!(announcer.reconcile(Vec::new(), &snapshot, at(50)), snapshot.notices);
+    }
+
+    #[test]
+    fn a_limit_moves_only_when_it_really_has() {
+        let (mut announcer, snapshot) = running(&event(Kind::Stop, at(100)));
+        let limits =
+            [101, 90].map(|new| announcer.reconcile(vec![event(Kind::Stop, at(new))], &snapshot, at(1))[0].limit);
+        assert_eq!(limits, [Some(at(100)), Some(at(90))]);
     }
 }

@@ -8,6 +8,8 @@ mod on_failure;
 pub mod openstack;
 pub mod otc_scaling;
 pub mod poll;
+mod signing;
+mod sources;
 
 pub use announcer::{Announcer, REJOIN_AFTER};
 pub use on_failure::OnFailure;

@@ -1,19 +1,222 @@
-use anyhow::{Result, bail};
+//! `aws_target_group`: leaves a load balancer's target group, and waits until its connections have drained.
+
+use anyhow::{Context as _, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 use super::{Context, StepKind};
+use crate::cloud::aws::access::{Access, LOAD_BALANCING, check_region};
+use crate::cloud::aws::api::{Api, Members};
+use crate::cloud::aws::imds::Imds;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct AwsTargetGroup {}
+pub struct AwsTargetGroup {
+    /// The target group's ARN.
+    arn: String,
+    /// An instance id or IP address. Default: this instance, by its id or its private address.
+    target: Option<String>,
+    /// Default: every port that the target is registered with.
+    port: Option<u16>,
+    /// A profile in the AWS config files. Default: the usual credential chain.
+    profile: Option<String>,
+    /// The instance metadata service.
+    metadata_url: Option<Url>,
+    /// The Elastic Load Balancing API. Default: AWS_ENDPOINT_URL, or that of the ARN's region.
+    endpoint_url: Option<Url>,
+}
+
+/// One registration. The undo record is a list of these.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Target {
+    id: String,
+    port: Option<u16>,
+    availability_zone: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Registration {
+    target: Target,
+    target_health: TargetHealth,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TargetHealth {
+    state: String,
+    reason: Option<String>,
+}
+
+impl Registration {
+    fn is_draining(&self) -> bool {
+        self.target_health.state.ends_with("draining")
+    }
+
+    fn is_gone(&self) -> bool {
+        self.target_health.reason.as_deref() == Some("Target.NotRegistered")
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.id)?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+impl AwsTargetGroup {
+    /// The region and the name.
+    fn parse_arn(&self) -> Result<(&str, &str)> {
+        let parsed = match self.arn.split(':').collect::<Vec<_>>()[..] {
+            ["arn", _, "elasticloadbalancing", region, _, resource] => {
+                resource.strip_prefix("targetgroup/").and_then(|rest| Some((region, rest.split_once('/')?.0)))
+            }
+            _ => None,
+        };
+        parsed.context("`arn` must look like arn:aws:elasticloadbalancing:REGION:ACCOUNT:targetgroup/NAME/ID")
+    }
+
+    fn name(&self) -> &str {
+        self.parse_arn().map_or(&self.arn, |(_, name)| name)
+    }
+
+    fn access(&self) -> Access<'_> {
+        let (endpoint_url, metadata_url) = (self.endpoint_url.as_ref(), self.metadata_url.as_ref());
+        Access { endpoint_url, metadata_url, profile: self.profile.as_deref() }
+    }
+
+    async fn api(&self) -> Result<Api> {
+        Api::new(&LOAD_BALANCING, self.parse_arn()?.0, self.access()).await
+    }
+
+    /// The ids that the group may know the machine by.
+    async fn ids(&self) -> Result<Vec<String>> {
+        if let Some(target) = &self.target {
+            return Ok(vec![target.clone()]);
+        }
+        let identity = async { Imds::new(self.metadata_url.as_ref())?.identity().await };
+        let identity = identity.await.context("cannot tell which instance this is; outside EC2, set `target`")?;
+        Ok([identity.instance_id].into_iter().chain(identity.private_ip).collect())
+    }
+
+    async fn describe_health(&self, api: &Api, only: Option<&str>) -> Result<Vec<Registration>> {
+        let mut parameters = vec![("TargetGroupArn", self.arn.as_str())];
+        parameters.extend(only.map(|id| ("Targets.member.1.Id", id)));
+        let found: Members<_> = api.read("DescribeTargetHealth", &parameters, "TargetHealthDescriptions").await?;
+        Ok(found.member)
+    }
+
+    async fn registrations(&self, api: &Api, ids: &[String]) -> Result<Vec<Registration>> {
+        let mut all = self.describe_health(api, None).await?;
+        all.retain(|one| {
+            ids.contains(&one.target.id) && self.port.is_none_or(|port| one.target.port == Some(port)) && !one.is_gone()
+        });
+        Ok(all)
+    }
+
+    async fn change(&self, api: &Api, action: &str, targets: &[Target]) -> Result<()> {
+        let mut fields = vec![("TargetGroupArn".to_owned(), self.arn.clone())];
+        for (target, number) in targets.iter().zip(1..) {
+            let values = [
+                ("Id", Some(target.id.clone())),
+                ("Port", target.port.map(|port| port.to_string())),
+                // AWS works out any other zone itself, and refuses one for an instance.
+                ("AvailabilityZone", target.availability_zone.clone().filter(|zone| zone == "all")),
+            ];
+            fields.extend(
+                values.into_iter().filter_map(|(key, value)| Some((format!("Targets.member.{number}.{key}"), value?))),
+            );
+        }
+        let parameters: Vec<_> = fields.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect();
+        api.perform(action, &parameters).await
+    }
+
+    /// Being absent is normal after Auto Scaling or an earlier run, but must not hide a mistake that can be seen.
+    async fn check_absent(&self, api: &Api, ids: &[String]) -> Result<()> {
+        let all = self.describe_health(api, None).await?;
+        if let (Some(port), Some(other)) = (self.port, all.iter().find(|one| ids.contains(&one.target.id))) {
+            ensure!(
+                other.is_gone() || self.port_is_in_use(&all),
+                "no target of {} has port {port}, but {} is registered; correct `port`",
+                self.name(),
+                other.target
+            );
+        }
+        if let Some(target) = &self.target {
+            // AWS refuses to describe an instance that does not exist, or an address outside the group's networks.
+            self.describe_health(api, Some(target)).await.with_context(|| format!("check `target` ({target})"))?;
+        }
+        Ok(())
+    }
+
+    fn port_is_in_use(&self, all: &[Registration]) -> bool {
+        all.iter().any(|one| one.target.port == self.port)
+    }
+}
 
 impl StepKind for AwsTargetGroup {
     fn describe(&self) -> String {
-        String::new()
+        format!(
+            "deregister {} from the target group {}",
+            self.target.as_deref().unwrap_or("this instance"),
+            self.name()
+        )
     }
 
-    async fn run(&self, _context: &Context) -> Result<()> {
-        bail!("not built yet")
+    fn validate(&self) -> Result<()> {
+        check_region(self.parse_arn()?.0)?;
+        let valid = |target: &String| target.starts_with("i-") || target.parse::<std::net::IpAddr>().is_ok();
+        ensure!(self.target.as_ref().is_none_or(valid), "`target` must be an instance id or an IP address");
+        self.access().validate()
+    }
+
+    fn undoes(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let api = self.api().await?;
+        let ids = context.retry(async || self.ids().await).await?;
+        let found = context.retry(async || self.registrations(&api, &ids).await).await?;
+        let mut ours: Vec<Target> = context.recall()?.unwrap_or_default();
+        if found.is_empty() && ours.is_empty() {
+            context.retry(async || self.check_absent(&api, &ids).await).await?;
+            context.detail(format!("{} was not registered with {}", ids.join(" or "), self.name()));
+            return Ok(());
+        }
+        // Whoever began a deregistration that is under way decides whether to reverse it.
+        let active: Vec<Target> = found.into_iter().filter(|one| !one.is_draining()).map(|one| one.target).collect();
+        if !active.is_empty() {
+            ours.retain(|target| !active.contains(target));
+            ours.extend_from_slice(&active);
+            context.remember(&ours).await?;
+            context.retry(async || self.change(&api, "DeregisterTargets", &active).await).await?;
+        }
+        context
+            .wait_while(async || {
+                let left = self.registrations(&api, &ids).await?;
+                Ok(left.first().map(|one| format!("{} is {} in {}", one.target, one.target_health.state, self.name())))
+            })
+            .await?;
+        context.detail(format!("out of {}", self.name()));
+        Ok(())
+    }
+
+    async fn undo(&self, context: &Context) -> Result<()> {
+        let Some(ours) = context.recall::<Vec<Target>>()? else { return Ok(()) };
+        let api = self.api().await?;
+        context.retry(async || self.change(&api, "RegisterTargets", &ours).await).await
+    }
+
+    async fn probe(&self, _: &Context) -> Result<Option<String>> {
+        let ids = self.ids().await?;
+        let found = self.registrations(&self.api().await?, &ids).await?;
+        let one = found.first().with_context(|| {
+            format!("{} is not registered with {}; check `arn`, `target` and `port`", ids.join(" or "), self.name())
+        })?;
+        Ok(Some(format!("{} is {} in {}", one.target, one.target_health.state, self.name())))
     }
 }

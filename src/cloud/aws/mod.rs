@@ -1,27 +1,166 @@
-use anyhow::{Result, bail};
+//! `[aws]`: Auto Scaling terminations, Spot interruptions and scheduled maintenance.
+
+pub mod access;
+pub mod api;
+mod auto_scaling;
+mod events;
+mod hook;
+pub mod imds;
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_util::future::OptionFuture;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+use url::Url;
 
+use super::sources::{Event, Sources};
+use super::{OnFailure, REJOIN_AFTER, poll};
+use crate::config::Period;
 use crate::runner::Link;
+use crate::text;
+use access::Access;
+use auto_scaling::{AutoScaling, Hook};
+use hook::Hold;
+use imds::{Identity, Imds};
+
+const TRIGGER: &str = "aws";
+const LIFECYCLE: &str = "auto scaling";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Aws")]
-pub struct Settings {}
+pub struct Settings {
+    /// The termination lifecycle hook to hold and complete. No other is touched.
+    pub hook: String,
+    /// Whether a failed drain completes the hook, with ABANDON, or leaves it to time out.
+    pub on_failure: OnFailure,
+    /// Drain before scheduled maintenance.
+    pub maintenance: bool,
+    /// Drain when EC2 advises that a Spot instance is at risk.
+    pub rebalance: bool,
+    /// How often to look for a notice.
+    pub interval: Period,
+    /// How long a machine stays drained if its event has passed and it is still running.
+    pub rejoin_after: Period,
+    /// The instance metadata service. Default: AWS_EC2_METADATA_SERVICE_ENDPOINT, or http://169.254.169.254.
+    pub metadata_url: Option<Url>,
+    /// The Auto Scaling API. Default: AWS_ENDPOINT_URL, or that of the instance's region.
+    pub endpoint_url: Option<Url>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            hook: "lameduck".to_owned(),
+            on_failure: OnFailure::default(),
+            maintenance: true,
+            rebalance: false,
+            interval: poll::INTERVAL,
+            rejoin_after: REJOIN_AFTER,
+            metadata_url: None,
+            endpoint_url: None,
+        }
+    }
+}
 
 impl Settings {
     /// Refuses values that cannot work anywhere.
     pub fn validate(&self) -> Result<()> {
-        bail!("not built yet")
+        ensure!(!self.hook.is_empty(), "`hook` must name a lifecycle hook");
+        poll::check_interval(self.interval)?;
+        self.access().validate()
     }
 
     /// Reaches every endpoint with its credentials, once, changing nothing. Says what it found.
     pub async fn probe(&self) -> Result<String> {
-        bail!("not built yet")
+        let imds = Imds::new(self.metadata_url.as_ref())?;
+        let identity = imds.identity().await?;
+        let held = match self.find_hook(&imds, &identity).await? {
+            Some((group, hook)) => {
+                format!("the hook `{}` of {group} holds it for up to {}", self.hook, text::duration(hook.limit()))
+            }
+            None => "it is in no Auto Scaling group".to_owned(),
+        };
+        Ok(format!("{} in {}; {held}", identity.instance_id, identity.region))
+    }
+
+    /// The longest that the lifecycle hook can hold this instance; nothing outside a group.
+    pub async fn hook_limit(&self) -> Result<Option<Duration>> {
+        let imds = Imds::new(self.metadata_url.as_ref())?;
+        Ok(self.find_hook(&imds, &imds.identity().await?).await?.map(|(_, hook)| hook.limit()))
+    }
+
+    async fn find_hook(&self, imds: &Imds, identity: &Identity) -> Result<Option<(String, Hook)>> {
+        // An instance outside a group needs no credentials.
+        if events::target_state(imds).await?.is_none() {
+            return Ok(None);
+        }
+        let client = AutoScaling::new(identity, self.access()).await?;
+        let Some(member) = client.membership().await? else { return Ok(None) };
+        let hook = client.hook(&member.group, &self.hook).await??;
+        Ok(Some((member.group, hook)))
+    }
+
+    fn access(&self) -> Access<'_> {
+        Access { endpoint_url: self.endpoint_url.as_ref(), metadata_url: self.metadata_url.as_ref(), profile: None }
+    }
+}
+
+struct Watcher {
+    settings: Settings,
+    link: Link,
+    imds: Imds,
+    identity: OnceCell<Identity>,
+    sources: Sources,
+    hold: Cell<Hold>,
+}
+
+impl Watcher {
+    async fn identity(&self) -> Result<&Identity> {
+        let read = async || {
+            let identity = self.imds.identity().await?;
+            self.link.runner.set_instance(&identity.instance_id).await?;
+            Ok(identity)
+        };
+        self.identity.get_or_try_init(read).await
+    }
+
+    async fn termination(&self) -> Result<Vec<Event>> {
+        let identified = self.identity().await;
+        match events::target_state(&self.imds).await? {
+            Some(state) if events::is_termination(&state) => Ok(vec![self.hold.get().termination()]),
+            _ => identified.map(|_| Vec::new()),
+        }
     }
 }
 
 /// Runs for as long as the table is configured. After an error it is started again, with backoff.
-pub async fn serve(_settings: Settings, _link: Link) -> Result<()> {
-    bail!("not built yet")
+pub async fn serve(settings: Settings, link: Link) -> Result<()> {
+    let watcher = &Watcher {
+        imds: Imds::new(settings.metadata_url.as_ref())?,
+        sources: Sources::new(TRIGGER, link.clone(), settings.on_failure, settings.rejoin_after.0),
+        identity: OnceCell::new(),
+        hold: Cell::default(),
+        settings,
+        link,
+    };
+    let Watcher { settings, sources, imds, .. } = watcher;
+    let interval = settings.interval.0;
+    let terminations = sources.watch(LIFECYCLE, interval, async || watcher.termination().await);
+    let spot = sources.watch("spot", interval, async || events::spot(imds).await);
+    // Neither of these comes with only seconds to spare.
+    let rebalance =
+        settings.rebalance.then(|| sources.watch("rebalance", interval * 2, async || events::rebalance(imds).await));
+    let maintenance = settings
+        .maintenance
+        .then(|| sources.watch("maintenance", interval * 10, async || events::maintenance(imds).await));
+    let polls = async {
+        tokio::join!(terminations, spot, OptionFuture::from(rebalance), OptionFuture::from(maintenance));
+        Ok(())
+    };
+    tokio::try_join!(polls, hook::keep(watcher)).map(drop)
 }

@@ -1,0 +1,137 @@
+//! What each item of the instance metadata means for the machine.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::imds::Imds;
+use crate::cloud::sources::{Course, Due, Event, before_boot};
+use crate::drain::Cause;
+use crate::protocol::Kind;
+use crate::text;
+
+const SPOT_NOTICE: Duration = Duration::from_secs(120);
+
+/// The state that Auto Scaling is taking the instance to; nothing outside a group, or on a very new member.
+pub async fn target_state(imds: &Imds) -> Result<Option<String>> {
+    let Some(reply) = imds.get("autoscaling/target-lifecycle-state").await? else { return Ok(None) };
+    let state = reply.text().trim().to_owned();
+    let plain = !state.is_empty() && state.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b':');
+    ensure!(plain, "{} sent {:?} as a lifecycle state", reply.origin, text::one_line(&state, 40));
+    Ok(Some(state))
+}
+
+/// The other `Warmed:` states are also those of a new instance on its way into a warm pool.
+pub fn is_termination(target_state: &str) -> bool {
+    matches!(target_state, "Terminated" | "Warmed:Terminated")
+}
+
+#[derive(Deserialize)]
+struct InstanceAction {
+    action: String,
+    time: Option<String>,
+}
+
+pub async fn spot(imds: &Imds) -> Result<Vec<Event>> {
+    let Some(reply) = imds.get("spot/instance-action").await? else { return Ok(Vec::new()) };
+    Ok(Vec::from_iter(spot_event(reply.json()?)))
+}
+
+fn spot_event(notice: InstanceAction) -> Option<Event> {
+    let kind = match notice.action.as_str() {
+        "terminate" => Kind::Terminate,
+        "stop" | "hibernate" => Kind::Stop,
+        _ => return None,
+    };
+    let due = match notice.time.and_then(|time| time.parse().ok()) {
+        Some(time) if kind == Kind::Stop && before_boot(time) => return None,
+        Some(time) => Due::At(time),
+        None => Due::within(SPOT_NOTICE),
+    };
+    Some(Event { id: notice.action, cause: Cause::Removal, kind, due, course: Course::Certain })
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Advice {
+    notice_time: String,
+}
+
+pub async fn rebalance(imds: &Imds) -> Result<Vec<Event>> {
+    let Some(reply) = imds.get("events/recommendations/rebalance").await? else { return Ok(Vec::new()) };
+    let id = reply.json::<Advice>()?.notice_time;
+    // Nothing is taking the machine yet, so it may wait for a fleet slot, and may yet stay.
+    Ok(vec![Event { id, cause: Cause::Held, kind: Kind::Stop, due: Due::Unknown, course: Course::Imminent }])
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Maintenance {
+    code: String,
+    state: String,
+    description: String,
+    not_before: String,
+    not_after: Option<String>,
+}
+
+pub async fn maintenance(imds: &Imds) -> Result<Vec<Event>> {
+    let Some(reply) = imds.get("events/maintenance/scheduled").await? else { return Ok(Vec::new()) };
+    reply.json::<Vec<Maintenance>>()?.iter().filter_map(|event| maintenance_event(event).transpose()).collect()
+}
+
+fn maintenance_event(event: &Maintenance) -> Result<Option<Event>> {
+    ensure!(!event.code.is_empty(), "a scheduled event has no `Code`");
+    let kind = match event.code.as_str() {
+        "instance-reboot" | "system-reboot" => Kind::Reboot,
+        "instance-stop" | "instance-retirement" => Kind::Stop,
+        "system-maintenance" => Kind::Unknown,
+        _ => return Ok(None),
+    };
+    let closed = matches!(event.state.as_str(), "completed" | "canceled" | "cancelled")
+        || ["[Completed]", "[Canceled]"].iter().any(|mark| event.description.starts_with(mark));
+    if closed {
+        return Ok(None);
+    }
+    let start = parse_time(&event.not_before).context("a scheduled event has no valid `NotBefore`")?;
+    let end = event.not_after.as_deref().and_then(parse_time);
+    if before_boot(start) || end.is_some_and(|end| end < Timestamp::now()) {
+        return Ok(None);
+    }
+    // With the time in its id, an event that is moved is withdrawn and announced afresh.
+    let id = format!("{}@{}", event.code, start.as_second());
+    Ok(Some(Event { id, cause: Cause::Removal, kind, due: Due::At(start), course: Course::Planned }))
+}
+
+fn parse_time(text: &str) -> Option<Timestamp> {
+    jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scheduled(code: &str, state: &str, not_before: &str) -> Result<Option<Event>> {
+        let (code, state, not_before) = (code.to_owned(), state.to_owned(), not_before.to_owned());
+        maintenance_event(&Maintenance { code, state, not_before, ..Maintenance::default() })
+    }
+
+    #[test]
+    fn a_day_may_have_one_digit() {
+        let event = scheduled("instance-retirement", "active", "1 Jan 2119 09:00:43 GMT").unwrap().unwrap();
+        assert_eq!((event.kind, event.due), (Kind::Stop, Due::At("2119-01-01T09:00:43Z".parse().unwrap())));
+    }
+
+    #[test]
+    fn events_that_are_over_or_unknown_are_no_notice() {
+        assert_eq!(scheduled("system-reboot", "canceled", "21 Jan 2119 09:00:43 GMT").unwrap(), None);
+        assert_eq!(scheduled("system-reboot", "active", "21 Jan 2019 09:00:43 GMT").unwrap(), None);
+        assert_eq!(scheduled("new-thing", "active", "21 Jan 2119 09:00:43 GMT").unwrap(), None);
+    }
+
+    #[test]
+    fn an_event_without_a_time_is_an_error_and_so_withdraws_nothing() {
+        assert!(scheduled("system-reboot", "active", "").is_err());
+    }
+}

@@ -1,0 +1,119 @@
+"""`aws_target_group` against a stand-in whose targets drain. tests/system/clouds/test_moto.py checks its signatures."""
+
+import json
+
+import pytest
+
+from rig.http import Reply
+from rig.process import free_port
+from rig.wait import until
+from standins.aws_api import TARGET_GROUP, LoadBalancing, Refusal
+from standins.aws_imds import INSTANCE, PRIVATE_IP, Imds
+
+NEIGHBOUR = ("i-0aaaaaaaaaaaaaaaa", 80)
+
+
+@pytest.fixture
+def balancer(cleanup):
+    balancer = cleanup.enter_context(LoadBalancing(cleanup.enter_context(Imds())))
+    balancer.targets = {NEIGHBOUR: "healthy", (INSTANCE, 80): "healthy"}
+    return balancer
+
+
+def config(balancer, timeout="60s", **keys):
+    keys = {"arn": TARGET_GROUP, "metadata_url": balancer.imds.url, "endpoint_url": balancer.url, **keys}
+    table = ", ".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())
+    return f'[[step]]\nname = "leave"\ninterval = "100ms"\ntimeout = "{timeout}"\naws_target_group = {{ {table} }}'
+
+
+def run(lameduck, text, *args):
+    done = lameduck.run("run", "--json", *args, "-c", lameduck.config(text))
+    return done.returncode, json.loads(done.stdout)["steps"][0]["detail"]
+
+
+def wait_for_detail(agent, text):
+    until(lambda: text in agent.status()["run"]["steps"][0]["detail"], what=text, interval=0.2)
+
+
+@pytest.mark.parametrize("name", [INSTANCE, PRIVATE_IP])
+def test_it_finds_itself_waits_out_the_draining_and_undoes_only_its_own_change(start_agent, balancer, name):
+    balancer.targets = {NEIGHBOUR: "healthy", (name, 80): "healthy", (name, 81): "unhealthy", (name, 82): "draining"}
+    agent = start_agent(config(balancer))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, f"{name}:80 is draining in web")
+    assert agent.status()["run"]["state"] == "draining"
+
+    balancer.finish_draining()
+    agent.wait_for_state("drained")
+    assert balancer.targets == {NEIGHBOUR: "healthy"}
+    agent.cli("undrain", check=True)
+    agent.wait_for_state("restored")
+    assert balancer.targets == {NEIGHBOUR: "healthy", (name, 80): "initial", (name, 81): "initial"}
+
+
+def test_a_crash_does_not_lose_the_undo(start_agent, balancer):
+    agent = start_agent(config(balancer))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "is draining")
+    agent.kill9()
+    balancer.finish_draining()
+    agent.start()
+    agent.wait_for_state("drained")
+    agent.cli("undrain", check=True)
+    until(lambda: balancer.targets.get((INSTANCE, 80)) == "initial")
+
+
+def test_a_named_port_leaves_the_others_and_transient_errors_are_retried(lameduck, balancer):
+    balancer.targets[INSTANCE, 81] = "healthy"
+    balancer.inject(Reply(503))
+    balancer.inject(Refusal("Throttling", "Rate exceeded").reply)
+    process = lameduck.spawn("run", "-c", lameduck.config(config(balancer, target=INSTANCE, port=81)))
+    until(lambda: balancer.targets[INSTANCE, 81] == "draining")
+    balancer.finish_draining()
+    assert process.wait() == 0
+    assert balancer.targets == {NEIGHBOUR: "healthy", (INSTANCE, 80): "healthy"}
+
+
+def test_a_target_that_has_left_already_is_said_to_have(lameduck, balancer):
+    del balancer.targets[INSTANCE, 80]
+    assert run(lameduck, config(balancer, target=INSTANCE)) == (0, f"{INSTANCE} was not registered with web")
+
+
+def test_a_dry_run_changes_nothing(lameduck, balancer):
+    lameduck.run("run", "--dry-run", "-c", lameduck.config(config(balancer)), check=True)
+    assert not balancer.calls("DeregisterTargets")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"target": "i-0123456789abcdef9"}, "check `target`"),
+        ({"port": 8080}, "correct `port`"),
+        ({"arn": TARGET_GROUP.replace("web", "wbe")}, "TargetGroupNotFound"),
+        ({"profile": "nobody"}, "no AWS credentials"),
+    ],
+)
+def test_a_mistake_fails_and_does_not_look_like_an_empty_group(lameduck, balancer, keys, message):
+    code, detail = run(lameduck, config(balancer, **keys))
+    assert code == 1 and message in detail
+
+
+def test_a_refusal_names_the_address_and_the_permission(lameduck, balancer):
+    balancer.denied = {"DeregisterTargets"}
+    code, detail = run(lameduck, config(balancer))
+    assert code == 1 and balancer.url in detail and "allow elasticloadbalancing:DeregisterTargets" in detail
+    assert len(balancer.calls("DeregisterTargets")) == 1
+
+
+def test_an_unreachable_api_is_named(lameduck, balancer):
+    url = f"http://127.0.0.1:{free_port()}"
+    code, detail = run(lameduck, config(balancer, timeout="4s", endpoint_url=url))
+    assert code == 1 and f"cannot reach {url}" in detail
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({"arn": "web"}, "must look like"), ({"target": "web-1"}, "instance id")]
+)
+def test_a_value_that_cannot_work_is_refused_by_check(lameduck, balancer, keys, message):
+    done = lameduck.run("check", "-c", lameduck.config(config(balancer, **keys)))
+    assert done.returncode == 2 and message in done.stderr
