@@ -1,0 +1,138 @@
+//! What a Scheduled Events document means for one machine.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
+
+use crate::cloud::sources::{Course, Due, Event, LAST_CHANCE};
+use crate::drain::Cause;
+use crate::protocol::Kind;
+
+/// Just over the longest ordinary notice. Someone may be waiting for such an event, and an approval ends the wait.
+const USUAL_NOTICE: SignedDuration = SignedDuration::from_mins(16);
+
+/// This machine, as the instance metadata describes it.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Machine {
+    pub name: String,
+    #[serde(default)]
+    pub eviction_policy: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Document {
+    pub events: Vec<Scheduled>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Scheduled {
+    pub event_id: String,
+    event_type: String,
+    resources: Vec<String>,
+    event_status: String,
+    not_before: Option<String>,
+}
+
+impl Scheduled {
+    fn has_started(&self) -> bool {
+        self.event_status != "Scheduled"
+    }
+
+    /// An approval releases the event for every machine that it names.
+    pub fn may_be_approved_by(&self, machine: &Machine) -> bool {
+        !self.has_started() && self.resources.iter().all(|name| name.eq_ignore_ascii_case(&machine.name))
+    }
+
+    /// Nothing if the event leaves this machine running.
+    fn kind(&self, machine: &Machine) -> Option<Kind> {
+        let kind = match self.event_type.as_str() {
+            "Terminate" => Kind::Terminate,
+            "Preempt" if machine.eviction_policy.eq_ignore_ascii_case("Delete") => Kind::Terminate,
+            "Preempt" => Kind::Stop,
+            "Reboot" | "Redeploy" => Kind::Reboot,
+            _ => return None,
+        };
+        let over = matches!(self.event_status.as_str(), "Completed" | "Canceled");
+        (!over && self.resources.iter().any(|name| name.eq_ignore_ascii_case(&machine.name))).then_some(kind)
+    }
+
+    fn event(&self, machine: &Machine, kind: Kind) -> Result<Event> {
+        let id = self.event_id.clone();
+        let preempted = self.event_type == "Preempt";
+        let cause = if self.may_be_approved_by(machine) && !preempted { Cause::Held } else { Cause::Removal };
+        if self.has_started() {
+            return Ok(Event { id, cause, kind, due: Due::within(LAST_CHANCE), course: Course::Certain });
+        }
+        let parser = jiff::fmt::rfc2822::DateTimeParser::new().relaxed_weekday(true);
+        let due = match self.not_before.as_ref().and_then(|time| parser.parse_timestamp(time).ok()) {
+            None if preempted => Due::within(LAST_CHANCE),
+            None if kind == Kind::Terminate => Due::Unknown,
+            time => Due::At(time.with_context(|| format!("a {} event has no valid `NotBefore`", self.event_type))?),
+        };
+        let course = match due {
+            _ if preempted => Course::Certain,
+            Due::At(time) if time.duration_since(Timestamp::now()) > USUAL_NOTICE => Course::Planned,
+            _ => Course::Imminent,
+        };
+        Ok(Event { id, cause, kind, due, course })
+    }
+}
+
+#[derive(Default)]
+pub struct Reader {
+    /// Events that had begun before this machine started: it has been through them already.
+    over: Option<BTreeSet<String>>,
+}
+
+impl Reader {
+    /// `in_run` are the ids that a run of this boot answers.
+    pub fn read(&mut self, listed: &[Scheduled], machine: &Machine, in_run: &[&str]) -> Result<Vec<Event>> {
+        let over = self.over.get_or_insert_with(|| {
+            let begun = listed.iter().filter(|event| event.has_started() && !in_run.contains(&event.event_id.as_str()));
+            begun.map(|event| event.event_id.clone()).collect()
+        });
+        let event = |scheduled: &Scheduled| {
+            let kind = scheduled.kind(machine)?;
+            // No machine is ever through with being deleted.
+            (kind == Kind::Terminate || !over.contains(&scheduled.event_id)).then(|| scheduled.event(machine, kind))
+        };
+        listed.iter().filter_map(event).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn machine() -> Machine {
+        Machine { name: "web_1".to_owned(), eviction_policy: String::new() }
+    }
+
+    fn scheduled(event_type: &str, status: &str, resources: &[&str]) -> Scheduled {
+        let event = serde_json::json!({"EventId": "e", "EventType": event_type, "EventStatus": status,
+            "Resources": resources, "NotBefore": "Mon, 11 Apr 2022 22:26:58 GMT"});
+        serde_json::from_value(event).unwrap()
+    }
+
+    #[test]
+    fn only_the_whole_name_matches() {
+        let kind = |name| scheduled("Reboot", "Scheduled", &[name]).kind(&machine());
+        assert_eq!(["WEB_1", "web_10"].map(kind), [Some(Kind::Reboot), None]);
+    }
+
+    #[test]
+    fn an_event_that_had_started_at_the_first_look_is_over_unless_the_run_answers_it() {
+        let started = [scheduled("Reboot", "Started", &["web_1"])];
+        assert_eq!(Reader::default().read(&started, &machine(), &[]).unwrap(), []);
+        assert_eq!(Reader::default().read(&started, &machine(), &["e"]).unwrap().len(), 1);
+
+        let mut running = Reader::default();
+        running.read(&[], &machine(), &[]).unwrap();
+        assert_eq!(running.read(&started, &machine(), &[]).unwrap()[0].course, Course::Certain);
+    }
+}

@@ -1,0 +1,112 @@
+//! What each key of the metadata server means for the machine.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use crate::cloud::sources::{Course, Due, Event, LAST_CHANCE, before_boot};
+use crate::config::Period;
+use crate::drain::Cause;
+use crate::http::Reply;
+use crate::protocol::Kind;
+use crate::text;
+
+/// The notice that a machine with a GPU gets.
+const USUAL_MAINTENANCE_NOTICE: Duration = Duration::from_secs(3600);
+
+/// The value of a key that every machine has.
+pub fn word(reply: Option<&Reply>) -> Result<String> {
+    let reply = reply.context("the metadata server lacks a key that every Compute Engine machine has")?;
+    let word = reply.text().trim().to_owned();
+    let plain = !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    ensure!(plain, "{} sent an unexpected reply: {}", reply.origin, text::one_line(&word, 40));
+    Ok(word)
+}
+
+pub fn preemption(reply: Option<&Reply>, notice: Duration) -> Result<Vec<Event>> {
+    // The guest cannot see whether the machine will be stopped or deleted.
+    let (id, due) = ("preempted".to_owned(), Due::within(notice));
+    let event = Event { id, cause: Cause::Removal, kind: Kind::Stop, due, course: Course::Certain };
+    Ok(Vec::from_iter((word(reply)? == "TRUE").then_some(event)))
+}
+
+/// The key does not say when the machine stops, so that is counted from when the key changed.
+pub struct Maintenance {
+    notice: Option<Period>,
+    saw_it_change: bool,
+}
+
+impl Maintenance {
+    pub fn new(notice: Option<Period>) -> Self {
+        Self { notice, saw_it_change: false }
+    }
+
+    pub fn read(&mut self, reply: Option<&Reply>) -> Result<Vec<Event>> {
+        if word(reply)? != "TERMINATE_ON_HOST_MAINTENANCE" {
+            self.saw_it_change = true;
+            return Ok(Vec::new());
+        }
+        let course = if self.notice.is_some() && self.saw_it_change { Course::Planned } else { Course::Imminent };
+        let due = Due::within(self.notice.map_or(USUAL_MAINTENANCE_NOTICE, |notice| notice.0));
+        Ok(vec![Event { id: "host".to_owned(), cause: Cause::Removal, kind: Kind::Stop, due, course }])
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ShutdownDetails {
+    stop_state: String,
+    target_state: String,
+    request_timestamp: String,
+    max_duration: serde_json::Value,
+}
+
+pub fn graceful_shutdown(reply: Option<&Reply>) -> Result<Vec<Event>> {
+    Ok(Vec::from_iter(reply.map(Reply::json).transpose()?.and_then(shutdown_event)))
+}
+
+fn shutdown_event(details: ShutdownDetails) -> Option<Event> {
+    let requested = details.request_timestamp.parse::<Timestamp>().ok();
+    if requested.is_some_and(before_boot) {
+        return None;
+    }
+    let (cause, due) = match details.stop_state.as_str() {
+        "PENDING_STOP" => {
+            let period = Period::deserialize(details.max_duration.get("seconds").unwrap_or(&details.max_duration)).ok();
+            let end = requested.zip(period).and_then(|(start, period)| start.checked_add(period.0).ok());
+            (Cause::Held, end.map_or(Due::Unknown, Due::At))
+        }
+        "STOPPING" => (Cause::Removal, Due::within(LAST_CHANCE)),
+        _ => return None,
+    };
+    let kind = if details.target_state == "DELETED" { Kind::Terminate } else { Kind::Stop };
+    Some(Event { id: "graceful".to_owned(), cause, kind, due, course: Course::Certain })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn event(details: serde_json::Value) -> Option<Event> {
+        shutdown_event(serde_json::from_value(details).unwrap())
+    }
+
+    #[test]
+    fn the_period_may_be_text_or_a_number() {
+        for period in [json!("600"), json!(600), json!("600s"), json!({"seconds": "600"})] {
+            let details = json!({"stopState": "PENDING_STOP", "requestTimestamp": "2119-01-01T00:00:00-08:00",
+                "maxDuration": period});
+            assert_eq!(event(details).unwrap().due, Due::At("2119-01-01T08:10:00Z".parse().unwrap()));
+        }
+    }
+
+    #[test]
+    fn neither_an_idle_machine_nor_one_that_has_started_since_is_stopping() {
+        assert_eq!(event(json!({"stopState": "UNSPECIFIED"})), None);
+        assert_eq!(event(json!({"stopState": "PENDING_STOP", "requestTimestamp": "2019-01-01T00:00:00Z"})), None);
+    }
+}

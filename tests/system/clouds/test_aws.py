@@ -1,0 +1,241 @@
+"""`[aws]` against stand-ins for the metadata service and Auto Scaling."""
+
+import time
+
+import pytest
+
+from rig.http import HANG, Reply
+from rig.wait import until
+from standins.aws_api import TARGET_STATE, Hook, Refusal
+from standins.aws_imds import INSTANCE, event_time, iso
+
+
+@pytest.fixture
+def start(start_agent, imds, group, work):
+    def start(keys="", steps=None, top=""):
+        urls = f'metadata_url = "{imds.url}"\nendpoint_url = "{group.url}"'
+        return start_agent(f'{top}\n[aws]\n{urls}\ninterval = "100ms"\n{keys}\n{steps or work.step}')
+
+    return start
+
+
+def outcome(hook):
+    return until(lambda: hook.outcome, what="the hook to let go")
+
+
+def test_heartbeats_hold_the_hook_until_drained_and_no_other_hook_is_touched(start, group, work):
+    ours, theirs = Hook(heartbeat_timeout=6), Hook()
+    group.hooks = {"backup": theirs, "lameduck": ours}
+    agent = start()
+    group.scale_in()
+    work.wait_for("terminate")
+    until(lambda: time.monotonic() > ours.began + ours.heartbeat_timeout + 1)
+    assert ours.holding
+
+    work.finish()
+    assert outcome(ours) == "CONTINUE"
+    assert theirs.holding and not theirs.beats
+    report = agent.wait_for_state("drained")
+    assert (report["trigger"], report["instance"]) == ("aws", INSTANCE)
+
+
+def test_the_hook_is_completed_only_once_the_load_balancers_have_let_go(start, group, work, condition):
+    work.finish()
+    agent = start()
+    group.scale_in(wait=False)
+    condition(agent, "aws hook", saying="the instance is Terminating")
+    group.begin_wait()
+    assert outcome(group.hooks["lameduck"]) == "CONTINUE"
+
+
+def test_the_hooks_own_limit_is_the_deadline(start, group):
+    group.hooks["lameduck"].global_timeout = 200
+    agent = start()
+    group.scale_in()
+    agent.wait_for_state("draining")
+    until(lambda: 0 < agent.status()["run"]["seconds_left"] <= 200, interval=0.2)
+
+
+def test_a_failed_drain_abandons_the_hook(start, group, work):
+    work.finish(1)
+    agent = start()
+    group.scale_in()
+    assert outcome(group.hooks["lameduck"]) == "ABANDON"
+    agent.wait_for_state("failed")
+
+
+def test_a_failed_drain_can_hold_the_hook_until_it_is_repaired(start, group, work, condition):
+    agent = start('on_failure = "hold"')
+    group.scale_in()
+    until(lambda: group.hooks["lameduck"].beats)
+    work.finish(1)
+    condition(agent, "aws hook", saying="left to time out")
+    assert not group.calls("CompleteLifecycleAction")
+
+    work.finish(0)
+    agent.cli("drain", check=True)
+    assert outcome(group.hooks["lameduck"]) == "CONTINUE"
+
+
+def test_heartbeats_and_the_answer_resume_after_a_crash(start, group, work):
+    hook = group.hooks["lameduck"]
+    agent = start()
+    group.scale_in()
+    work.wait_for("terminate")
+    agent.kill9()
+    restarted = time.monotonic()
+    agent.start()
+    until(lambda: hook.beats and hook.beats[-1] > restarted)
+
+    group.inject(Reply(503), times=None)
+    work.finish()
+    agent.wait_for_state("drained")
+    agent.kill9()
+    group.heal()
+    agent.start()
+    assert outcome(hook) == "CONTINUE"
+    assert work.history() == ["terminate", "terminate"]
+
+
+def test_the_answer_outlasts_throttling_expired_credentials_and_a_proxys_page(start, imds, group, work):
+    agent = start()
+    group.scale_in()
+    until(lambda: group.hooks["lameduck"].beats)
+    old = imds.credentials
+    imds.rotate_credentials()
+    for reply in (Refusal("Throttling", "Rate exceeded").reply, Reply(200, "<html>Sign in</html>")):
+        group.inject(reply)
+    work.finish()
+    assert outcome(group.hooks["lameduck"]) == "CONTINUE"
+    assert not any(secret in agent.log() for secret in (old["SecretAccessKey"], old["Token"], *imds.tokens))
+
+
+def test_a_missing_permission_is_named_and_does_not_stop_the_drain(start, group, work, condition):
+    group.denied = {"DescribeLifecycleHooks"}
+    agent = start()
+    group.scale_in()
+    condition(agent, "aws hook", ok=False, saying="allow autoscaling:DescribeLifecycleHooks")
+    assert group.hooks["lameduck"].beats
+    work.finish()
+    assert outcome(group.hooks["lameduck"]) == "CONTINUE"
+
+
+def test_a_group_without_our_hook_still_drains_and_says_so(start, group, work, condition):
+    group.hooks = {"backup": Hook(), "lameduck": Hook(transition="autoscaling:EC2_INSTANCE_LAUNCHING")}
+    work.finish()
+    agent = start()
+    group.scale_in()
+    agent.wait_for_state("drained")
+    assert "one of: backup" in condition(agent, "aws hook", ok=False, saying="no termination hook `lameduck`")
+    assert not group.calls("CompleteLifecycleAction")
+
+
+def test_warm_pools_standby_and_unasked_advice_drain_nothing(start, imds, group, polled):
+    imds.items["events/recommendations/rebalance"] = {"noticeTime": iso(0)}
+    agent = start()
+    for state in (None, "Warmed:Stopped", "Warmed:Running", "Warmed:Hibernated", "InService", "Standby", "Detached"):
+        imds.items[TARGET_STATE] = state
+        polled(imds, TARGET_STATE)
+    assert not agent.status()["run"]
+    assert not group.requests
+
+
+def test_rebalance_advice_drains_if_asked_and_the_interruption_joins_its_run(start, imds, work):
+    agent = start("rebalance = true")
+    imds.items["events/recommendations/rebalance"] = {"noticeTime": iso(0)}
+    work.wait_for("stop")
+    run = agent.status()["run"]["run"]
+    imds.interrupt()
+    until(lambda: agent.status()["run"]["kind"] == "terminate", interval=0.2)
+    report = agent.status()["run"]
+    assert report["run"] == run and report["seconds_left"] <= 120
+
+
+@pytest.mark.parametrize(("action", "kind"), [("terminate", "terminate"), ("stop", "stop")])
+def test_a_spot_notice_gives_its_kind_and_deadline_and_is_never_withdrawn(start, imds, work, polled, action, kind):
+    agent = start()
+    imds.interrupt(action)
+    work.wait_for(kind)
+    assert 30 < work.seconds_left() <= 120
+    del imds.items["spot/instance-action"]
+    polled(imds, "spot")
+    assert agent.status()["run"]["state"] == "draining"
+
+
+def test_a_machine_that_wakes_from_hibernation_rejoins(start, imds, work):
+    work.finish()
+    agent = start('rejoin_after = "1s"')
+    imds.interrupt("hibernate", seconds=0)
+    agent.wait_for_state("drained")
+    del imds.items["spot/instance-action"]
+    work.wait_for("stop", "undone")
+
+
+def test_a_long_wait_does_not_keep_an_essential_step_from_a_spot_notice(start, imds, receiver):
+    """Two minutes of notice and ten of waiting, scaled down tenfold."""
+    agent = start(
+        steps=f"""
+        [[step]]
+        name = "wait"
+        run = "sleep 60"
+        [[step]]
+        name = "deregister"
+        essential = true
+        timeout = "6s"
+        http = {{ method = "DELETE", url = "{receiver.url}/hosts/web-1" }}
+        """
+    )
+    imds.interrupt(seconds=12)
+    report = agent.wait_for_state("timed_out")
+    assert [step["state"] for step in report["steps"]] == ["timed_out", "done"]
+    assert [request.method for request in receiver.requests] == ["DELETE"]
+
+
+def test_maintenance_starts_when_the_drain_must_and_is_undone_when_cancelled(start, imds, work, condition):
+    agent = start(top='timeout = "5m"')
+    imds.schedule("instance-retirement", 3 * 86400)
+    condition(agent, "aws maintenance", saying="stop at")
+    assert not agent.status()["run"]
+
+    event = imds.schedule("system-reboot", 200)
+    work.wait_for("reboot")
+    assert work.seconds_left() <= 200
+    event["State"] = "canceled"
+    work.wait_for("reboot", "undone")
+
+
+def test_maintenance_that_is_put_off_is_undone(start, imds, work):
+    start()
+    event = imds.schedule("instance-stop", 200)
+    work.wait_for("stop")
+    event |= {"NotBefore": event_time(86400), "NotAfter": event_time(90000)}
+    work.wait_for("stop", "undone")
+
+
+def test_maintenance_from_before_this_boot_is_over(start, imds, condition):
+    imds.schedule("system-reboot", 0)["NotBefore"] = "21 Jan 2019 09:00:43 GMT"
+    agent = start()
+    condition(agent, "aws maintenance", saying="no notice")
+    assert not agent.status()["run"]
+
+
+def test_a_broken_item_neither_hides_another_nor_withdraws_its_event_across_a_crash(start, imds, work, polled):
+    agent = start()
+    imds.schedule("instance-stop", 600)
+    work.wait_for("stop")
+    imds.inject(HANG, times=None, when=lambda request: "maintenance" in request.path)
+    agent.kill9()
+    agent.start()
+    polled(imds, "spot")
+    imds.interrupt()
+    until(lambda: agent.status()["run"]["kind"] == "terminate", interval=0.2)
+    assert "undone" not in work.history()
+
+
+def test_an_expired_token_is_renewed(start, imds, work, polled):
+    agent = start()
+    polled(imds, "spot")
+    imds.tokens.clear()
+    imds.interrupt()
+    work.wait_for("terminate")
+    assert all(part["ok"] for name, part in agent.status()["health"].items() if name.startswith("aws"))
