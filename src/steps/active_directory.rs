@@ -1,19 +1,182 @@
-use anyhow::{Result, bail};
+//! `active_directory`: deletes a computer account through `adcli`.
+
+use std::process::Command;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Context, StepKind};
+use super::{CommandLine, Context, Environment, StepKind};
+use crate::config::{ConfigPath, Trust};
+use crate::process::{self, Process};
+use crate::{files, retry, text};
+
+const ADCLI: &str = "adcli";
+/// How adcli, Kerberos and LDAP say that no controller answers. adcli's exit status does not tell.
+const UNREACHABLE: [&str; 6] = [
+    "Couldn't find usable domain controller",
+    "Couldn't connect to host",
+    "Couldn't resolve host",
+    "Cannot contact any KDC",
+    "Can't contact LDAP server",
+    "Server is unavailable",
+];
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct ActiveDirectory {}
+pub struct ActiveDirectory {
+    /// The domain's DNS name. Default: the domain in this machine's host name.
+    domain: Option<String>,
+    /// The account's name or the computer's full DNS name. Default: this machine's.
+    computer: Option<String>,
+    /// A user who may delete the account. Default: whoever holds the Kerberos ticket in KRB5CCNAME.
+    user: Option<String>,
+    /// Holds the password of `user`.
+    password_file: Option<ConfigPath>,
+    /// The domain controller. Default: one that DNS names.
+    controller: Option<String>,
+    /// Uses port 636. LDAPTLS_CACERT names the CA.
+    #[serde(default)]
+    ldaps: bool,
+    /// Succeeds if there is no such account, which otherwise counts as a wrong name.
+    #[serde(default)]
+    missing_ok: bool,
+}
+
+/// Records that the account existed, so that its absence in a later attempt is success.
+#[derive(Serialize, Deserialize)]
+struct Found {
+    computer: String,
+}
+
+struct Account {
+    domain: String,
+    computer: String,
+}
+
+impl ActiveDirectory {
+    fn account(&self) -> Result<Account> {
+        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let domain_of = |name: &str| name.split_once('.').map(|(_, domain)| domain.to_owned());
+        let domain = self.domain.clone().or_else(|| domain_of(self.computer.as_ref().unwrap_or(&host)));
+        let domain = domain.context("the computer's name does not include a domain; set `domain`")?;
+        let computer = match &self.computer {
+            Some(name) => name.trim_end_matches('$').to_owned(),
+            None if host.contains('.') => host,
+            // Given a full name, adcli shortens it to an account's name as it did when joining.
+            None => format!("{host}.{domain}"),
+        };
+        Ok(Account { domain, computer })
+    }
+
+    /// Runs one adcli command, and says whether the account existed.
+    async fn adcli(&self, context: &Context, verb: &str, Account { domain, computer }: &Account) -> Result<bool> {
+        let mut process = Process::new(Command::new(ADCLI));
+        context.step.environment.apply(&mut process, context.attempt.trust)?;
+        process.command.env("LC_ALL", "C").arg(verb).arg(format!("--domain={domain}"));
+        process.command.args(self.controller.iter().map(|controller| format!("--domain-controller={controller}")));
+        process.command.args(self.ldaps.then_some("--use-ldaps"));
+        if let (Some(user), Some(path)) = (&self.user, &self.password_file) {
+            process.command.arg(format!("--login-user={user}")).arg("--stdin-password");
+            process.input = files::read_secret(path)?.into_bytes();
+        } else {
+            process.command.args(["--login-ccache", "--no-password"]);
+        }
+        process.command.arg(computer);
+        // Not `Context::execute`, which would log the account's attributes and hide a private step's cause.
+        let mut said = None;
+        let on_line = |line: process::Line<'_>| {
+            said = line.text.strip_prefix("adcli: ").map(str::to_owned).or(said.take());
+        };
+        let status = process.run(&context.stop, on_line).await?;
+        if status.success() {
+            return Ok(true);
+        }
+        self.interpret(domain, &said.unwrap_or_else(|| process::describe_exit(status)))
+    }
+
+    fn interpret(&self, domain: &str, said: &str) -> Result<bool> {
+        let cause = text::one_line(said.split_once(": ").map_or(said, |(_, cause)| cause), 170);
+        let place = self.controller.as_ref().map_or_else(|| domain.to_owned(), |name| format!("{domain} at {name}"));
+        if cause.starts_with("No computer account for") {
+            return Ok(false);
+        }
+        if UNREACHABLE.iter().any(|words| said.contains(words)) {
+            let fix = "check `domain`, `controller` and this machine's DNS";
+            return Err(retry::transient(anyhow!("cannot reach {place}: {cause}; {fix}")));
+        }
+        if said.contains("Couldn't authenticate") {
+            let fix = if self.user.is_some() { "check" } else { "run kinit, or set" };
+            bail!("{place} refused the credentials; {fix} `user` and `password_file` ({cause})");
+        }
+        if said.contains("Insufficient permissions") {
+            bail!("{place} refused; grant the user \"Delete Computer objects\" on the account's container ({cause})");
+        }
+        bail!("adcli failed for {place}: {cause}")
+    }
+
+    /// Whether there is anything to delete.
+    async fn find(&self, context: &Context, account: &Account) -> Result<bool> {
+        let exists = self.adcli(context, "show-computer", account).await?;
+        ensure!(
+            exists || self.missing_ok,
+            "{} has no computer account {:?}; correct `computer`, or set `missing_ok = true` if it may be gone already",
+            account.domain,
+            account.computer
+        );
+        Ok(exists)
+    }
+}
 
 impl StepKind for ActiveDirectory {
     fn describe(&self) -> String {
-        String::new()
+        let domain = self.domain.as_deref().unwrap_or("its domain");
+        format!("delete the account of {} from {domain}", self.computer.as_deref().unwrap_or("this machine"))
     }
 
-    async fn run(&self, _context: &Context) -> Result<()> {
-        bail!("not built yet")
+    fn validate(&self) -> Result<()> {
+        ensure!(self.user.is_some() == self.password_file.is_some(), "`user` and `password_file` go together");
+        let computer = self.computer.as_deref().map(|name| name.trim_end_matches('$'));
+        for (key, name) in [("domain", self.domain.as_deref()), ("computer", computer)] {
+            // Anything else could be an option to adcli, or a pattern that matches another account.
+            let is_valid = |name: &str| {
+                name.starts_with(char::is_alphanumeric)
+                    && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
+            };
+            ensure!(name.is_none_or(is_valid), "`{key}` must be a host name: letters, digits, `-`, `_` and `.`");
+        }
+        Ok(())
+    }
+
+    fn verify(&self, environment: &Environment, trust: Trust) -> Result<()> {
+        self.password_file.iter().try_for_each(|path| files::read_secret(path).map(drop))?;
+        CommandLine::Argv(vec![ADCLI.to_owned()]).verify(environment, trust)
+    }
+
+    fn irreversible(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        self.verify(&context.step.environment, context.attempt.trust)?;
+        let account = self.account()?;
+        let Account { domain, computer } = &account;
+        context.detail(format!("deleting {computer} from {domain}"));
+        if context.recall::<Found>()?.is_none() {
+            if !context.retry(async || self.find(context, &account).await).await? {
+                context.detail(format!("{domain} has no {computer}"));
+                return Ok(());
+            }
+            context.remember(&Found { computer: computer.clone() }).await?;
+        }
+        context.retry(async || self.adcli(context, "delete-computer", &account).await).await?;
+        context.detail(format!("deleted {computer} from {domain}"));
+        Ok(())
+    }
+
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
+        let account = self.account()?;
+        let verb = if self.find(context, &account).await? { "has" } else { "has no" };
+        Ok(Some(format!("{} accepts the credentials and {verb} {}", account.domain, account.computer)))
     }
 }

@@ -1,19 +1,177 @@
-use anyhow::{Result, bail};
+//! `connections`: waits until local TCP ports have no established connections.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context as _, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Context, StepKind};
+use crate::config::OneOrMore;
+use crate::text;
+
+const IPV4_TABLE: &str = "/proc/net/tcp";
+const IPV6_TABLE: &str = "/proc/net/tcp6";
+const ESTABLISHED: &str = "01";
+const LISTENING: &str = "0A";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Connections {}
+pub struct Connections {
+    /// The local TCP port, or several.
+    port: OneOrMore<u16>,
+    /// Peers whose connections do not count, such as a monitor that never hangs up.
+    #[serde(default)]
+    ignore: Vec<IpAddr>,
+    /// How many connections may remain. Default: 0.
+    #[serde(default)]
+    at_most: usize,
+}
+
+/// What the kernel's tables hold for the ports.
+#[derive(Debug, Default, PartialEq)]
+struct Census {
+    connections: usize,
+    first_peer: Option<SocketAddr>,
+    unheard: Vec<u16>,
+}
+
+impl Connections {
+    /// On another thread, since a busy machine's tables take the kernel seconds to print.
+    async fn census(&self) -> Result<Census> {
+        let step = self.clone();
+        tokio::task::spawn_blocking(move || {
+            let mut census = Census { unheard: step.port.to_vec(), ..Census::default() };
+            for table in [IPV4_TABLE, IPV6_TABLE] {
+                match File::open(table) {
+                    Err(error) if error.kind() == ErrorKind::NotFound && table == IPV6_TABLE => Ok(()),
+                    file => file.map_err(Into::into).and_then(|file| step.count(BufReader::new(file), &mut census)),
+                }
+                .with_context(|| format!("cannot read {table}"))?;
+            }
+            Ok(census)
+        })
+        .await?
+    }
+
+    fn count(&self, table: impl BufRead, census: &mut Census) -> Result<()> {
+        for line in table.lines().skip(1) {
+            let line = line?;
+            let (local, peer, state) = parse_row(&line).with_context(|| format!("unexpected line {line:?}"))?;
+            if state == LISTENING {
+                census.unheard.retain(|port| *port != local.port());
+            }
+            let is_ignored = self.ignore.iter().any(|address| address.to_canonical() == peer.ip());
+            if state == ESTABLISHED && self.port.contains(&local.port()) && !is_ignored {
+                census.connections += 1;
+                census.first_peer.get_or_insert(peer);
+            }
+        }
+        Ok(())
+    }
+
+    fn summary(&self, census: &Census) -> String {
+        let mut summary = format!("{} on {}", text::count(census.connections, "connection"), ports(&self.port));
+        if let Some(peer) = census.first_peer {
+            summary += &format!(", {}from {peer}", if census.connections > 1 { "one " } else { "" });
+        } else if !census.unheard.is_empty() {
+            summary += &format!("; nothing listens on {}", ports(&census.unheard));
+        }
+        summary
+    }
+}
+
+fn ports(numbers: &[u16]) -> String {
+    let list: Vec<String> = numbers.iter().map(u16::to_string).collect();
+    format!("port{} {}", if list.len() == 1 { "" } else { "s" }, list.join(", "))
+}
+
+fn parse_row(line: &str) -> Option<(SocketAddr, SocketAddr, &str)> {
+    let mut fields = line.split_whitespace().skip(1);
+    Some((parse_address(fields.next()?)?, parse_address(fields.next()?)?, fields.next()?))
+}
+
+/// The kernel prints an address as 32-bit words in the machine's own byte order.
+fn parse_address(field: &str) -> Option<SocketAddr> {
+    let (address, port) = field.split_once(':')?;
+    let words = hex::decode(address).ok()?;
+    let bytes: Vec<u8> = words.as_chunks().0.iter().flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()).collect();
+    let address = match <[u8; 4]>::try_from(bytes) {
+        Ok(bytes) => Ipv4Addr::from(bytes).into(),
+        Err(bytes) => Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
+    };
+    Some(SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?))
+}
 
 impl StepKind for Connections {
     fn describe(&self) -> String {
-        String::new()
+        let limit = if self.at_most == 0 { "no".to_owned() } else { format!("at most {}", self.at_most) };
+        format!("wait for {limit} connections on {}", ports(&self.port))
     }
 
-    async fn run(&self, _context: &Context) -> Result<()> {
-        bail!("not built yet")
+    fn validate(&self) -> Result<()> {
+        ensure!(!self.port.is_empty() && !self.port.contains(&0), "`port` takes one or more ports from 1 to 65535");
+        Ok(())
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let check = async || {
+            let mut census = self.census().await?;
+            if census.connections <= self.at_most {
+                // A table that changes while it is read can skip a row.
+                census = self.census().await?;
+            }
+            context.detail(self.summary(&census));
+            Ok((census.connections > self.at_most).then(|| self.summary(&census)))
+        };
+        context.wait_while(check).await
+    }
+
+    /// During a drain a closed listener is as it should be. Beforehand it means a wrong port.
+    async fn probe(&self, _: &Context) -> Result<Option<String>> {
+        let census = self.census().await?;
+        ensure!(
+            census.unheard.is_empty(),
+            "nothing listens on {}, so the step would not wait; start the service or correct `port`",
+            ports(&census.unheard)
+        );
+        Ok(Some(self.summary(&census)))
+    }
+}
+
+#[cfg(all(test, target_endian = "little"))]
+mod tests {
+    use super::*;
+
+    const TABLE: &str = "  sl  local_address rem_address   st
+   0: 00000000:1F90 00000000:0000 0A
+   1: 0100007F:1F90 0500000A:C000 01
+   2: 0100007F:C001 0100007F:1F90 01
+   3: 0100007F:1F90 0100007F:C002 06
+   4: 0000000000000000FFFF00000100007F:1F90 0000000000000000FFFF00000600000A:C003 01
+";
+
+    fn summary(config: &str, table: &str) -> Result<String> {
+        let step: Connections = toml::from_str(config)?;
+        let mut census = Census { unheard: step.port.to_vec(), ..Census::default() };
+        step.count(table.as_bytes(), &mut census)?;
+        Ok(step.summary(&census))
+    }
+
+    #[test]
+    fn only_established_inbound_connections_count() {
+        assert_eq!(summary("port = 8080", TABLE).unwrap(), "2 connections on port 8080, one from 10.0.0.5:49152");
+        assert_eq!(
+            summary("port = [8080, 81]\nignore = ['10.0.0.5']", TABLE).unwrap(),
+            "1 connection on ports 8080, 81, from 10.0.0.6:49155"
+        );
+        assert_eq!(summary("port = 81", TABLE).unwrap(), "0 connections on port 81; nothing listens on port 81");
+    }
+
+    #[test]
+    fn a_table_that_cannot_be_read_is_not_an_empty_one() {
+        assert!(summary("port = 8080", "header\n0: nonsense\n").is_err());
     }
 }

@@ -1,0 +1,170 @@
+//! `haproxy`: drain, wait for the sessions, then maintenance, on every balancer side by side.
+
+mod socket;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use futures_util::future::join_all;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use self::socket::{Server, Socket, State};
+use super::{Context, StepKind};
+use crate::config::{OneOrMore, Period};
+use crate::{retry, text};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Haproxy {
+    /// The `stats socket` of each balancer, with `level admin`: a path or HOST:PORT.
+    socket: OneOrMore<String>,
+    /// `BACKEND/SERVER`, or `SERVER` for that name in every backend; or several. Default: this machine's host name.
+    server: Option<OneOrMore<String>>,
+    /// Closes the sessions that remain after this long. Default: never.
+    cut_after: Option<Period>,
+}
+
+/// The undo record holds one for each server that the step changed.
+#[derive(Debug, Serialize, Deserialize)]
+struct Change {
+    socket: String,
+    server: String,
+    from: State,
+    to: State,
+}
+
+impl Haproxy {
+    fn sockets(&self, context: &Context) -> Result<Vec<Socket>> {
+        self.socket.iter().map(|address| Socket::parse(address, &context.step.environment.dir)).collect()
+    }
+
+    /// The step's servers on one balancer. Names reach a command only as HAProxy itself spelled them.
+    async fn find(&self, socket: &Socket) -> Result<Vec<Server>> {
+        let mut servers = socket.servers().await?;
+        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let wanted = self.server.as_deref().unwrap_or(std::slice::from_ref(&host));
+        let is_named = |server: &Server, name: &str| match self.server {
+            Some(_) => server.name == name || server.path() == name,
+            None => server.name == name || name.split('.').next() == Some(&server.name),
+        };
+        if let Some(name) = wanted.iter().find(|name| !servers.iter().any(|server| is_named(server, name))) {
+            let known: Vec<String> = servers.iter().take(8).map(Server::path).collect();
+            let more = if servers.len() > known.len() { ", …" } else { "" };
+            bail!("HAProxy at {socket} has no server {name:?}; set `server` to one of: {}{more}", known.join(", "));
+        }
+        servers.retain(|server| wanted.iter().any(|name| is_named(server, name)));
+        Ok(servers)
+    }
+
+    /// Takes the servers of one balancer as far as they can go now, and says what is left.
+    /// States are read each time, since a reload forgets them.
+    async fn advance(&self, context: &Context, socket: &Socket, cut: bool) -> Result<Vec<String>> {
+        for server in self.find(socket).await? {
+            // `drain` would lift an operator's `maint`.
+            if server.state() == State::Ready {
+                change(context, socket, &server, State::Drain).await?;
+            }
+            if server.state() != State::Maint && (cut || socket.sessions(&server).await? == 0) {
+                change(context, socket, &server, State::Maint).await?;
+            }
+            if cut {
+                socket.cut_sessions(&server).await?;
+            }
+        }
+        let mut left = Vec::new();
+        // Read afresh: a sticky client may have come in just before `maint`.
+        for server in self.find(socket).await? {
+            let sessions = socket.sessions(&server).await?;
+            if sessions > 0 || server.state() != State::Maint {
+                left.push(format!("{} left on {} at {socket}", text::count(sessions, "session"), server.path()));
+            }
+        }
+        Ok(left)
+    }
+}
+
+async fn change(context: &Context, socket: &Socket, server: &Server, to: State) -> Result<()> {
+    let mut changes: Vec<Change> = context.recall()?.unwrap_or_default();
+    let (address, path) = (socket.to_string(), server.path());
+    match changes.iter_mut().find(|change| change.socket == address && change.server == path) {
+        Some(change) => change.to = change.to.max(to),
+        None => changes.push(Change { socket: address, server: path, from: server.state(), to }),
+    }
+    context.remember(&changes).await?;
+    socket.set(server, to).await
+}
+
+async fn restore(socket: &Socket, changes: &[Change]) -> Result<()> {
+    let address = socket.to_string();
+    let changes: Vec<&Change> = changes.iter().filter(|change| change.socket == address).collect();
+    if changes.is_empty() {
+        return Ok(());
+    }
+    for server in socket.servers().await? {
+        let change = changes.iter().find(|change| change.server == server.path());
+        // Any state outside the step's own path is someone else's doing.
+        if let Some(change) = change.filter(|change| change.from < server.state() && server.state() <= change.to) {
+            socket.set(&server, change.from).await?;
+        }
+    }
+    Ok(())
+}
+
+impl StepKind for Haproxy {
+    fn describe(&self) -> String {
+        let servers = self.server.as_ref().map_or_else(|| "this machine".to_owned(), |names| names.join(", "));
+        format!("drain {servers} at {}", self.socket.join(", "))
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(!self.socket.is_empty(), "`socket` names no balancer");
+        self.socket.iter().try_for_each(|address| Socket::parse(address, "/".as_ref()).map(drop))?;
+        let Some(names) = &self.server else { return Ok(()) };
+        ensure!(!names.is_empty(), "`server` names no server; remove it to use this machine's host name");
+        let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || "-_.:".contains(c));
+        match names.iter().find(|name| !name.splitn(2, '/').all(is_name)) {
+            Some(name) => bail!("{name:?} is not a server's name; write BACKEND/SERVER or SERVER"),
+            None => Ok(()),
+        }
+    }
+
+    fn undoes(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let (sockets, started) = (self.sockets(context)?, Instant::now());
+        context.detail(format!("asking HAProxy at {}", self.socket.join(", ")));
+        let check = async || {
+            let cut = self.cut_after.is_some_and(|limit| started.elapsed() >= limit.0);
+            let mut waiting = Vec::new();
+            for result in join_all(sockets.iter().map(|socket| self.advance(context, socket, cut))).await {
+                match result {
+                    Ok(left) => waiting.extend(left),
+                    Err(error) if retry::is_transient(&error) => waiting.insert(0, format!("{error:#}")),
+                    Err(error) => return Err(error),
+                }
+            }
+            Ok((!waiting.is_empty()).then(|| waiting.join("; ")))
+        };
+        context.wait_while(check).await?;
+        context.detail(format!("in maintenance on {}", text::count(sockets.len(), "balancer")));
+        Ok(())
+    }
+
+    async fn undo(&self, context: &Context) -> Result<()> {
+        let changes: Vec<Change> = context.recall()?.unwrap_or_default();
+        let sockets = self.sockets(context)?;
+        let restores = sockets.iter().map(|socket| context.retry(async || restore(socket, &changes).await));
+        join_all(restores).await.into_iter().collect::<Result<()>>().context("cannot put the server back")
+    }
+
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
+        let mut found = Vec::new();
+        for socket in self.sockets(context)? {
+            socket.require_admin().await?;
+            found.extend(self.find(&socket).await?.iter().map(|server| format!("{} at {socket}", server.path())));
+        }
+        Ok(Some(found.join(", ")))
+    }
+}

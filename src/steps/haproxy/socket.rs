@@ -1,0 +1,193 @@
+//! HAProxy's runtime API: one command a connection.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream};
+
+use crate::{retry, text};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+const REPLY_LIMIT: u64 = 16 << 20;
+/// The bits of `srv_admin_state` that `set server … state` controls.
+const FORCED_MAINT: u32 = 0x01;
+const FORCED_DRAIN: u32 = 0x08;
+const NEEDS_ADMIN: &str = "add `level admin` to its `stats socket` line";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Ready,
+    Drain,
+    Maint,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct Server {
+    #[serde(rename = "be_name")]
+    pub backend: String,
+    #[serde(rename = "srv_name")]
+    pub name: String,
+    #[serde(rename = "srv_admin_state")]
+    flags: u32,
+}
+
+impl Server {
+    /// `BACKEND/SERVER`, as commands take it.
+    pub fn path(&self) -> String {
+        format!("{}/{}", self.backend, self.name)
+    }
+
+    /// What an operator set. The status in `show stat` hides that behind health checks and tracking.
+    pub fn state(&self) -> State {
+        match (self.flags & FORCED_MAINT, self.flags & FORCED_DRAIN) {
+            (0, 0) => State::Ready,
+            (0, _) => State::Drain,
+            _ => State::Maint,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Counters {
+    svname: String,
+    scur: usize,
+    qcur: usize,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Socket {
+    Unix(PathBuf),
+    Tcp(String),
+}
+
+impl Socket {
+    /// Takes an address as haproxy.cfg writes it. A relative path starts at `folder`.
+    pub fn parse(address: &str, folder: &Path) -> Result<Self> {
+        let prefixes = ["unix@", "unix://", "ipv4@", "ipv6@", "tcp://"];
+        let bare = prefixes.iter().find_map(|prefix| address.strip_prefix(prefix)).unwrap_or(address);
+        match bare.rsplit_once(':') {
+            Some((host, port)) if !bare.contains('/') && !host.is_empty() && port.parse::<u16>().is_ok() => {
+                Ok(Self::Tcp(bare.to_owned()))
+            }
+            None if !bare.is_empty() => Ok(Self::Unix(folder.join(bare))),
+            _ if bare.starts_with('/') => Ok(Self::Unix(bare.into())),
+            _ => bail!("`socket` is the path or HOST:PORT of a `stats socket`, not a URL or a statistics page"),
+        }
+    }
+
+    pub async fn servers(&self) -> Result<Vec<Server>> {
+        self.table("show servers state", b' ').await
+    }
+
+    /// Those in progress and those queued for the server.
+    pub async fn sessions(&self, server: &Server) -> Result<usize> {
+        let rows: Vec<Counters> = self.table(&format!("show stat {} 4 -1", server.backend), b',').await?;
+        let row = rows.iter().find(|row| row.svname == server.name);
+        let row = row.with_context(|| format!("HAProxy at {self} has no counters for {}", server.path()))?;
+        Ok(row.scur.saturating_add(row.qcur))
+    }
+
+    pub async fn set(&self, server: &Server, state: State) -> Result<()> {
+        let state = match state {
+            State::Ready => "ready",
+            State::Drain => "drain",
+            State::Maint => "maint",
+        };
+        self.order(&format!("set server {} state {state}", server.path())).await
+    }
+
+    pub async fn cut_sessions(&self, server: &Server) -> Result<()> {
+        self.order(&format!("shutdown sessions server {}", server.path())).await
+    }
+
+    pub async fn require_admin(&self) -> Result<()> {
+        match self.ask("show cli level").await?.trim() {
+            "admin" => Ok(()),
+            level @ ("operator" | "user") => bail!("HAProxy at {self} grants only level {level}; {NEEDS_ADMIN}"),
+            other => Err(self.unexpected(other)),
+        }
+    }
+
+    /// A command whose success is an empty line.
+    async fn order(&self, command: &str) -> Result<()> {
+        match self.ask(command).await?.trim() {
+            "" => Ok(()),
+            "Permission denied" => bail!("HAProxy at {self} refused `{command}`; {NEEDS_ADMIN}"),
+            said => bail!("HAProxy at {self} refused `{command}`: {}", text::one_line(said, 100)),
+        }
+    }
+
+    async fn table<Row: DeserializeOwned>(&self, command: &str, delimiter: u8) -> Result<Vec<Row>> {
+        let reply = self.ask(command).await?;
+        let (_, table) = reply.split_once("# ").ok_or_else(|| self.unexpected(&reply))?;
+        let mut reader = csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).from_reader(table.as_bytes());
+        reader.deserialize().collect::<Result<_, _>>().map_err(|_| self.unexpected(&reply))
+    }
+
+    fn unexpected(&self, reply: &str) -> anyhow::Error {
+        anyhow!("{self} answered {:?}; set `socket` to a `stats socket` of HAProxy", text::one_line(reply, 60))
+    }
+
+    async fn ask(&self, command: &str) -> Result<String> {
+        let talk = async {
+            match self {
+                Self::Unix(path) => exchange(UnixStream::connect(path).await?, command).await,
+                Self::Tcp(address) => exchange(TcpStream::connect(address).await?, command).await,
+            }
+        };
+        let reply = match tokio::time::timeout(TIMEOUT, talk).await.unwrap_or(Err(ErrorKind::TimedOut.into())) {
+            Ok(reply) => reply,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                bail!("cannot open {self}: {error}; run as a user that the `stats socket` line admits")
+            }
+            Err(error) => {
+                let fix = "check that it runs and that `socket` matches its `stats socket` line";
+                return Err(retry::transient(anyhow!("cannot reach HAProxy at {self}: {error}; {fix}")));
+            }
+        };
+        ensure!(reply.len() as u64 <= REPLY_LIMIT, "{self} sent more than the limit of {} MiB", REPLY_LIMIT >> 20);
+        Ok(String::from_utf8_lossy(&reply).into_owned())
+    }
+}
+
+async fn exchange(mut stream: impl AsyncRead + AsyncWrite + Unpin, command: &str) -> std::io::Result<Vec<u8>> {
+    stream.write_all(format!("{command}\n").as_bytes()).await?;
+    let mut reply = Vec::new();
+    // Even success is a line, so silence is a connection that was cut.
+    match stream.take(REPLY_LIMIT + 1).read_to_end(&mut reply).await? {
+        0 => Err(std::io::Error::other("it hung up without an answer")),
+        _ => Ok(reply),
+    }
+}
+
+impl std::fmt::Display for Socket {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Unix(path) => path.display().fmt(f),
+            Self::Tcp(address) => f.write_str(address),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_as_people_write_them() {
+        let parse = |address| Socket::parse(address, Path::new("/etc"));
+        assert_eq!(parse("unix@/run/a:1").unwrap(), Socket::Unix("/run/a:1".into()));
+        assert_eq!(parse("admin.sock").unwrap(), Socket::Unix("/etc/admin.sock".into()));
+        assert_eq!(parse("ipv4@10.0.0.1:9999").unwrap(), Socket::Tcp("10.0.0.1:9999".into()));
+        assert_eq!(parse("[::1]:9999").unwrap(), Socket::Tcp("[::1]:9999".into()));
+        for address in ["", ":9999", "lb:99999", "http://lb:8404", "http://lb:8404/stats"] {
+            assert!(parse(address).is_err(), "{address}");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+"""Running a config for the sake of its last step."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rig.agent import Agent
+from rig.binary import Lameduck
+from rig.paths import PROJECT
+from rig.wait import until
+
+
+def example(name: str, replacements: Mapping[str, object]) -> str:
+    """A file of config/, pointed at the test's own servers."""
+    text = (PROJECT / "config" / name).read_text()
+    for old, new in replacements.items():
+        assert old in text, f"{name} no longer has {old}"
+        text = text.replace(old, str(new))
+    return text
+
+
+def step(action: str, *keys: str) -> str:
+    return "\n".join(["[[step]]", 'name = "it"', 'interval = "100ms"', action, *keys, ""])
+
+
+def run(lameduck: Lameduck, config: str, *args: str, env: Mapping[str, str] | None = None) -> tuple[str, str]:
+    """The step's state and detail after `lameduck run`."""
+    done = lameduck.run("run", "--json", *args, "-c", lameduck.config(config), env=env, timeout=240)
+    assert done.returncode in (0, 1), done.stderr
+    last = json.loads(done.stdout)["steps"][-1]
+    assert (done.returncode == 0) == (last["state"] in ("done", "skipped")), done.stdout
+    return last["state"], last["detail"]
+
+
+def wait_for_detail(agent: Agent, text: str) -> Any:
+    """Waits until the step is running with `text` in its detail."""
+
+    def matching() -> Any:
+        last = (agent.status().get("run") or {"steps": [None]})["steps"][-1]
+        return last if last and last["state"] == "running" and text in last["detail"] else None
+
+    return until(matching, what=f"the detail {text!r}", interval=0.2)

@@ -1,0 +1,97 @@
+"""`active_directory`, with the real adcli against Samba as domain controller."""
+
+import socket
+
+import pytest
+
+from rig import tools
+from rig.last_step import example, run, step, wait_for_detail
+from rig.servers.samba import ADMIN_PASSWORD, DOMAIN, Samba
+
+TERMINATE = ("--kind", "terminate")
+ADMIN = 'user = "Administrator", password_file = "password"'
+
+
+@pytest.fixture(scope="module")
+def controller(tmp_path_factory):
+    with Samba(tmp_path_factory.mktemp("samba")) as server:
+        yield server
+
+
+@pytest.fixture
+def samba(controller, lameduck):
+    lameduck.env["PATH"] = f"{controller.bin}:{tools.SYSTEM_PATH}"
+    lameduck.write("password", f"{ADMIN_PASSWORD}\r\n", 0o600)
+    return controller
+
+
+def config(keys, *more):
+    return step(f'active_directory = {{ domain = "{DOMAIN}", {keys} }}', *more)
+
+
+@pytest.mark.slow
+def test_the_example_deletes_the_account_only_on_terminate(lameduck, samba):
+    samba.tool("computer", "create", "win-1")
+    text = example("active-directory.toml", {"svc-unjoin": "Administrator", "/etc/lameduck/unjoin.": ""})
+    assert run(lameduck, text, "--kind", "reboot")[0] == "skipped"
+    lameduck.run("run", "--dry-run", *TERMINATE, "-c", lameduck.config(text), check=True)
+    assert run(lameduck, text, *TERMINATE) == ("done", f"deleted win-1 from {DOMAIN}")
+    assert "win-1" not in samba.computers()
+    assert run(lameduck, text + "missing_ok = true", *TERMINATE) == ("done", f"{DOMAIN} has no win-1")
+
+
+@pytest.mark.slow
+def test_it_finds_this_machine_and_takes_a_kerberos_ticket(lameduck, samba, tmp_path):
+    account = socket.gethostname().split(".")[0][:15].upper()
+    samba.tool("computer", "create", account)
+    text, env = config("missing_ok = false"), {"KRB5CCNAME": f"FILE:{tmp_path}/ticket"}
+    assert "run kinit" in run(lameduck, text, *TERMINATE, env=env)[1]
+    samba.log_in(tmp_path / "ticket")
+    assert run(lameduck, text, *TERMINATE, env=env)[0] == "done"
+    assert account not in samba.computers()
+
+
+@pytest.mark.slow
+def test_a_wrong_name_password_or_right_fails_at_once(lameduck, samba):
+    samba.tool("computer", "create", "kept")
+    samba.tool("user", "create", "intern", "Intern-password-1")
+    lameduck.write("intern", "Intern-password-1")
+    for keys, expected in [
+        (f'computer = "typo", {ADMIN}', 'has no computer account "typo"; correct `computer`'),
+        ('computer = "kept", user = "Administrator", password_file = "intern"', "refused the credentials; check"),
+        ('computer = "kept", user = "intern", password_file = "intern"', 'grant the user "Delete Computer objects"'),
+    ]:
+        state, detail = run(lameduck, config(keys), *TERMINATE)
+        assert state == "failed"
+        assert DOMAIN in detail and expected in detail and "Intern-password" not in detail
+    assert "kept" in samba.computers()
+
+
+@pytest.mark.slow
+def test_it_waits_for_a_controller_that_is_down(start_agent, lameduck, samba):
+    samba.tool("computer", "create", "late")
+    keys = f'computer = "late", user = "Administrator", password_file = "{lameduck.directory}/password"'
+    agent = start_agent(config(keys), env={"PATH": lameduck.env["PATH"]})
+    samba.stop()
+    try:
+        agent.cli("drain", *TERMINATE, "--no-wait", check=True)
+        assert "check `domain`" in wait_for_detail(agent, f"cannot reach {DOMAIN}")["detail"]
+    finally:
+        samba.start()
+    agent.wait_for_state("drained")
+    assert "late" not in samba.computers()
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ('computer = "web-*"', "must be a host name"),
+        ('computer = "--help"', "must be a host name"),
+        ('user = "admin"', "`user` and `password_file` go together"),
+        ('computer = "web-1"', "`adcli` is not on the PATH"),
+    ],
+)
+def test_what_cannot_work_is_a_config_error(lameduck, keys, expected):
+    done = lameduck.run("check", "-c", lameduck.config(config(keys)), env={"PATH": str(lameduck.home)})
+    assert done.returncode == 2
+    assert expected in done.stderr

@@ -1,0 +1,59 @@
+"""`connections`, against real sockets."""
+
+import socket
+
+import pytest
+
+from rig.last_step import example, run, step, wait_for_detail
+from rig.process import free_port
+
+
+@pytest.fixture
+def connect(cleanup):
+    """Returns a listener's port and an established client of it."""
+
+    def connect(listen="127.0.0.1", to="127.0.0.1"):
+        listener = cleanup.enter_context(socket.socket(socket.AF_INET6 if ":" in listen else socket.AF_INET))
+        listener.bind((listen, 0))
+        listener.listen()
+        port = listener.getsockname()[1]
+        client = cleanup.enter_context(socket.create_connection((to, port)))
+        cleanup.enter_context(listener.accept()[0])
+        return port, client
+
+    return connect
+
+
+def test_the_example_waits_until_the_client_hangs_up(start_agent, connect, tmp_path):
+    port, client = connect()
+    agent = start_agent(example("connections.toml", {"8080": port, "/run/app-draining": tmp_path / "draining"}))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, f"1 connection on port {port}, from 127.0.0.1:{client.getsockname()[1]}")
+    client.close()
+    assert agent.wait_for_state("drained")["steps"][-1]["detail"] == f"0 connections on port {port}"
+
+
+@pytest.mark.parametrize(("listen", "to", "peer"), [("::1", "::1", "[::1]"), ("::ffff:127.0.0.1", *["127.0.0.1"] * 2)])
+def test_ipv6_sockets_count(lameduck, connect, listen, to, peer):
+    port, _ = connect(listen, to)
+    state, detail = run(lameduck, step(f"connections = {{ port = [{free_port()}, {port}] }}", 'timeout = "2s"'))
+    assert state == "timed_out"
+    assert f"from {peer}:" in detail
+
+
+@pytest.mark.parametrize("allowance", ["at_most = 1", 'ignore = ["127.0.0.1"]'])
+def test_some_connections_may_remain(lameduck, connect, allowance):
+    port, _ = connect()
+    assert run(lameduck, step(f"connections = {{ port = {port}, {allowance} }}"))[0] == "done"
+
+
+def test_a_port_that_nothing_listens_on_is_named(lameduck):
+    port = free_port()
+    assert f"nothing listens on port {port}" in run(lameduck, step(f"connections = {{ port = {port} }}"))[1]
+
+
+@pytest.mark.parametrize("port", ["0", "[]", "65536", '"http"'])
+def test_a_bad_port_is_a_config_error(lameduck, port):
+    done = lameduck.run("check", "-c", lameduck.config(step(f"connections = {{ port = {port} }}")))
+    assert done.returncode == 2
+    assert "config.toml:4" in done.stderr

@@ -1,0 +1,86 @@
+"""`digitalocean_snapshot`, against a stand-in."""
+
+import pytest
+
+from rig.http import Reply
+from rig.last_step import example, run, step, wait_for_detail
+from rig.process import free_port
+from rig.wait import until
+from standins.digitalocean import DROPLET, TOKEN, DigitalOcean
+
+
+@pytest.fixture
+def cloud(cleanup):
+    return cleanup.enter_context(DigitalOcean())
+
+
+def config(url, droplet=DROPLET, token=TOKEN, *keys):
+    variables = f'env = {{ DIGITALOCEAN_TOKEN = "{token}", DIGITALOCEAN_API_URL = "{url}" }}'
+    return step(f"digitalocean_snapshot = {{ droplet = {droplet} }}", variables, *keys)
+
+
+def test_the_example_snapshots_this_droplet(lameduck, cloud):
+    cloud.outcome = "completed"
+    text = example("digitalocean-snapshot.toml", {"/etc/lameduck/digitalocean.token": lameduck.write("token", TOKEN)})
+    text += f'api_url = "{cloud.url}"\nmetadata_url = "{cloud.url}"'
+    lameduck.run("run", "--dry-run", "-c", lameduck.config(text), check=True)
+    assert cloud.actions == []
+    state, detail = run(lameduck, text)
+    [snapshot] = cloud.snapshots
+    assert snapshot["name"].startswith("final-2")
+    assert (state, detail) == ("done", f"took snapshot {snapshot['name']}")
+
+
+def test_it_waits_for_the_snapshot_and_takes_no_second_after_a_crash(start_agent, cloud):
+    agent = start_agent(config(cloud.url))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, f"of droplet {DROPLET} is in-progress")
+    agent.kill9()
+    cloud.finish()
+    agent.start()
+    agent.wait_for_state("drained")
+    assert len(cloud.actions) == 1
+
+
+def test_a_lost_answer_takes_no_second_snapshot(lameduck, cloud):
+    cloud.snapshots = [{"id": number, "name": f"old-{number}"} for number in range(250)]
+    cloud.outcome, cloud.lose_next_answer = "completed", True
+    cloud.inject(Reply(429, headers={"Retry-After": "1"}))
+    assert run(lameduck, config(cloud.url))[0] == "done"
+    assert len(cloud.actions) == 1
+
+
+def test_someone_elses_snapshot_is_waited_out_and_not_taken_for_ours(start_agent, cloud):
+    cloud.begin("snapshot", "nightly")
+    agent = start_agent(config(cloud.url))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "is busy with snapshot")
+    cloud.finish()
+    until(lambda: len(cloud.actions) == 2)
+    cloud.finish()
+    agent.wait_for_state("drained")
+    assert [snapshot["name"][:6] for snapshot in cloud.snapshots] == ["nightl", "web-1-"]
+
+
+def test_a_failed_snapshot_fails_the_step_and_a_retry_takes_another(lameduck, cloud):
+    cloud.outcome = "errored"
+    state, detail = run(lameduck, config(cloud.url, DROPLET, TOKEN, "retries = 1", 'retry_delay = "10ms"'))
+    assert state == "failed"
+    assert f"failed (action {cloud.actions[1]['id']})" in detail
+
+
+@pytest.mark.parametrize(
+    ("droplet", "token", "expected"),
+    [(DROPLET, "dop_v1_wrong", "use a token with the scopes"), (7, TOKEN, "has no droplet 7; correct `droplet`")],
+)
+def test_a_wrong_token_or_droplet_fails_at_once(lameduck, cloud, droplet, token, expected):
+    state, detail = run(lameduck, config(cloud.url, droplet, token))
+    assert state == "failed"
+    assert cloud.url in detail and expected in detail and token not in detail
+
+
+def test_an_unreachable_api_is_named(lameduck):
+    url = f"http://127.0.0.1:{free_port()}"
+    state, detail = run(lameduck, config(url, DROPLET, TOKEN, 'timeout = "3s"'))
+    assert state == "timed_out"
+    assert f"cannot reach {url}" in detail and "`api_url`" in detail

@@ -1,0 +1,191 @@
+"""`haproxy`, against real HAProxy."""
+
+import http.client
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rig.http import Reply, Server
+from rig.last_step import example, run, step, wait_for_detail
+from rig.servers.haproxy import Haproxy
+from rig.wait import until
+
+HOST = socket.gethostname().split(".")[0]
+
+
+class Web(Server):
+    """Answers `/held` only once `release` is set."""
+
+    def __init__(self):
+        self.release = threading.Event()
+        super().__init__()
+
+    def handle(self, request):
+        if request.path == "/held":
+            self.release.wait(120)
+        time.sleep(0.02)
+        return Reply()
+
+
+@pytest.fixture
+def webs(cleanup):
+    return {name: cleanup.enter_context(Web()) for name in ("web-1", HOST)}
+
+
+@pytest.fixture
+def start_balancer(cleanup, tmp_path, webs):
+    ports = {name: web.port for name, web in webs.items()}
+    return lambda name: cleanup.enter_context(Haproxy(tmp_path / name, ports))
+
+
+@pytest.fixture
+def balancer(start_balancer):
+    return start_balancer("lb-1")
+
+
+@pytest.fixture
+def hold(cleanup, webs):
+    """Starts a request that stays in progress on web-1, and returns its connection."""
+
+    def hold(balancer):
+        connection = http.client.HTTPConnection("127.0.0.1", balancer.port, timeout=60)
+        cleanup.callback(connection.close)
+        connection.request("GET", "/held", headers={"Cookie": "server=web-1"})
+        webs["web-1"].wait_for_request(lambda request: request.path == "/held")
+        return connection
+
+    return hold
+
+
+def config(address, server="web/web-1", more="", *keys):
+    return step(f'haproxy = {{ socket = "{address}", server = "{server}"{more} }}', *keys)
+
+
+def test_no_request_fails_under_load(lameduck, start_balancer, webs):
+    balancers = [start_balancer("lb-1"), start_balancer("lb-2")]
+    stop, statuses = threading.Event(), []
+
+    def load(balancer):
+        connection = http.client.HTTPConnection("127.0.0.1", balancer.port, timeout=60)
+        while not stop.is_set():
+            connection.request("POST", "/", b"order")
+            with connection.getresponse() as reply:
+                statuses.append(reply.status)
+        connection.close()
+
+    addresses = {"lb-1.internal:9999": balancers[0].tcp_socket, "lb-2.internal:9999": balancers[1].socket}
+    with ThreadPoolExecutor(8) as pool:
+        clients = [pool.submit(load, balancer) for balancer in balancers * 4]
+        try:
+            until(lambda: len(webs["web-1"].requests) > 50)
+            assert run(lameduck, example("haproxy.toml", addresses)) == ("done", "in maintenance on 2 balancers")
+            webs["web-1"].close()
+            served = len(statuses)
+            until(lambda: len(statuses) > served + 100)
+        finally:
+            stop.set()
+    assert [client.exception() for client in clients] == [None] * 8
+    assert set(statuses) == {200}
+    assert [(lb.status("web/web-1"), lb.status("api/web-1")) for lb in balancers] == [("maint", "ready")] * 2
+
+
+def test_it_waits_for_a_session_across_a_crash_and_undoes(start_agent, balancer, hold, webs):
+    held = hold(balancer)
+    agent = start_agent(config(balancer.socket))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, f"1 session left on web/web-1 at {balancer.socket}")
+    assert balancer.status("web/web-1") == "drain"
+    agent.kill9()
+    agent.start()
+    webs["web-1"].release.set()
+    assert held.getresponse().status == 200
+    agent.wait_for_state("drained")
+    assert balancer.status("web/web-1") == "maint"
+    agent.cli("undrain", check=True)
+    assert balancer.status("web/web-1") == "ready"
+
+
+@pytest.mark.parametrize("state", ["drain", "maint"])
+def test_an_operators_state_stays(start_agent, balancer, state):
+    balancer.command(f"set server web/web-1 state {state}")
+    agent = start_agent(config(balancer.socket, "web-1"))
+    agent.cli("drain", check=True)
+    assert (balancer.status("web/web-1"), balancer.status("api/web-1")) == ("maint", "maint")
+    agent.cli("undrain", check=True)
+    assert (balancer.status("web/web-1"), balancer.status("api/web-1")) == (state, "ready")
+
+
+def test_maintenance_set_during_the_wait_stays(start_agent, balancer, hold):
+    hold(balancer)
+    agent = start_agent(config(balancer.socket))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 session left")
+    balancer.command("set server web/web-1 state maint")
+    agent.cli("undrain", check=True)
+    assert balancer.status("web/web-1") == "maint"
+
+
+def test_a_state_that_the_balancer_forgot_is_set_again(start_agent, balancer, hold):
+    hold(balancer)
+    agent = start_agent(config(balancer.socket))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 session left")
+    balancer.command("set server web/web-1 state ready")
+    until(lambda: balancer.status("web/web-1") == "drain")
+
+
+def test_cut_after_ends_a_session_that_never_would(lameduck, balancer, hold):
+    held = hold(balancer)
+    assert run(lameduck, config(balancer.socket, "web/web-1", ', cut_after = "1s"'))[0] == "done"
+    assert not held.sock.recv(12).endswith(b"200")
+
+
+def test_it_finds_this_machine_in_every_backend_and_can_repeat(lameduck, balancer):
+    text = step(f'haproxy = {{ socket = "{balancer.socket}" }}')
+    lameduck.run("run", "--dry-run", "-c", lameduck.config(text), check=True)
+    assert balancer.status(f"web/{HOST}") == "ready"
+    assert [run(lameduck, text)[0] for _ in range(2)] == ["done", "done"]
+    assert [balancer.status(name) for name in (f"web/{HOST}", f"api/{HOST}", "web/web-1")] == [
+        "maint",
+        "maint",
+        "ready",
+    ]
+
+
+def test_a_balancer_that_is_down_holds_up_no_other(start_agent, start_balancer):
+    down, up = start_balancer("lb-1"), start_balancer("lb-2")
+    down.process.stop()
+    agent = start_agent(step(f'haproxy = {{ socket = ["{down.tcp_socket}", "{up.socket}"], server = "web-1" }}'))
+    agent.cli("drain", "--no-wait", check=True)
+    assert "check that it runs" in wait_for_detail(agent, f"cannot reach HAProxy at {down.tcp_socket}")["detail"]
+    assert up.status("web/web-1") == "maint"
+    down.start()
+    agent.wait_for_state("drained")
+    assert down.status("web/web-1") == "maint"
+
+
+def test_a_wrong_name_lists_the_right_ones(lameduck, balancer):
+    state, detail = run(lameduck, config(balancer.socket, "web/web1"))
+    assert state == "failed"
+    assert f'{balancer.socket} has no server "web/web1"; set `server` to one of: web/web-1' in detail
+
+
+def test_a_socket_without_admin_level_fails_at_once(lameduck, balancer):
+    state, detail = run(lameduck, config(balancer.operator_socket))
+    assert state == "failed"
+    assert str(balancer.operator_socket) in detail and "add `level admin`" in detail
+
+
+def test_the_traffic_port_is_not_taken_for_an_empty_balancer(lameduck, balancer):
+    state, detail = run(lameduck, config(f"127.0.0.1:{balancer.port}"))
+    assert state == "failed"
+    assert "set `socket` to a `stats socket`" in detail
+
+
+def test_a_name_cannot_carry_a_second_command(lameduck):
+    done = lameduck.run("check", "-c", lameduck.config(config("admin.sock", "web/web-1; disable frontend front")))
+    assert done.returncode == 2
+    assert "write BACKEND/SERVER" in done.stderr
