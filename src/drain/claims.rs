@@ -40,6 +40,8 @@ struct Claim {
     since: Moment,
     /// It only echoes what the run knew already, so its kind adds nothing.
     echo: bool,
+    /// A shutdown that the agent began, which has no hypervisor behind it.
+    own: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -48,7 +50,8 @@ pub struct Claims(Vec<Claim>);
 
 impl Claims {
     /// Records a notice, and says whether it is news.
-    pub fn add(&mut self, notice: Notice, own_shutdown: bool, now: Moment) -> bool {
+    pub fn add(&mut self, notice: Notice, going_down: bool, now: Moment) -> bool {
+        let own = notice.cause.is_shutdown() && if self.shutting_down() { self.is_own_shutdown() } else { going_down };
         let mut known = false;
         for claim in self.0.iter_mut().filter(|claim| claim.notice.is(&notice.trigger, &notice.event)) {
             claim.notice.limit = notice.limit;
@@ -58,19 +61,22 @@ impl Claims {
         // The shutdown that ends a known removal is that removal, not a possible reboot.
         let explained = notice.kind == Kind::Unknown && self.any(|other| other.cause != Cause::Asked);
         if !known {
-            let echo = notice.cause.is_shutdown() && (own_shutdown || explained);
-            self.0.push(Claim { notice, since: now, echo });
+            let echo = own || (notice.cause.is_shutdown() && explained);
+            self.0.push(Claim { notice, since: now, echo, own });
         }
         !known
     }
 
-    /// Drops a notice, and says whether it was there.
+    /// Drops a notice, and says whether that changed anything.
+    ///
+    /// An event that vanishes during a shutdown has begun rather than been called off, so then
+    /// only the shutdown itself can be withdrawn, and only during logind's delay.
     pub fn withdraw(&mut self, trigger: &str, event: &str) -> bool {
-        let before = self.0.len();
-        self.0.retain(|claim| !claim.notice.is(trigger, event));
-        // What the remaining notices echoed may be gone.
-        if self.0.iter().all(|claim| claim.echo) {
-            self.0.iter_mut().for_each(|claim| claim.echo = false);
+        let (before, shutting_down) = (self.0.len(), self.shutting_down());
+        if !self.in_stop_phase() {
+            self.0.retain(|Claim { notice, .. }| {
+                !notice.is(trigger, event) || (shutting_down && !notice.cause.is_shutdown())
+            });
         }
         self.0.len() < before
     }
@@ -107,6 +113,14 @@ impl Claims {
         self.any(|notice| notice.cause.is_shutdown())
     }
 
+    fn in_stop_phase(&self) -> bool {
+        self.any(|notice| notice.cause == Cause::StopPhase)
+    }
+
+    fn is_own_shutdown(&self) -> bool {
+        self.0.iter().any(|claim| claim.own)
+    }
+
     /// Whether the run may spend time on the fleet's store.
     pub fn can_wait(&self) -> bool {
         !self.any(|notice| notice.teardown || !matches!(notice.cause, Cause::Asked | Cause::Held))
@@ -114,11 +128,11 @@ impl Claims {
 
     /// The tightest of the notices' own limits, and of `stop_limit` from when a shutdown began.
     pub fn bound(&self, stop_limit: Option<Duration>) -> Option<Bound> {
-        let delay_is_over = self.any(|notice| notice.cause == Cause::StopPhase);
-        let bounds = self.0.iter().flat_map(|Claim { notice, since, .. }| {
-            let own = notice.limit.filter(|_| !(notice.cause == Cause::ShutdownDelay && delay_is_over));
-            let cut = stop_limit.filter(|_| notice.cause.is_shutdown()).map(|span| *since + span);
-            own.into_iter().chain(cut).map(|limit| Bound::new(*since, limit))
+        let delay_is_over = self.in_stop_phase();
+        let bounds = self.0.iter().flat_map(|Claim { notice, since, own, .. }| {
+            let limit = notice.limit.filter(|_| !(notice.cause == Cause::ShutdownDelay && delay_is_over));
+            let cut = stop_limit.filter(|_| notice.cause.is_shutdown() && !own).map(|span| *since + span);
+            limit.into_iter().chain(cut).map(|limit| Bound::new(*since, limit))
         });
         bounds.reduce(Bound::earliest)
     }

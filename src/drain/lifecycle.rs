@@ -19,9 +19,9 @@ impl Run {
     pub(super) fn join(&mut self, mut notice: Notice, now: Moment) {
         notice.kind = self.plan.kind_for(notice.kind);
         let before = self.head.claims.clone();
-        let own_shutdown = self.is_going_down();
+        let going_down = self.is_going_down();
         let (cause, then, request) = (notice.cause, notice.then, notice.request.clone());
-        if !self.head.claims.add(notice, own_shutdown, now) && cause != Cause::Asked {
+        if !self.head.claims.add(notice, going_down, now) && cause != Cause::Asked {
             return;
         }
         self.head.request = request.or(self.head.request.take());
@@ -29,15 +29,17 @@ impl Run {
         self.follow_claims();
         // A machine that was going already has had its try, and must not be held twice over.
         let try_again =
-            !own_shutdown && if cause == Cause::Asked { !before.shutting_down() } else { !before.goes_regardless() };
+            !going_down && if cause == Cause::Asked { !before.shutting_down() } else { !before.goes_regardless() };
         let adds_steps = self.plan.steps.iter().zip(&self.steps).any(|(rules, step)| {
             step.state == StepState::Skipped && self.head.claims.want(rules) && !before.want(rules)
         });
         match self.head.phase {
             Phase::Waiting { .. } | Phase::Draining => self.requeue(false, now),
             Phase::Failed | Phase::TimedOut if try_again => self.reopen(true, &before, now),
-            Phase::Releasing { .. } | Phase::Drained | Phase::Failed | Phase::TimedOut if adds_steps => {
-                self.reopen(false, &before, now)
+            Phase::Failed | Phase::TimedOut if adds_steps => self.reopen(false, &before, now),
+            // A step may have failed while no notice wanted it.
+            Phase::Releasing { .. } | Phase::Drained if adds_steps || !self.missing().is_empty() => {
+                self.reopen(true, &before, now)
             }
             Phase::Drained if self.owes_slot() => {
                 self.restart_clock(&before, now);
@@ -86,21 +88,17 @@ impl Run {
     }
 
     pub(super) fn withdraw(&mut self, trigger: &str, event: &str, now: Moment) {
-        let before = self.head.claims.clone();
+        let was_shutting_down = self.head.claims.shutting_down();
         if !self.head.claims.withdraw(trigger, event) {
             return;
         }
-        if before.shutting_down() && !self.head.claims.shutting_down() {
+        if was_shutting_down {
             // Someone called off the agent's own shutdown, if that is what it was.
             self.head.power = None;
         }
         self.follow_claims();
-        let adds_steps = self.plan.steps.iter().any(|rules| self.head.claims.want(rules) && !before.want(rules));
-        match self.head.phase {
-            _ if self.head.claims.kind().is_none() => self.begin_undo(format!("{trigger} withdrew its notice"), now),
-            Phase::Waiting { .. } | Phase::Draining if adds_steps => self.requeue(false, now),
-            _ if adds_steps => self.reopen(false, &before, now),
-            _ => {}
+        if self.head.claims.kind().is_none() {
+            self.begin_undo(format!("{trigger} withdrew its notice"), now);
         }
     }
 

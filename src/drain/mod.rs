@@ -11,8 +11,6 @@ mod progress;
 mod report;
 mod run;
 mod schedule;
-#[cfg(test)]
-mod simulation;
 mod slot;
 #[cfg(test)]
 mod tests;

@@ -270,10 +270,8 @@ impl Run {
             Phase::Waiting { until } => until,
             _ => self.head.clock_from,
         };
-        // A shutdown that the agent began has no hypervisor behind it.
-        let stop_limit = self.plan.stop_limit.filter(|_| self.head.power.is_none());
         let own = Bound::new(from, from + self.plan.timeout);
-        self.head.claims.bound(stop_limit).map_or(own, |theirs| theirs.earliest(own))
+        self.head.claims.bound(self.plan.stop_limit).map_or(own, |theirs| theirs.earliest(own))
     }
 
     pub(super) fn age(&self, now: Moment) -> Duration {

@@ -53,6 +53,10 @@ impl Run {
         self.steps[index].state != StepState::Done && !rules.optional && self.head.claims.want(rules)
     }
 
+    pub(super) fn missing(&self) -> Vec<usize> {
+        (0..self.steps.len()).filter(|&index| self.is_missing(index)).collect()
+    }
+
     /// For each step, the longest chain of essential steps that still wait behind it.
     fn reserved_after_each(&self) -> Vec<Duration> {
         let mut reserved = vec![Duration::ZERO; self.steps.len()];
@@ -115,7 +119,7 @@ impl Run {
 
     /// Every step has ended: gives the verdict.
     pub(super) fn conclude(&mut self, now: Moment) {
-        let missing: Vec<usize> = (0..self.steps.len()).filter(|&index| self.is_missing(index)).collect();
+        let missing = self.missing();
         if missing.is_empty() {
             self.release_slot_then_drained(now);
         } else if missing.iter().any(|&index| self.steps[index].state == StepState::Failed) {
@@ -171,9 +175,13 @@ impl Run {
     }
 
     pub(super) fn kill_overdue_jobs(&mut self, now: Moment) {
+        self.kill_stopping_jobs(now, |run, kill_at| run.is_due(run.kill_time(kill_at), now));
+    }
+
+    pub(super) fn kill_stopping_jobs(&mut self, now: Moment, should: impl Fn(&mut Self, Moment) -> bool) {
         for index in 0..self.steps.len() {
             if let Activity::Stopping { job, kill_at, .. } = self.steps[index].activity
-                && self.is_due(self.kill_time(kill_at), now)
+                && should(self, kill_at)
             {
                 self.actions.push(Action::Kill(job));
                 self.end_job(job, false, String::new(), now);

@@ -90,6 +90,8 @@ impl Run {
             return self.stop_waiting(SlotWish::Force, now);
         }
         self.leave_queue();
+        // An undo that the notice interrupted may still be stopping.
+        self.kill_stopping_jobs(now, |_, _| true);
         self.halt(verdict, why, now);
     }
 

@@ -1,0 +1,192 @@
+//! Random plans under random notices, failures, cancels, crashes, boots and stray messages.
+//!
+//! `PROPTEST_CASES` sets how many. A failure is shrunk to the shortest story that shows it.
+
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use proptest::test_runner::{Config, RngSeed};
+
+use super::world::{World, plan, seconds, step};
+use crate::drain::{Cause, Event, Job, Notice, Plan, Power, SlotNews, SlotRules, StepRules};
+use crate::protocol::Kind;
+
+const KINDS: [Kind; 4] = [Kind::Unknown, Kind::Reboot, Kind::Stop, Kind::Terminate];
+const SOURCES: [(&str, Cause); 6] = [
+    ("drain", Cause::Asked),
+    ("gate", Cause::Asked),
+    ("hook", Cause::Held),
+    ("spot", Cause::Removal),
+    ("logind", Cause::ShutdownDelay),
+    ("guard", Cause::StopPhase),
+];
+
+#[derive(Debug, Clone)]
+enum Happening {
+    Notice {
+        source: usize,
+        kind: Kind,
+        limit: u64,
+        teardown: bool,
+        then: Option<Power>,
+    },
+    Withdraw {
+        source: usize,
+    },
+    Cancel,
+    PowerOff {
+        even_if_failed: bool,
+    },
+    Finish {
+        which: usize,
+        succeeded: bool,
+    },
+    /// Word from a job that is over: repeated, or overtaken on its way.
+    Stray {
+        which: usize,
+        succeeded: bool,
+    },
+    Slot {
+        news: SlotNews,
+        turns_late: u64,
+    },
+    Delivered,
+    Wait {
+        millis: u64,
+    },
+    Crash,
+    Boot,
+}
+
+fn rarely() -> impl Strategy<Value = bool> {
+    proptest::bool::weighted(0.2)
+}
+
+fn steps() -> impl Strategy<Value = Vec<StepRules>> {
+    let when = prop_oneof![Just(KINDS[1..].to_vec()), subsequence(KINDS.to_vec(), 1..=2)];
+    let one = (any::<u8>(), when, proptest::option::of(1..20_u64), 0..3_u32, [rarely(), rarely(), rarely(), rarely()]);
+    (vec(one, 0..6), any::<bool>()).prop_map(|(drawn, backwards)| {
+        let count = drawn.len();
+        let build = |(index, (edges, when, timeout, retries, flags)): (usize, (u8, _, Option<u64>, _, [bool; 4]))| {
+            let candidates = if backwards { index + 1..count } else { 0..index };
+            let after: Vec<usize> = candidates.filter(|before| edges >> before & 1 == 1).collect();
+            let [optional, essential, skip_on_teardown, no_undo] = flags;
+            let timeout = timeout.or(essential.then_some(5)).map(seconds);
+            StepRules {
+                when,
+                timeout,
+                retries,
+                optional,
+                essential,
+                skip_on_teardown,
+                has_undo: !no_undo,
+                ..step(&index.to_string(), &after)
+            }
+        };
+        drawn.into_iter().enumerate().map(build).collect()
+    })
+}
+
+fn plans() -> impl Strategy<Value = Plan> {
+    let fleet = proptest::option::weighted(0.3, (1..60_u64, rarely()));
+    (steps(), 1..120_u64, proptest::option::weighted(0.2, 1..60_u64), rarely(), fleet).prop_map(
+        |(steps, timeout, stop_limit, poweroff_is_final, fleet)| Plan {
+            timeout: seconds(timeout),
+            undo_timeout: seconds(10),
+            stop_limit: stop_limit.map(seconds),
+            poweroff_is_final,
+            fleet: fleet
+                .map(|(wait, release_when_drained)| SlotRules { longest_wait: seconds(wait), release_when_drained }),
+            ..plan(steps)
+        },
+    )
+}
+
+fn happenings() -> impl Strategy<Value = Happening> {
+    let then = proptest::option::weighted(0.2, select(vec![Power::Poweroff, Power::Reboot]));
+    let source = prop_oneof![3 => 0..2_usize, 2 => 2..SOURCES.len()];
+    let news = select(vec![
+        SlotNews::Taken,
+        SlotNews::Released,
+        SlotNews::Pending("full".into()),
+        SlotNews::Refused("no".into()),
+    ]);
+    prop_oneof![
+        5 => (source, select(KINDS.to_vec()), 0..90_u64, proptest::bool::weighted(0.1), then)
+            .prop_map(|(source, kind, limit, teardown, then)| Happening::Notice { source, kind, limit, teardown, then }),
+        2 => (2..5_usize).prop_map(|source| Happening::Withdraw { source }),
+        2 => Just(Happening::Cancel),
+        1 => rarely().prop_map(|even_if_failed| Happening::PowerOff { even_if_failed }),
+        12 => (0..4_usize, rarely()).prop_map(|(which, failed)| Happening::Finish { which, succeeded: !failed }),
+        2 => (0..16_usize, any::<bool>()).prop_map(|(which, succeeded)| Happening::Stray { which, succeeded }),
+        4 => (news, rarely()).prop_map(|(news, late)| Happening::Slot { news, turns_late: late.into() }),
+        2 => Just(Happening::Delivered),
+        5 => prop_oneof![3 => 0..3000_u64, 1 => 0..40_000_u64].prop_map(|millis| Happening::Wait { millis }),
+        2 => Just(Happening::Crash),
+        1 => Just(Happening::Boot),
+    ]
+}
+
+fn apply(world: &mut World, happening: Happening, past: &[Job]) {
+    let ended = |jobs: &[Job], which: usize, succeeded| {
+        let job = *jobs.get(which.checked_rem(jobs.len())?)?;
+        Some(Event::Ended { job, succeeded, detail: String::new() })
+    };
+    let event = match happening {
+        Happening::Notice { source, kind, limit, teardown, then } => {
+            let (trigger, cause) = SOURCES[source];
+            let notice = Notice::new(trigger, cause, kind);
+            Some(Event::Notice(match cause {
+                Cause::Asked => Notice { teardown, then, ..notice },
+                _ => Notice { limit: Some(world.now + seconds(limit)), ..notice },
+            }))
+        }
+        Happening::Withdraw { source } => {
+            Some(Event::Withdraw { trigger: SOURCES[source].0.to_owned(), event: String::new() })
+        }
+        Happening::Cancel => Some(Event::Cancel { request: None }),
+        Happening::PowerOff { even_if_failed } => Some(Event::PowerOff { even_if_failed }),
+        Happening::Finish { which, succeeded } => ended(&world.jobs, which, succeeded),
+        Happening::Stray { which, succeeded } => ended(past, which, succeeded),
+        Happening::Slot { news, turns_late } => {
+            world.run.as_ref().map(|run| Event::Slot { turn: run.slot().turn.wrapping_sub(turns_late), news })
+        }
+        Happening::Delivered => Some(Event::Delivered),
+        Happening::Wait { millis } => return world.wait(Duration::from_millis(millis)),
+        Happening::Crash => return world.crash(),
+        Happening::Boot => return world.boot(),
+    };
+    if let Some(event) = event {
+        let _refused = world.try_send(event);
+    }
+}
+
+fn config() -> Config {
+    let cases = std::env::var("PROPTEST_CASES").map_or(2000, |cases| cases.parse().unwrap());
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 20_000,
+        ..Config::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn a_run_keeps_its_promises(plan in plans(), story in vec(happenings(), 0..60)) {
+        let (mut world, mut past) = (World::new(plan), Vec::new());
+        for happening in story {
+            let before = world.jobs.clone();
+            apply(&mut world, happening, &past);
+            past.extend(before.into_iter().filter(|job| !world.jobs.contains(job)));
+        }
+        // Left alone with every message lost, it still comes to an end.
+        world.wait(seconds(1000));
+        prop_assert!(world.run.is_none_or(|run| run.is_settled()));
+    }
+}
