@@ -1,0 +1,102 @@
+//! What one Consul agent knows of itself, and what the catalog knows of it.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result, ensure};
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::steps::api::Api;
+
+pub struct Agent<'a> {
+    api: &'a Api,
+    pub node: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Check {
+    #[serde(rename = "CheckID")]
+    id: String,
+    pub notes: String,
+}
+
+#[derive(Deserialize)]
+struct Service {
+    #[serde(rename = "Service")]
+    name: String,
+}
+
+/// By ID.
+type Services = BTreeMap<String, Service>;
+
+#[derive(Deserialize)]
+struct CatalogNode {
+    #[serde(rename = "Services")]
+    services: Option<Services>,
+}
+
+/// The IDs of the services with that ID or name.
+fn matching(services: Services, wanted: &str) -> Vec<String> {
+    services.into_iter().filter(|(id, service)| id == wanted || service.name == wanted).map(|(id, _)| id).collect()
+}
+
+impl<'a> Agent<'a> {
+    pub async fn identify(api: &'a Api, expected: Option<&str>) -> Result<Self> {
+        let (address, itself) = (api.address(), api.get::<Value>(&["v1", "agent", "self"]).await?);
+        let node = itself["Config"]["NodeName"].as_str();
+        let node = node.with_context(|| format!("{address} is not a Consul agent; set `address`"))?.to_owned();
+        if let Some(expected) = expected {
+            ensure!(
+                node.eq_ignore_ascii_case(expected),
+                "the agent at {address} is on `{node}`, not `{expected}`; set `address` to that node's own agent"
+            );
+        }
+        Ok(Self { api, node })
+    }
+
+    pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
+        let ids = matching(self.api.get(&["v1", "agent", "services"]).await?, service);
+        if ids.is_empty() {
+            // The list silently leaves out what the token may not read. These refuse instead.
+            for path in
+                [&["v1", "agent", "service", service][..], &["v1", "agent", "health", "service", "name", service]]
+            {
+                self.api.send(self.api.request(Method::GET, path)?).await?;
+            }
+        }
+        Ok(ids)
+    }
+
+    pub async fn in_catalog(&self, service: &str) -> Result<bool> {
+        let node: Option<CatalogNode> = self.api.get(&["v1", "catalog", "node", &self.node]).await?;
+        let node = node.with_context(|| {
+            format!("the catalog does not show {self}; let the token read the node, and check that it has joined")
+        })?;
+        Ok(!matching(node.services.unwrap_or_default(), service).is_empty())
+    }
+
+    /// By ID.
+    pub async fn checks(&self) -> Result<BTreeMap<String, Check>> {
+        self.api.get(&["v1", "agent", "checks"]).await
+    }
+
+    pub async fn catalog_checks(&self) -> Result<Vec<String>> {
+        let checks: Vec<Check> = self.api.get(&["v1", "health", "node", &self.node]).await?;
+        Ok(checks.into_iter().map(|check| check.id).collect())
+    }
+
+    /// A change below `/v1/agent`. Says whether its subject exists.
+    pub async fn put(&self, path: &[&str], query: &[(&str, &str)]) -> Result<bool> {
+        let request = self.api.request(Method::PUT, &[&["v1", "agent"], path].concat())?;
+        let reply = self.api.send(request.query(query)).await?;
+        if reply.status == StatusCode::NOT_FOUND { Ok(false) } else { reply.success().map(|_| true) }
+    }
+}
+
+impl std::fmt::Display for Agent<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} at {}", self.node, self.api.address())
+    }
+}

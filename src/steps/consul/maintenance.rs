@@ -1,0 +1,62 @@
+//! Maintenance flags. Each is a critical check, whose note tells ours from an operator's.
+
+use anyhow::{Result, ensure};
+
+use super::Record;
+use super::agent::Agent;
+use crate::steps::Context;
+use crate::text;
+
+fn check_id(service: Option<&str>) -> String {
+    service.map_or("_node_maintenance".to_owned(), |id| format!("_service_maintenance:{id}"))
+}
+
+async fn set(agent: &Agent<'_>, service: Option<&str>, query: &[(&str, &str)]) -> Result<bool> {
+    match service {
+        Some(id) => agent.put(&["service", "maintenance", id], query).await,
+        None => agent.put(&["maintenance"], query).await,
+    }
+}
+
+pub async fn enable(agent: &Agent<'_>, flags: &[Option<String>], context: &Context) -> Result<()> {
+    let reason = format!("Draining (lameduck run {})", context.attempt.run);
+    let mut record: Record = context.recall()?.unwrap_or(Record { reason, ..Record::default() });
+    let check = async || {
+        let checks = agent.checks().await?;
+        for flag in flags.iter().filter(|flag| !checks.contains_key(&check_id(flag.as_deref()))) {
+            if !record.flags.contains(flag) {
+                record.flags.push(flag.clone());
+                context.remember(&record).await?;
+            }
+            let found = set(agent, flag.as_deref(), &[("enable", "true"), ("reason", &record.reason)]).await?;
+            ensure!(found, "{agent} no longer has {}", flag.as_deref().unwrap_or("a maintenance endpoint"));
+        }
+        // The agent answers 200 even if it could not tell the servers, whose word is what clients act on.
+        let known = agent.catalog_checks().await?;
+        let pending = flags.iter().any(|flag| !known.contains(&check_id(flag.as_deref())));
+        Ok(pending.then(|| {
+            format!("the catalog does not show the maintenance of {agent}; check its servers, and that the token reads the node")
+        }))
+    };
+    context.wait_while(check).await?;
+    let services: Vec<&str> = flags.iter().flatten().map(String::as_str).collect();
+    let subject = if services.is_empty() { String::new() } else { format!("{} on ", services.join(", ")) };
+    let state = if record.flags.is_empty() { "already in" } else { "in" };
+    context.detail(format!("{subject}{} {state} maintenance", agent.node));
+    Ok(())
+}
+
+pub async fn disable(agent: &Agent<'_>, record: &Record, context: &Context) -> Result<()> {
+    let checks = agent.checks().await?;
+    // A check that is not listed may be hidden from the token. Clearing it anyway brings the refusal to light.
+    let ours = record
+        .flags
+        .iter()
+        .filter(|flag| checks.get(&check_id(flag.as_deref())).is_none_or(|check| check.notes == record.reason));
+    let mut cleared = 0;
+    for flag in ours {
+        cleared += usize::from(set(agent, flag.as_deref(), &[("enable", "false")]).await?);
+    }
+    context.detail(format!("{} cleared", text::count(cleared, "maintenance flag")));
+    Ok(())
+}
