@@ -1,0 +1,169 @@
+//! From a kubeconfig to a client with credentials.
+//!
+//! `kube` reads the file and sets up TLS. Requests go through the shared client instead of `kube`'s own, which runs
+//! credential plugins on the calling thread with no way to end them, and reads replies of any size.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use kube::client::ConfigExt;
+use kube::config::{Config, Kubeconfig, KubeconfigError};
+use reqwest::Proxy;
+use reqwest::header::HeaderMap;
+
+use super::plugin;
+use crate::config::ConfigPath;
+use crate::files;
+use crate::http::{self, Tls};
+use crate::steps::api::{Address, Api, Product};
+use crate::steps::{Context, Environment};
+
+const KUBERNETES: Product = Product {
+    name: "Kubernetes",
+    if_unreachable: "check the API server, and `server` in the kubeconfig",
+    if_refused: "set `kubeconfig` to a file with valid credentials",
+};
+
+/// Where kubeadm; EKS, GKE and AKS; k3s; and RKE2 keep the kubelet's own.
+const KUBELET_KUBECONFIGS: [&str; 4] = [
+    "/etc/kubernetes/kubelet.conf",
+    "/var/lib/kubelet/kubeconfig",
+    "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
+    "/var/lib/rancher/rke2/agent/kubelet.kubeconfig",
+];
+const KUBECONFIG_LIMIT: u64 = 16 << 20;
+
+/// The keys that choose a cluster and credentials.
+#[derive(Clone, Copy)]
+pub struct Access<'a> {
+    pub kubeconfig: Option<&'a ConfigPath>,
+    pub context: Option<&'a str>,
+}
+
+pub struct Session {
+    pub api: Api,
+    pub namespace: String,
+}
+
+impl Access<'_> {
+    /// Only a file that the config names must be there: the kubelet's appears when the node joins.
+    pub fn verify(self) -> Result<()> {
+        self.kubeconfig.map_or(Ok(()), |path| check_file(path))
+    }
+
+    /// Reads every file afresh, and runs the credential plugin if there is one.
+    pub async fn connect(self, context: &Context) -> Result<Session> {
+        let paths = self.paths(&context.step.environment)?;
+        let (mut config, proxy) = self.load(&paths, &context.step.environment)?;
+        ensure!(
+            !config.accept_invalid_certs,
+            "the kubeconfig turns TLS verification off; replace `insecure-skip-tls-verify` with `certificate-authority`"
+        );
+        ensure!(
+            config.auth_info.auth_provider.is_none(),
+            "the kubeconfig has an `auth-provider`; replace it with an `exec` credential plugin"
+        );
+        // Serializing is the one way to a secret that `kube` offers by itself.
+        let mut token = serde_json::to_value(&config.auth_info)?["token"].as_str().map(str::to_owned);
+        if let Some(path) = config.auth_info.token_file.take() {
+            token = Some(files::read_secret(Path::new(&path))?);
+        }
+        if let Some(exec) = config.auth_info.exec.take().filter(|_| token.is_none()) {
+            // The file names a program, so it is as good as a script.
+            paths.iter().try_for_each(|path| context.attempt.trust.check(path, None))?;
+            token = plugin::run(&exec, context).await?.apply(&mut config.auth_info);
+        }
+        let address =
+            Address::parse(&config.cluster_url.to_string(), true)?.with_server_name(config.tls_server_name.clone());
+        http::install_crypto();
+        let tls = config.rustls_client_config().map_err(|error| {
+            anyhow!("cannot use the kubeconfig's certificates for {address}: {:#}", anyhow::Error::new(error))
+        })?;
+        let headers = impersonation(&config)?;
+        let api = Api::with_settings(KUBERNETES, address, &Tls::default(), |builder| {
+            proxy.into_iter().fold(builder.tls_backend_preconfigured(tls).default_headers(headers), |b, p| b.proxy(p))
+        })?;
+        let api = api.with_credential("Authorization", token.map(|token| format!("Bearer {token}")))?;
+        Ok(Session { api, namespace: config.default_namespace })
+    }
+
+    fn paths(self, environment: &Environment) -> Result<Vec<PathBuf>> {
+        if let Some(path) = self.kubeconfig {
+            return Ok(vec![path.0.clone()]);
+        }
+        if let Some(list) = environment.variable("KUBECONFIG")? {
+            let paths: Vec<PathBuf> = std::env::split_paths(&list).filter(|path| path.exists()).collect();
+            ensure!(!paths.is_empty(), "no file of KUBECONFIG ({list}) exists; correct it, or set `kubeconfig`");
+            return Ok(paths);
+        }
+        let personal = environment.variable("HOME")?.map(|home| Path::new(&home).join(".kube/config"));
+        let usual = personal.into_iter().chain(KUBELET_KUBECONFIGS.map(PathBuf::from));
+        Ok(usual.filter(|path| path.exists()).take(1).collect())
+    }
+
+    fn load(self, paths: &[PathBuf], environment: &Environment) -> Result<(Config, Option<Proxy>)> {
+        let Some(first) = paths.first() else {
+            ensure!(
+                environment.variable("KUBERNETES_SERVICE_HOST")?.is_some(),
+                "found no kubeconfig; set `kubeconfig` or KUBECONFIG"
+            );
+            return Ok((Config::incluster().context("cannot use the pod's service account")?, None));
+        };
+        let mut merged =
+            paths.iter().try_fold(Kubeconfig::default(), |all, path| anyhow::Ok(all.merge(read(path)?)?))?;
+        merged.current_context = self.context.map(str::to_owned).or(merged.current_context);
+        let proxy = own_proxy(&merged).map(Proxy::all).transpose();
+        let proxy = proxy.map_err(|_| anyhow!("`proxy-url` in {} is not a valid URL", first.display()))?;
+        match Config::try_from(merged) {
+            Ok(config) => Ok((config, proxy)),
+            Err(KubeconfigError::CurrentContextNotSet) => {
+                bail!("{} has no current context; set `context`", first.display())
+            }
+            Err(KubeconfigError::LoadContext(name)) => {
+                bail!("{} has no context `{name}`; set `context` to one that it has", first.display())
+            }
+            Err(error) => bail!("cannot use {}: {error}", first.display()),
+        }
+    }
+}
+
+fn check_file(path: &Path) -> Result<()> {
+    let metadata = path.metadata().with_context(|| format!("cannot read the kubeconfig {}", path.display()))?;
+    ensure!(
+        metadata.is_file() && metadata.len() <= KUBECONFIG_LIMIT,
+        "the kubeconfig {} must be a regular file of at most {} MiB",
+        path.display(),
+        KUBECONFIG_LIMIT >> 20
+    );
+    Ok(())
+}
+
+fn read(path: &Path) -> Result<Kubeconfig> {
+    check_file(path)?;
+    Kubeconfig::read_from(path).map_err(|error| match error {
+        // The parser's own message quotes the lines around the fault, keys included.
+        KubeconfigError::Parse(error) => {
+            let line = error.location().map(|place| format!(":{}", place.line())).unwrap_or_default();
+            anyhow!("{}{line}: this is not a valid kubeconfig; check it with `kubectl config view`", path.display())
+        }
+        error => anyhow!("{error}"),
+    })
+}
+
+/// `Config::proxy_url` mixes this with HTTPS_PROXY, and disregards NO_PROXY.
+fn own_proxy(file: &Kubeconfig) -> Option<&str> {
+    let context = file.contexts.iter().find(|named| Some(&named.name) == file.current_context.as_ref())?;
+    let name = &context.context.as_ref()?.cluster;
+    let cluster = file.clusters.iter().find(|named| named.name == *name)?.cluster.as_ref()?;
+    cluster.proxy_url.as_deref().filter(|url| !url.is_empty())
+}
+
+fn impersonation(config: &Config) -> Result<HeaderMap> {
+    let user = config.auth_info.impersonate.iter().map(|user| ("impersonate-user", user));
+    let groups = config.auth_info.impersonate_groups.iter().flatten().map(|group| ("impersonate-group", group));
+    let mut headers = HeaderMap::new();
+    for (name, value) in user.chain(groups) {
+        headers.append(name, value.parse().context("`as` and `as-groups` in the kubeconfig must be plain text")?);
+    }
+    Ok(headers)
+}

@@ -1,0 +1,177 @@
+//! Calls to an API server, and what its refusals mean.
+
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+
+use super::access::Access;
+use crate::http::{self, Reply};
+use crate::steps::Context;
+use crate::steps::api::Api;
+use crate::{retry, text};
+
+/// A page of the largest pods still fits the limit on a reply.
+const PAGE: &str = "250";
+
+pub struct Cluster<'a> {
+    pub context: &'a Context,
+    pub address: String,
+    /// The one that the kubeconfig's context names.
+    pub namespace: String,
+    access: Access<'a>,
+    api: Mutex<Rc<Api>>,
+}
+
+/// The body of a reply that is no success.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Refusal {
+    pub message: String,
+    details: Details,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Details {
+    causes: Vec<Cause>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Cause {
+    reason: String,
+    message: String,
+}
+
+impl Refusal {
+    pub fn of(reply: &Reply) -> Self {
+        reply.json().unwrap_or_else(|_| Self { message: reply.text().into_owned(), ..Self::default() })
+    }
+
+    pub fn cause(&self, reason: &str) -> Option<&str> {
+        self.details.causes.iter().find(|cause| cause.reason == reason).map(|cause| cause.message.as_str())
+    }
+}
+
+/// `kind` is required, so that no other server's JSON can pass for an empty list.
+#[derive(Deserialize)]
+struct Page<T> {
+    #[serde(rename = "kind")]
+    _kind: String,
+    metadata: PageMetadata,
+    items: Vec<T>,
+}
+
+#[derive(Deserialize)]
+struct PageMetadata {
+    #[serde(default, rename = "continue")]
+    next: String,
+}
+
+impl<'a> Cluster<'a> {
+    pub async fn connect(access: Access<'a>, context: &'a Context) -> Result<Self> {
+        let session = access.connect(context).await?;
+        let address = session.api.address().to_string();
+        context.detail(format!("waiting for {address} to answer"));
+        Ok(Self { context, address, namespace: session.namespace, access, api: Mutex::new(Rc::new(session.api)) })
+    }
+
+    /// The reply, of any status. Tokens and certificates expire during a long drain, so a 401 renews them once.
+    pub async fn call(&self, method: Method, path: &[&str], query: &[(&str, &str)], body: &Value) -> Result<Reply> {
+        let send = async |api: &Api| {
+            let mut request = api.request(method.clone(), path)?.query(query);
+            if method == Method::PATCH {
+                request = request.header(CONTENT_TYPE, "application/merge-patch+json");
+            }
+            api.send_unchecked(if body.is_null() { request } else { request.json(body) }).await
+        };
+        let used = self.api.lock().await.clone();
+        let reply = send(&used).await?;
+        if reply.status != StatusCode::UNAUTHORIZED {
+            return Ok(reply);
+        }
+        let mut current = self.api.lock().await;
+        if Rc::ptr_eq(&current, &used) {
+            let renewed = self.access.connect(self.context).await?.api;
+            // Someone may have switched the file's current context meanwhile.
+            if renewed.address() != used.address() {
+                return Ok(reply);
+            }
+            *current = Rc::new(renewed);
+        }
+        let renewed = current.clone();
+        drop(current);
+        send(&renewed).await
+    }
+
+    pub async fn read(&self, path: &[&str]) -> Result<Reply> {
+        self.call(Method::GET, path, &[], &Value::Null).await
+    }
+
+    /// The object, unless there is none.
+    pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<Option<T>> {
+        self.found(self.read(path).await?)?.map(|reply| reply.json()).transpose()
+    }
+
+    pub async fn list<T: DeserializeOwned>(&self, path: &[&str], selectors: &[(&str, &str)]) -> Result<Vec<T>> {
+        let (mut items, mut next) = (Vec::new(), String::new());
+        loop {
+            let query = [selectors, &[("limit", PAGE), ("continue", &next)]].concat();
+            let page: Page<T> = self.success(self.call(Method::GET, path, &query, &Value::Null).await?)?.json()?;
+            items.extend(page.items);
+            next = page.metadata.next;
+            if next.is_empty() {
+                return Ok(items);
+            }
+        }
+    }
+
+    /// Fails unless the credentials may do this. `resource` is `pods`, `pods/eviction` or `deployments.apps`.
+    pub async fn require(&self, verb: &str, resource: &str, namespace: &str, name: &str) -> Result<()> {
+        let (plural, group) = resource.split_once('.').unwrap_or((resource, ""));
+        let (plural, part) = plural.split_once('/').unwrap_or((plural, ""));
+        let body = json!({ "spec": { "resourceAttributes": {
+            "verb": verb, "group": group, "resource": plural, "subresource": part, "namespace": namespace, "name": name,
+        }}});
+        let path = ["apis", "authorization.k8s.io", "v1", "selfsubjectaccessreviews"];
+        let review: Value = self.success(self.call(Method::POST, &path, &[], &body).await?)?.json()?;
+        anyhow::ensure!(
+            review["status"]["allowed"] == true,
+            "at {} these credentials may not {verb} {resource}; grant that with RBAC, or set `kubeconfig`",
+            self.address
+        );
+        Ok(())
+    }
+
+    /// The reply if it is a success, and none if the API server says that there is no such object.
+    pub fn found(&self, reply: Reply) -> Result<Option<Reply>> {
+        // A proxy's 404 says nothing about the object.
+        let absent = reply.status == StatusCode::NOT_FOUND
+            && reply.json::<Value>().is_ok_and(|status| status["reason"] == "NotFound");
+        if absent { Ok(None) } else { self.success(reply).map(Some) }
+    }
+
+    pub fn success(&self, reply: Reply) -> Result<Reply> {
+        if reply.status.is_success() { Ok(reply) } else { Err(self.error(&reply)) }
+    }
+
+    pub fn error(&self, reply: &Reply) -> anyhow::Error {
+        let (address, said) = (&self.address, text::one_line(&Refusal::of(reply).message, 170));
+        match reply.status {
+            StatusCode::UNAUTHORIZED => {
+                anyhow!("{address} refused the credentials (401); renew those in the kubeconfig, or set `kubeconfig`")
+            }
+            StatusCode::FORBIDDEN => anyhow!("{address} refused: {said}; grant that with RBAC, or set `kubeconfig`"),
+            // The object changed since it was read, or a list's next page has expired.
+            StatusCode::CONFLICT | StatusCode::GONE => retry::transient(anyhow!("{address} answered: {said}")),
+            status if http::is_transient_status(status) => reply.error(),
+            status => anyhow!("{address} answered {status}: {said}"),
+        }
+    }
+}

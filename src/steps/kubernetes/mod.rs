@@ -1,0 +1,167 @@
+//! `kubernetes`: cordons a node or a pool, evicts its pods, and waits until they and their volumes are gone.
+
+pub(super) mod access;
+pub(super) mod cluster;
+mod drain;
+mod eviction;
+mod nodes;
+pub(super) mod objects;
+mod plugin;
+mod pods;
+mod volumes;
+
+use anyhow::{Result, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::access::Access;
+use self::cluster::Cluster;
+use self::drain::Drain;
+use self::nodes::{Record, Target};
+use self::objects::Node;
+use self::pods::Pods;
+use super::{Context, Environment, StepKind};
+use crate::config::{ConfigPath, Period, Trust};
+use crate::protocol::Kind;
+use crate::text;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Kubernetes {
+    /// Default: KUBECONFIG, ~/.kube/config, the kubelet's own, or the pod's service account.
+    kubeconfig: Option<ConfigPath>,
+    /// Default: the kubeconfig's current context.
+    context: Option<String>,
+    /// Default: the node that the credentials belong to, or else the host name.
+    node: Option<String>,
+    /// A label selector, to drain a pool of nodes instead of one.
+    selector: Option<String>,
+    /// A label selector, to evict only some pods.
+    pod_selector: Option<String>,
+    /// Also evicts pods that no controller will replace.
+    #[serde(default)]
+    force: bool,
+    /// Also evicts pods with an emptyDir volume, whose data is lost.
+    #[serde(default)]
+    delete_emptydir_data: bool,
+    /// The time each pod has to end. Default: its own.
+    grace_period: Option<Period>,
+    /// After this long, deletes the pods that a budget still holds back. Default: never, except in a teardown.
+    delete_after: Option<Period>,
+    /// Stops waiting for a pod this long after its grace period ended. Default: never.
+    skip_wait_for_delete_timeout: Option<Period>,
+    /// Waits until the evicted pods' volumes are detached.
+    #[serde(default = "yes")]
+    wait_for_volumes: bool,
+    /// On `terminate`, deletes the Node once it is drained.
+    #[serde(default)]
+    delete_node: bool,
+    /// Succeeds if there is no such node, as when an earlier run deleted it.
+    #[serde(default)]
+    missing_ok: bool,
+}
+
+fn yes() -> bool {
+    true
+}
+
+impl Kubernetes {
+    fn access(&self) -> Access<'_> {
+        Access { kubeconfig: self.kubeconfig.as_ref(), context: self.context.as_deref() }
+    }
+}
+
+fn names(nodes: &[Node]) -> String {
+    match nodes {
+        [node] => node.name().to_owned(),
+        nodes => text::count(nodes.len(), "node"),
+    }
+}
+
+impl StepKind for Kubernetes {
+    fn describe(&self) -> String {
+        let target = match (&self.selector, &self.node) {
+            (Some(selector), _) => format!("the nodes with {selector}"),
+            (None, Some(node)) => format!("node {node}"),
+            (None, None) => "this node".to_owned(),
+        };
+        format!("drain {target}{}", if self.delete_node { ", and delete on terminate" } else { "" })
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(self.node.is_none() || self.selector.is_none(), "give `node` or `selector`, not both");
+        // An empty selector, as from a template's unset variable, would choose the whole cluster.
+        for (key, value) in [("node", &self.node), ("selector", &self.selector), ("pod_selector", &self.pod_selector)] {
+            ensure!(value.as_ref().is_none_or(|value| !value.trim().is_empty()), "`{key}` is empty; fill it in");
+        }
+        ensure!(
+            self.grace_period.is_none_or(|period| period >= Period::seconds(1)),
+            "a `grace_period` under 1s removes pods from the API while they still run; use at least \"1s\""
+        );
+        Ok(())
+    }
+
+    fn verify(&self, _: &Environment, _: Trust) -> Result<()> {
+        self.access().verify()
+    }
+
+    fn undoes(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let cluster = Cluster::connect(self.access(), context).await?;
+        let target = context.retry(async || Target::of(self, &cluster).await).await?;
+        let nodes = context.retry(async || target.nodes(&cluster).await).await?;
+        if nodes.is_empty() {
+            let deleted = context.recall::<Record>()?.is_some_and(|record| record.deleting);
+            ensure!(deleted || self.missing_ok, target.missing(&cluster));
+            context.detail(format!("no such node is left at {}", cluster.address));
+            return Ok(());
+        }
+        context.detail(format!("cordoning {} and evicting pods", names(&nodes)));
+        let mut drain = Drain::new(self, &cluster, &target, nodes);
+        drain.finish().await?;
+        let deletes = self.delete_node && context.attempt.kind == Kind::Terminate;
+        if deletes {
+            nodes::delete(&cluster, &drain.nodes).await?;
+        }
+        let outcome = if deletes { "drained and deleted" } else { "drained" };
+        context.detail(format!("{} {outcome}: {}", names(&drain.nodes), drain.pods.summary()));
+        Ok(())
+    }
+
+    async fn undo(&self, context: &Context) -> Result<()> {
+        let Some(record) = context.recall::<Record>()?.filter(|record| !record.cordoned.is_empty()) else {
+            return Ok(());
+        };
+        let cluster = Cluster::connect(self.access(), context).await?;
+        let mut lifted = 0;
+        for name in &record.cordoned {
+            lifted += usize::from(context.retry(async || nodes::uncordon(&cluster, name).await).await?);
+        }
+        context.detail(format!("{} uncordoned", text::count(lifted, "node")));
+        Ok(())
+    }
+
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
+        let cluster = Cluster::connect(self.access(), context).await?;
+        let target = Target::of(self, &cluster).await?;
+        let nodes = target.nodes(&cluster).await?;
+        let Some(node) = nodes.first() else {
+            ensure!(self.missing_ok, target.missing(&cluster));
+            return Ok(Some(format!("{} has no such node", cluster.address)));
+        };
+        let needs = [
+            (true, "patch", "nodes", node.name()),
+            (true, "create", "pods/eviction", ""),
+            (self.delete_after.is_some(), "delete", "pods", ""),
+            (self.delete_node, "delete", "nodes", node.name()),
+        ];
+        for (_, verb, resource, name) in needs.into_iter().filter(|(needed, ..)| *needed) {
+            cluster.require(verb, resource, "", name).await?;
+        }
+        let (leaving, _) = Pods::default().sort(self, drain::list_pods(self, &cluster, &nodes).await?.0)?;
+        Ok(Some(format!("{} at {}: {} to evict", names(&nodes), cluster.address, text::count(leaving.len(), "pod"))))
+    }
+}

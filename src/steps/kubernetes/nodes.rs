@@ -1,0 +1,124 @@
+//! Finding nodes, and the changes made to them: cordon, uncordon, delete.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context as _, Result, anyhow};
+use reqwest::{Method, StatusCode};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Kubernetes;
+use super::cluster::Cluster;
+use super::objects::Node;
+
+const FIELD_MANAGER: &str = "lameduck";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// The nodes that were schedulable until this step came.
+    pub cordoned: BTreeSet<String>,
+    /// The drain was over and deletion had begun, so a missing node is no mistake.
+    pub deleting: bool,
+}
+
+pub enum Target {
+    Node(String),
+    Pool(String),
+}
+
+impl Target {
+    pub async fn of(settings: &Kubernetes, cluster: &Cluster<'_>) -> Result<Self> {
+        Ok(match (&settings.selector, &settings.node) {
+            (Some(selector), _) => Self::Pool(selector.clone()),
+            (None, Some(name)) => Self::Node(name.clone()),
+            (None, None) => Self::Node(own_name(cluster).await?),
+        })
+    }
+
+    pub async fn nodes(&self, cluster: &Cluster<'_>) -> Result<Vec<Node>> {
+        match self {
+            Self::Node(name) => {
+                let node = cluster.get(&["api", "v1", "nodes", name]).await?;
+                Ok(node.into_iter().collect())
+            }
+            Self::Pool(selector) => cluster.list(&["api", "v1", "nodes"], &[("labelSelector", selector)]).await,
+        }
+    }
+
+    pub fn missing(&self, cluster: &Cluster<'_>) -> anyhow::Error {
+        let address = &cluster.address;
+        match self {
+            Self::Node(name) => {
+                anyhow!("{address} has no node `{name}`; set `node` to a name from `kubectl get nodes`")
+            }
+            Self::Pool(selector) => anyhow!(
+                "no node at {address} matches `{selector}`; compare `selector` with `kubectl get nodes --show-labels`"
+            ),
+        }
+    }
+}
+
+/// The node whose kubelet these credentials belong to, or else the name that a kubelet takes by default.
+async fn own_name(cluster: &Cluster<'_>) -> Result<String> {
+    let path = ["apis", "authentication.k8s.io", "v1", "selfsubjectreviews"];
+    let reply = cluster.call(Method::POST, &path, &[], &json!({})).await?;
+    // Before 1.28 there is no such review.
+    if !matches!(reply.status, StatusCode::NOT_FOUND | StatusCode::FORBIDDEN) {
+        let review: Value = cluster.success(reply)?.json()?;
+        let user = review["status"]["userInfo"]["username"].as_str().unwrap_or_default();
+        if let Some(name) = user.strip_prefix("system:node:") {
+            return Ok(name.to_owned());
+        }
+    }
+    let host = nix::unistd::gethostname().context("cannot read the host name; set `node`")?;
+    Ok(host.to_string_lossy().to_lowercase())
+}
+
+/// Cordons those that are not, after recording them for `uncordon`.
+pub async fn cordon(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<()> {
+    let open: Vec<&Node> = nodes.iter().filter(|node| !node.cordoned()).collect();
+    if open.is_empty() {
+        return Ok(());
+    }
+    let mut record: Record = cluster.context.recall()?.unwrap_or_default();
+    record.cordoned.extend(open.iter().map(|node| node.name().to_owned()));
+    cluster.context.remember(&record).await?;
+    for node in open {
+        set_unschedulable(cluster, node, json!(true)).await?;
+    }
+    Ok(())
+}
+
+/// Says whether there was a cordon of ours to lift. One that somebody has set anew is theirs.
+pub async fn uncordon(cluster: &Cluster<'_>, name: &str) -> Result<bool> {
+    match cluster.get::<Node>(&["api", "v1", "nodes", name]).await? {
+        Some(node) if node.cordoned() && node.cordoned_by().all(|manager| manager == FIELD_MANAGER) => {
+            set_unschedulable(cluster, &node, Value::Null).await.map(|()| true)
+        }
+        _ => Ok(false),
+    }
+}
+
+/// The version makes this fail, transiently, if the node has changed since it was read.
+async fn set_unschedulable(cluster: &Cluster<'_>, node: &Node, value: Value) -> Result<()> {
+    let patch = json!({
+        "metadata": { "resourceVersion": node.metadata.resource_version },
+        "spec": { "unschedulable": value },
+    });
+    let path = ["api", "v1", "nodes", node.name()];
+    cluster.found(cluster.call(Method::PATCH, &path, &[("fieldManager", FIELD_MANAGER)], &patch).await?).map(drop)
+}
+
+pub async fn delete(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<()> {
+    let context = cluster.context;
+    context.remember(&Record { deleting: true, ..context.recall()?.unwrap_or_default() }).await?;
+    for node in nodes {
+        let path = ["api", "v1", "nodes", node.name()];
+        context
+            .retry(async || cluster.found(cluster.call(Method::DELETE, &path, &[], &Value::Null).await?))
+            .await
+            .with_context(|| format!("drained, but cannot delete {}", node.name()))?;
+    }
+    Ok(())
+}

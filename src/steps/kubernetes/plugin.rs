@@ -1,0 +1,78 @@
+//! A kubeconfig's `exec` credential plugin, run like any command of the step.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use kube::config::{AuthInfo, ExecConfig};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+
+use crate::files;
+use crate::process::{self, Process};
+use crate::steps::{CommandLine, Context};
+
+#[derive(Deserialize)]
+struct Output {
+    status: Credential,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Credential {
+    token: Option<String>,
+    client_certificate_data: Option<String>,
+    client_key_data: Option<String>,
+}
+
+impl Credential {
+    /// Puts the certificate, if there is one, in `user`, and returns the token.
+    pub fn apply(self, user: &mut AuthInfo) -> Option<String> {
+        if let Some((certificate, key)) = self.client_certificate_data.zip(self.client_key_data) {
+            user.client_certificate_data = Some(STANDARD.encode(certificate));
+            user.client_key_data = Some(STANDARD.encode(key).into());
+        }
+        self.token
+    }
+}
+
+pub async fn run(exec: &ExecConfig, context: &Context) -> Result<Credential> {
+    let program = exec.command.as_deref().context("`exec` in the kubeconfig needs a `command`")?;
+    CommandLine::Argv(vec![program.to_owned()])
+        .verify(&context.step.environment, context.attempt.trust)
+        .context("cannot run the kubeconfig's credential plugin")?;
+    let variables = exec.env.iter().flatten().filter_map(|pair| pair.get("name").zip(pair.get("value")));
+    let request = json!({
+        "apiVersion": exec.api_version,
+        "kind": "ExecCredential",
+        "spec": { "interactive": false, "cluster": exec.cluster },
+    });
+    let mut command = Command::new(program);
+    command.args(exec.args.iter().flatten()).envs(variables).env("KUBERNETES_EXEC_INFO", request.to_string());
+
+    // A step's output is logged, so the credential takes a pipe of its own.
+    let (writer, reader) = pipe::pipe()?;
+    let writer = writer.into_blocking_fd()?;
+    // SAFETY: one system call, on a descriptor that was opened before the fork.
+    unsafe { command.pre_exec(move || Ok(nix::unistd::dup2_stdout(&writer)?)) };
+    let read = async move {
+        let mut output = Vec::new();
+        reader.take(files::SMALL).read_to_end(&mut output).await.map(|_| output)
+    };
+
+    context.detail(format!("waiting for the credential plugin `{program}`"));
+    let (ended, output) = tokio::join!(context.execute(Process::new(command)), read);
+    let (status, last_line) = ended?;
+    ensure!(
+        status.success(),
+        "the credential plugin `{program}` failed ({}): {last_line}",
+        process::describe_exit(status)
+    );
+    let output: Output = serde_json::from_slice(&output?)
+        .map_err(|_| anyhow!("the credential plugin `{program}` did not print an ExecCredential"))?;
+    Ok(output.status)
+}

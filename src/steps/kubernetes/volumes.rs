@@ -1,0 +1,100 @@
+//! Waiting until the volumes of evicted pods are detached, so that their successors can start elsewhere.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use reqwest::StatusCode;
+use ring::digest::{SHA256, digest};
+use serde_json::Value;
+
+use super::cluster::Cluster;
+use super::objects::{Node, Pod};
+use crate::text;
+
+/// Where a PersistentVolume names its disk: with CSI, and with the older drivers that CSI now serves.
+const DISK_FIELDS: [&str; 5] = [
+    "/spec/csi/volumeHandle",
+    "/spec/awsElasticBlockStore/volumeID",
+    "/spec/azureDisk/diskURI",
+    "/spec/cinder/volumeID",
+    "/spec/gcePersistentDisk/pdName",
+];
+
+/// Each node's volumes that were attached at some time in the drain, and are not yet known to be detached.
+#[derive(Default)]
+pub struct Volumes(BTreeSet<(String, String)>);
+
+impl Volumes {
+    pub fn note(&mut self, nodes: &[Node]) {
+        for node in nodes {
+            self.0.extend(node.volumes().map(|volume| (node.name().to_owned(), volume.to_owned())));
+        }
+    }
+
+    pub async fn waiting_for(
+        &mut self,
+        cluster: &Cluster<'_>,
+        nodes: &[Node],
+        staying: &[Pod],
+    ) -> Result<Option<String>> {
+        if self.0.is_empty() {
+            return Ok(None);
+        }
+        let kept = kept_disks(cluster, staying).await?;
+        let mut left = BTreeSet::new();
+        let mut first = None;
+        for (node, volume) in &self.0 {
+            if kept.contains(&(node.as_str(), disk(volume).to_owned())) {
+                continue;
+            }
+            let listed = nodes.iter().any(|n| n.name() == node && n.volumes().any(|name| name == volume));
+            let state =
+                if listed { Some("still attached".to_owned()) } else { detaching(cluster, node, volume).await? };
+            if let Some(state) = state {
+                first.get_or_insert_with(|| format!("{} on {node} is {state}", disk(volume)));
+                left.insert((node.clone(), volume.clone()));
+            }
+        }
+        self.0 = left;
+        Ok(first.map(|first| format!("{} left; {first}", text::count(self.0.len(), "volume"))))
+    }
+}
+
+/// A node stops listing a volume when its detachment begins. The VolumeAttachment lasts until that is over.
+async fn detaching(cluster: &Cluster<'_>, node: &str, volume: &str) -> Result<Option<String>> {
+    let Some((driver, handle)) = volume.strip_prefix("kubernetes.io/csi/").and_then(|rest| rest.split_once('^')) else {
+        return Ok(None);
+    };
+    let name = format!("csi-{}", hex::encode(digest(&SHA256, format!("{handle}{driver}{node}").as_bytes())));
+    let reply = cluster.read(&["apis", "storage.k8s.io", "v1", "volumeattachments", &name]).await?;
+    // A kubelet may read its attachments only for as long as they exist.
+    if reply.status == StatusCode::FORBIDDEN && reply.text().contains("system:node:") {
+        return Ok(None);
+    }
+    let Some(reply) = cluster.found(reply)? else { return Ok(None) };
+    Ok(Some(match reply.json::<Value>()?["status"]["detachError"]["message"].as_str() {
+        Some(error) => format!("failing to detach: {error}"),
+        None => "detaching".to_owned(),
+    }))
+}
+
+/// The disks of the pods that stay, by node. They never detach.
+async fn kept_disks<'a>(cluster: &Cluster<'_>, staying: &'a [Pod]) -> Result<BTreeSet<(&'a str, String)>> {
+    let mut kept = BTreeSet::new();
+    for pod in staying {
+        for claim in pod.claims() {
+            let path = ["api", "v1", "namespaces", &pod.metadata.namespace, "persistentvolumeclaims", &claim];
+            let claim: Value = cluster.get(&path).await?.unwrap_or_default();
+            let Some(name) = claim["spec"]["volumeName"].as_str() else { continue };
+            let volume: Value = cluster.get(&["api", "v1", "persistentvolumes", name]).await?.unwrap_or_default();
+            let id = DISK_FIELDS.iter().find_map(|field| volume.pointer(field)?.as_str());
+            kept.extend(id.map(|id| (pod.node(), disk(id).to_owned())));
+        }
+    }
+    Ok(kept)
+}
+
+/// The last part of a volume's name or handle, which is the same in both.
+fn disk(name: &str) -> &str {
+    name.rsplit(['^', '/']).next().unwrap_or(name)
+}

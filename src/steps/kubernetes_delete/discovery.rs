@@ -1,0 +1,92 @@
+//! From a type as kubectl takes it (`pvc`, `Deployment`, `nodepools.karpenter.sh`) to its place in the API.
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::steps::kubernetes::cluster::Cluster;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Resource {
+    #[serde(rename = "name")]
+    pub plural: String,
+    pub namespaced: bool,
+    kind: String,
+    #[serde(default)]
+    short_names: Vec<String>,
+    #[serde(skip)]
+    group: String,
+    #[serde(skip)]
+    version: String,
+}
+
+impl Resource {
+    pub fn path<'a>(&'a self, namespace: &'a str, name: &'a str) -> Vec<&'a str> {
+        let mut path = root(&self.group, &self.version);
+        if self.namespaced {
+            path.extend(["namespaces", namespace]);
+        }
+        path.extend([&self.plural, name]);
+        path
+    }
+
+    /// `pods`, `deployments.apps`.
+    pub fn full_name(&self) -> String {
+        if self.group.is_empty() { self.plural.clone() } else { format!("{}.{}", self.plural, self.group) }
+    }
+
+    fn is_called(&self, name: &str) -> bool {
+        let mut names = [&self.plural, &self.kind].into_iter().chain(&self.short_names);
+        // `pods/eviction` has the kind of what it takes, not of what it belongs to.
+        !self.plural.contains('/') && names.any(|known| known.eq_ignore_ascii_case(name))
+    }
+}
+
+#[derive(Deserialize)]
+struct Resources {
+    resources: Vec<Resource>,
+}
+
+#[derive(Deserialize)]
+struct Groups {
+    groups: Vec<Group>,
+}
+
+#[derive(Deserialize)]
+struct Group {
+    name: String,
+    /// The preferred one first. A type may be in a later one alone.
+    versions: Vec<Version>,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    version: String,
+}
+
+fn root<'a>(group: &'a str, version: &'a str) -> Vec<&'a str> {
+    if group.is_empty() { vec!["api", version] } else { vec!["apis", group, version] }
+}
+
+/// The first match in the server's own order of groups, as with kubectl.
+pub async fn find(cluster: &Cluster<'_>, type_name: &str) -> Result<Option<Resource>> {
+    let (name, wanted_group) = type_name.split_once('.').map_or((type_name, None), |(name, group)| (name, Some(group)));
+    let core = Group { name: String::new(), versions: vec![Version { version: "v1".to_owned() }] };
+    let named: Groups = cluster.success(cluster.read(&["apis"]).await?)?.json()?;
+    let groups = [core].into_iter().chain(named.groups);
+    let mut failure = None;
+    for group in groups.filter(|group| wanted_group.is_none_or(|wanted| wanted == group.name)) {
+        for Version { version } in group.versions {
+            // An extension's server may be down without that mattering to this type.
+            let listed = cluster.get::<Resources>(&root(&group.name, &version)).await.unwrap_or_else(|error| {
+                failure = Some(error);
+                None
+            });
+            let mut resources = listed.into_iter().flat_map(|listed| listed.resources);
+            if let Some(resource) = resources.find(|resource| resource.is_called(name)) {
+                return Ok(Some(Resource { group: group.name, version, ..resource }));
+            }
+        }
+    }
+    failure.map_or(Ok(None), Err)
+}

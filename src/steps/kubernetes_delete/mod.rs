@@ -1,0 +1,139 @@
+//! `kubernetes_delete`: deletes objects in order, each until it is gone.
+
+mod discovery;
+mod object;
+
+use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::object::Object;
+use super::kubernetes::access::Access;
+use super::kubernetes::cluster::Cluster;
+use super::{Context, Environment, StepKind};
+use crate::config::{ConfigPath, Trust};
+use crate::text;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KubernetesDelete {
+    /// Each is `TYPE/NAME` or `TYPE/NAMESPACE/NAME`, with a type as kubectl takes it.
+    objects: Vec<String>,
+    /// For objects that name none. Default: that of the kubeconfig's context.
+    namespace: Option<String>,
+    /// Default: KUBECONFIG, ~/.kube/config, the kubelet's own, or the pod's service account.
+    kubeconfig: Option<ConfigPath>,
+    /// Default: the kubeconfig's current context.
+    context: Option<String>,
+}
+
+/// The type, namespace and name.
+fn parse(written: &str) -> Result<(&str, Option<&str>, &str)> {
+    let parts: Vec<&str> = written.split('/').collect();
+    let plain = |part: &&str| !matches!(*part, "" | "." | "..") && !part.contains([' ', '*']);
+    match parts[..] {
+        [kind, name] if parts.iter().all(plain) => Ok((kind, None, name)),
+        [kind, namespace, name] if parts.iter().all(plain) => Ok((kind, Some(namespace), name)),
+        _ => bail!("{written:?} does not name one object; write TYPE/NAME or TYPE/NAMESPACE/NAME"),
+    }
+}
+
+impl KubernetesDelete {
+    fn access(&self) -> Access<'_> {
+        Access { kubeconfig: self.kubeconfig.as_ref(), context: self.context.as_deref() }
+    }
+
+    /// Every type is looked up before anything is deleted, so that a typo loses nothing.
+    async fn resolve<'a>(&'a self, cluster: &'a Cluster<'_>) -> Result<Vec<Object<'a>>> {
+        let mut objects = Vec::new();
+        for written in &self.objects {
+            let (kind, namespace, name) = parse(written)?;
+            let Some(resource) = discovery::find(cluster, kind).await? else {
+                // An earlier run may have come as far as the type's own definition.
+                let defined_here = self.objects.iter().any(|other| other.ends_with(&format!("/{kind}")));
+                ensure!(
+                    defined_here && kind.contains('.'),
+                    "{} has no type `{kind}`; take one from `kubectl api-resources`",
+                    cluster.address
+                );
+                continue;
+            };
+            ensure!(resource.namespaced || namespace.is_none(), "a {kind} has no namespace; write {kind}/{name}");
+            let namespace = namespace.or(self.namespace.as_deref()).unwrap_or(&cluster.namespace);
+            objects.push(Object { written, resource, namespace, name });
+        }
+        Ok(objects)
+    }
+}
+
+fn with_list(summary: String, label: &str, names: &[impl std::borrow::Borrow<str>]) -> String {
+    if names.is_empty() { summary } else { format!("{summary}; {label}: {}", names.join(", ")) }
+}
+
+impl StepKind for KubernetesDelete {
+    fn describe(&self) -> String {
+        text::one_line(&format!("delete {}", self.objects.join(", ")), 100)
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(!self.objects.is_empty(), "`objects` is empty; name at least one, as TYPE/NAME");
+        ensure!(self.namespace.as_ref().is_none_or(|name| !name.trim().is_empty()), "`namespace` is empty; fill it in");
+        self.objects.iter().try_for_each(|written| parse(written).map(drop))
+    }
+
+    fn verify(&self, _: &Environment, _: Trust) -> Result<()> {
+        self.access().verify()
+    }
+
+    fn irreversible(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let cluster = Cluster::connect(self.access(), context).await?;
+        let objects = context.retry(async || self.resolve(&cluster).await).await?;
+        let (mut absent, mut retained) = (Vec::new(), Vec::new());
+        for object in &objects {
+            if !object.delete(&cluster).await? {
+                absent.push(object.written);
+            }
+            retained.extend(object.wait_for_volumes(&cluster).await?);
+        }
+        let summary = format!("{} deleted", text::count(objects.len() - absent.len(), "object"));
+        context.detail(with_list(with_list(summary, "volumes retained", &retained), "not found", &absent));
+        Ok(())
+    }
+
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
+        let cluster = Cluster::connect(self.access(), context).await?;
+        let objects = self.resolve(&cluster).await?;
+        let mut absent = Vec::new();
+        for object in &objects {
+            let namespace = if object.resource.namespaced { object.namespace } else { "" };
+            cluster.require("delete", &object.resource.full_name(), namespace, object.name).await?;
+            if object.has_volumes() {
+                cluster.require("list", "persistentvolumes", "", "").await?;
+            }
+            if object.read(&cluster).await?.is_none() {
+                absent.push(object.written);
+            }
+        }
+        let summary =
+            format!("{} to delete at {}", text::count(objects.len() - absent.len(), "object"), cluster.address);
+        Ok(Some(with_list(summary, "not found", &absent)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_names_exactly_one_object() {
+        assert_eq!(parse("pvc/data").unwrap(), ("pvc", None, "data"));
+        assert_eq!(parse("deployments.apps/shop/web").unwrap(), ("deployments.apps", Some("shop"), "web"));
+        for written in ["", "pods", "pods/", "pods//web", "pods/*", "pods/..", "pod/web -n shop", "a/b/c/d"] {
+            assert!(parse(written).is_err(), "{written}");
+        }
+    }
+}

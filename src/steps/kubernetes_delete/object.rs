@@ -1,0 +1,135 @@
+//! Deleting one object, and waiting for it and for what it leaves behind.
+
+use anyhow::{Result, ensure};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::discovery::Resource;
+use crate::steps::kubernetes::cluster::Cluster;
+use crate::steps::kubernetes::objects::{Metadata, Pod};
+use crate::text;
+
+pub struct Object<'a> {
+    /// As the config has it.
+    pub written: &'a str,
+    pub resource: Resource,
+    pub namespace: &'a str,
+    pub name: &'a str,
+}
+
+#[derive(Deserialize)]
+pub struct State {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: Value,
+    #[serde(default)]
+    status: Value,
+}
+
+impl Object<'_> {
+    pub async fn read(&self, cluster: &Cluster<'_>) -> Result<Option<State>> {
+        cluster.get(&self.resource.path(self.namespace, self.name)).await
+    }
+
+    /// Returns once it is gone. Says whether it was there.
+    pub async fn delete(&self, cluster: &Cluster<'_>) -> Result<bool> {
+        let (context, written) = (cluster.context, self.written);
+        let mut deleted = None;
+        context.detail(format!("deleting {written}"));
+        let check = async || {
+            let Some(state) = self.read(cluster).await? else { return Ok(None) };
+            let uid = &state.metadata.uid;
+            ensure!(
+                deleted.get_or_insert_with(|| uid.clone()) == uid,
+                "{written} was deleted, but something created it again; put what manages it earlier in `objects`"
+            );
+            if state.metadata.deletion_timestamp.is_some() {
+                return Ok(Some(format!("{written} {}", self.what_holds(cluster, &state).await)));
+            }
+            // In the foreground an owner stays until all that it owns is gone.
+            let options = json!({ "propagationPolicy": "Foreground", "preconditions": { "uid": uid } });
+            let path = self.resource.path(self.namespace, self.name);
+            cluster.found(cluster.call(Method::DELETE, &path, &[], &options).await?)?;
+            Ok(Some(format!("{written} is being deleted")))
+        };
+        context.wait_while(check).await?;
+        Ok(deleted.is_some())
+    }
+
+    async fn what_holds(&self, cluster: &Cluster<'_>, state: &State) -> String {
+        let finalizers = state.metadata.finalizers.iter().filter(|name| *name != "foregroundDeletion");
+        let finalizers: Vec<&str> = finalizers.map(String::as_str).collect();
+        let mut reasons = Vec::new();
+        if !finalizers.is_empty() {
+            reasons.push(format!("is held by finalizer {}", finalizers.join(", ")));
+        }
+        if self.resource.full_name() == "namespaces" {
+            // The last of them is the one that names finalizers.
+            let conditions = state.status["conditions"].as_array().into_iter().flatten().rev();
+            let problems = conditions.filter(|condition| condition["status"] == "True");
+            reasons.extend(problems.filter_map(|problem| Some(format!("waits: {}", problem["message"].as_str()?))));
+        }
+        reasons.extend(self.pods_in_the_way(cluster, state).await);
+        if reasons.is_empty() { "is being deleted".to_owned() } else { reasons.join("; ") }
+    }
+
+    /// A workload's pods, or those that use a claim. Only an explanation, so credentials need not allow it.
+    async fn pods_in_the_way(&self, cluster: &Cluster<'_>, state: &State) -> Option<String> {
+        let is_claim = self.resource.full_name() == "persistentvolumeclaims";
+        let mut labels = Vec::new();
+        if !is_claim {
+            let wanted = state.spec["selector"]["matchLabels"].as_object().filter(|_| self.resource.namespaced)?;
+            labels.extend(wanted.iter().filter_map(|(key, value)| Some(format!("{key}={}", value.as_str()?))));
+        }
+        let path = ["api", "v1", "namespaces", self.namespace, "pods"];
+        let mut pods: Vec<Pod> = cluster.list(&path, &[("labelSelector", &labels.join(","))]).await.ok()?;
+        pods.retain(|pod| !is_claim || pod.claims().any(|claim| claim == self.name));
+        let pod = pods.iter().max_by_key(|pod| pod.metadata.finalizers.iter().any(|f| f != "foregroundDeletion"))?;
+        let held = match pod.metadata.finalizers.join(", ") {
+            finalizers if finalizers.is_empty() => String::new(),
+            finalizers => format!(" (finalizer {finalizers})"),
+        };
+        Some(format!("waits for {}, such as {pod}{held}", text::count(pods.len(), "pod")))
+    }
+
+    pub fn has_volumes(&self) -> bool {
+        matches!(self.resource.full_name().as_str(), "persistentvolumeclaims" | "namespaces")
+    }
+
+    /// Waits for the volumes of a deleted claim or namespace. Returns those that their policy keeps.
+    ///
+    /// They are found by their own record of the claim, so a run after a crash finds them too.
+    pub async fn wait_for_volumes(&self, cluster: &Cluster<'_>) -> Result<Vec<String>> {
+        if !self.has_volumes() {
+            return Ok(Vec::new());
+        }
+        let context = cluster.context;
+        let mut volumes: Vec<State> =
+            context.retry(async || cluster.list(&["api", "v1", "persistentvolumes"], &[]).await).await?;
+        volumes.retain(|volume| match (&volume.spec["claimRef"], self.resource.namespaced) {
+            (claim, true) => claim["namespace"] == self.namespace && claim["name"] == self.name,
+            (claim, false) => claim["namespace"] == self.name,
+        });
+        let (going, kept): (Vec<State>, Vec<State>) =
+            volumes.into_iter().partition(|volume| volume.spec["persistentVolumeReclaimPolicy"] == "Delete");
+        for State { metadata: Metadata { name, .. }, .. } in &going {
+            let check = async || {
+                let volume: Option<State> = cluster.get(&["api", "v1", "persistentvolumes", name]).await?;
+                Ok(volume.map(|volume| format!("volume {name} of {} {}", self.written, volume_state(&volume))))
+            };
+            context.wait_while(check).await?;
+        }
+        Ok(kept.into_iter().map(|volume| volume.metadata.name).collect())
+    }
+}
+
+fn volume_state(volume: &State) -> String {
+    match volume.status["message"].as_str() {
+        Some(message) => format!("cannot be deleted: {message}"),
+        None if volume.metadata.deletion_timestamp.is_some() => {
+            format!("is held by finalizer {}", volume.metadata.finalizers.join(", "))
+        }
+        None => "waits for its storage driver to delete it".to_owned(),
+    }
+}
