@@ -1,0 +1,189 @@
+//! `elasticsearch`: excludes a node from allocation, and waits until it holds no shard. OpenSearch too.
+
+mod exclusion;
+mod node;
+
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::exclusion::Exclusions;
+use self::node::Node;
+use super::api::{Address, Api, Endpoint, Product, Variables};
+use super::{Context, Environment, StepKind};
+use crate::config::{ConfigPath, Trust};
+use crate::http::Tls;
+use crate::text;
+
+const DEFAULT_ADDRESS: &str = "127.0.0.1:9200";
+/// An explanation lists every shard of the cluster, so it is renewed only once in this many intervals.
+const INTERVALS_PER_EXPLANATION: u32 = 5;
+
+const ELASTICSEARCH: Product = Product {
+    name: "the cluster",
+    if_unreachable: "start the node, or set `address` (with https:// if it uses TLS)",
+    if_refused: "set `user` and `password_file`, or `api_key_file`, with the cluster privilege `manage`",
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Elasticsearch {
+    /// A node's name or ID. Default: the node at `address`.
+    node: Option<String>,
+    /// Default: ELASTICSEARCH_URL, OPENSEARCH_URL, or port 9200 of this machine.
+    address: Option<String>,
+    /// Default: ELASTICSEARCH_USERNAME or OPENSEARCH_USERNAME.
+    user: Option<String>,
+    /// Default: ELASTICSEARCH_PASSWORD or OPENSEARCH_PASSWORD.
+    password_file: Option<ConfigPath>,
+    /// An encoded API key, instead of a user. Default: ELASTICSEARCH_API_KEY.
+    api_key_file: Option<ConfigPath>,
+    #[serde(default)]
+    tls: Tls,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Record {
+    /// The ID that this step put on the list.
+    excluded: String,
+}
+
+impl Elasticsearch {
+    fn endpoint(&self, environment: &Environment) -> Result<Endpoint> {
+        let variables = Variables::Step(environment);
+        let address = self.address.clone().or(variables.first(&["ELASTICSEARCH_URL", "OPENSEARCH_URL"])?);
+        let address = Address::parse(address.as_deref().unwrap_or(DEFAULT_ADDRESS), self.tls != Tls::default())?;
+        let credential = self.credential(variables)?;
+        Ok(Endpoint { product: ELASTICSEARCH, address, tls: self.tls.clone(), header: "Authorization", credential })
+    }
+
+    fn credential(&self, variables: Variables<'_>) -> Result<Option<String>> {
+        if self.user.is_none()
+            && self.password_file.is_none()
+            && let Some(key) = variables.secret(self.api_key_file.as_ref(), &["ELASTICSEARCH_API_KEY"])?
+        {
+            return Ok(Some(format!("ApiKey {key}")));
+        }
+        let user = self.user.clone().or(variables.first(&["ELASTICSEARCH_USERNAME", "OPENSEARCH_USERNAME"])?);
+        let names = ["ELASTICSEARCH_PASSWORD", "OPENSEARCH_PASSWORD"];
+        match (user, variables.secret(self.password_file.as_ref(), &names)?) {
+            (None, None) => Ok(None),
+            (Some(user), Some(password)) => {
+                Ok(Some(format!("Basic {}", STANDARD.encode(format!("{user}:{password}")))))
+            }
+            (Some(_), None) => bail!("the user needs a password; set `password_file`"),
+            (None, Some(_)) => bail!("the password needs a user; set `user`"),
+        }
+    }
+
+    fn open(&self, context: &Context) -> Result<Api> {
+        let api = self.endpoint(&context.step.environment)?.open()?;
+        context.detail(format!("waiting for {} to answer", api.address()));
+        Ok(api)
+    }
+}
+
+/// Called at every check, since another node's write may have dropped the entry.
+async fn keep_excluded(api: &Api, node: &Node, context: &Context) -> Result<()> {
+    let mut exclusions = Exclusions::read(api).await?;
+    if exclusions.in_force(&node.id) {
+        return Ok(());
+    }
+    if context.recall::<Record>()?.is_none_or(|record| record.excluded != node.id) {
+        context.remember(&Record { excluded: node.id.clone() }).await?;
+        // Saving takes time, and the write must follow its read closely.
+        exclusions = Exclusions::read(api).await?;
+    }
+    match exclusions.change(&node.id, true) {
+        Some(update) => exclusion::write(api, &update).await,
+        None => Ok(()),
+    }
+}
+
+async fn empty(api: &Api, node: &Node, context: &Context) -> Result<()> {
+    let mut explained: Option<(Instant, String)> = None;
+    let check = async || {
+        keep_excluded(api, node, context).await?;
+        let left = match node.shards(api).await? {
+            None => return Ok(Some(format!("{} left the cluster before it was empty; start it again", node.name))),
+            Some(0) => {
+                let stays =
+                    Exclusions::read_settled(api).await?.in_force(&node.id) && node.shards(api).await? == Some(0);
+                return Ok((!stays).then(|| "another writer dropped the exclusion; adding it again".to_owned()));
+            }
+            Some(shards) => text::count(shards, "shard"),
+        };
+        explained.take_if(|(at, _)| at.elapsed() >= context.step.interval.0 * INTERVALS_PER_EXPLANATION);
+        let (_, progress) = match &explained {
+            Some(explanation) => explanation,
+            None => {
+                let progress = node.progress(api).await.unwrap_or_else(|error| format!("no explanation: {error:#}"));
+                explained.insert((Instant::now(), progress))
+            }
+        };
+        Ok(Some(format!("{left} left; {progress}")))
+    };
+    context.wait_while(check).await
+}
+
+impl StepKind for Elasticsearch {
+    fn describe(&self) -> String {
+        format!("move the shards off {}", self.node.as_deref().unwrap_or("this node"))
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(self.node.as_ref().is_none_or(|name| !name.trim().is_empty()), "`node` is empty; fill it in");
+        ensure!(
+            self.api_key_file.is_none() || (self.user.is_none() && self.password_file.is_none()),
+            "give `api_key_file` or `user` with `password_file`, not both"
+        );
+        self.address.iter().try_for_each(|address| Address::parse(address, false).map(drop))
+    }
+
+    fn verify(&self, environment: &Environment, _: Trust) -> Result<()> {
+        self.endpoint(environment)?.verify()
+    }
+
+    fn undoes(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let api = self.open(context)?;
+        let node = context.retry(async || Node::find(&api, self.node.as_deref()).await).await?;
+        if !node.holds_data() {
+            context.detail(format!("{} is not a data node", node.name));
+            return Ok(());
+        }
+        empty(&api, &node, context).await?;
+        context.detail(format!("{} is excluded and holds no shard", node.name));
+        Ok(())
+    }
+
+    async fn undo(&self, context: &Context) -> Result<()> {
+        let Some(Record { excluded }) = context.recall()? else { return Ok(()) };
+        let api = self.open(context)?;
+        let check = async || {
+            if let Some(update) = Exclusions::read(&api).await?.change(&excluded, false) {
+                exclusion::write(&api, &update).await?;
+            }
+            let back = Exclusions::read_settled(&api).await?.change(&excluded, false).is_some();
+            Ok(back.then(|| "another writer brought the exclusion back; removing it again".to_owned()))
+        };
+        context.wait_while(check).await?;
+        context.detail("the exclusion is lifted");
+        Ok(())
+    }
+
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
+        let api = self.open(context)?;
+        let node = Node::find(&api, self.node.as_deref()).await?;
+        Exclusions::read(&api).await?;
+        let shards = text::count(node.shards(&api).await?.unwrap_or_default(), "shard");
+        Ok(Some(format!("{} at {}: {shards} to move", node.name, api.address())))
+    }
+}

@@ -1,0 +1,147 @@
+//! Finding the node, counting its shards, and asking why they stay.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use reqwest::Method;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::steps::api::Api;
+use crate::text;
+
+#[derive(Deserialize)]
+pub struct Node {
+    #[serde(skip)]
+    pub id: String,
+    pub name: String,
+    host: String,
+    ip: String,
+    roles: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Nodes {
+    nodes: BTreeMap<String, Node>,
+}
+
+#[derive(Deserialize)]
+struct Allocation {
+    node: String,
+    shards: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Shard {
+    index: String,
+    shard: String,
+    prirep: String,
+    state: String,
+    id: Option<String>,
+}
+
+async fn query<T: DeserializeOwned>(api: &Api, path: &[&str], query: &[(&str, &str)]) -> Result<T> {
+    api.send(api.request(Method::GET, path)?.query(query)).await?.success()?.json()
+}
+
+async fn nodes(api: &Api, which: &str) -> Result<Vec<Node>> {
+    let fields = [("filter_path", "cluster_name,nodes.*.name,nodes.*.host,nodes.*.ip,nodes.*.roles")];
+    let listed: Nodes = query(api, &["_nodes", which, "os"], &fields).await?;
+    Ok(listed.nodes.into_iter().map(|(id, node)| Node { id, ..node }).collect())
+}
+
+impl Node {
+    /// The node of that name or ID, or else the one at the address.
+    pub async fn find(api: &Api, wanted: Option<&str>) -> Result<Self> {
+        let address = api.address();
+        let Some(wanted) = wanted else {
+            let node = nodes(api, "_local").await?.pop().with_context(|| format!("{address} names no node"))?;
+            ensure!(
+                node.is_at(address.host()),
+                "{address} may be a balancer, which led to `{}` by chance; set `node`",
+                node.name
+            );
+            return Ok(node);
+        };
+        // Matched here, since the server would take `*` or `a,b` for many nodes.
+        let mut all = nodes(api, "_all").await?;
+        let names = all.iter().map(|node| node.name.as_str()).collect::<Vec<_>>().join(", ");
+        all.retain(|node| node.name == wanted || node.id == wanted);
+        match (all.pop(), all.is_empty()) {
+            (Some(node), true) => Ok(node),
+            (Some(_), false) => bail!("{address} has several nodes called `{wanted}`; set `node` to an ID"),
+            (None, _) => {
+                bail!("{address} has no node `{wanted}`; set `node` to one of: {}", text::one_line(&names, 150))
+            }
+        }
+    }
+
+    fn is_at(&self, host: &str) -> bool {
+        let host = host.trim_matches(['[', ']']);
+        let own_name = nix::unistd::gethostname().unwrap_or_default();
+        host == "localhost"
+            || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+            || [&self.name, &self.host, &self.ip].iter().any(|known| known.eq_ignore_ascii_case(host))
+            || own_name == *self.name
+    }
+
+    /// OpenSearch's `search` and `warm` nodes hold shards too.
+    pub fn holds_data(&self) -> bool {
+        self.roles.iter().any(|role| role.starts_with("data") || ["search", "warm", "index"].contains(&role.as_str()))
+    }
+
+    /// None while the cluster does not list the node, which is not the same as empty.
+    pub async fn shards(&self, api: &Api) -> Result<Option<usize>> {
+        let columns = [("format", "json"), ("h", "node,shards")];
+        let rows: Vec<Allocation> = query(api, &["_cat", "allocation", &self.id], &columns).await?;
+        Ok(rows.into_iter().find(|row| row.node == self.name).and_then(|row| row.shards?.parse().ok()))
+    }
+
+    /// How many shards are on their way, or else why the first one is not.
+    pub async fn progress(&self, api: &Api) -> Result<String> {
+        let columns = [("format", "json"), ("h", "index,shard,prirep,state,id")];
+        let mut shards: Vec<Shard> = query(api, &["_cat", "shards"], &columns).await?;
+        shards.retain(|shard| shard.id.as_ref() == Some(&self.id));
+        let moving = shards.iter().filter(|shard| shard.state != "STARTED").count();
+        let Some(shard) = shards.first().filter(|_| moving == 0) else { return Ok(format!("{moving} moving")) };
+        let question = json!({
+            "index": shard.index,
+            "shard": shard.shard.parse::<u32>()?,
+            "primary": shard.prirep == "p",
+            "current_node": self.id,
+        });
+        let request = api.request(Method::POST, &["_cluster", "allocation", "explain"])?.json(&question);
+        let answer: Value = api.send(request).await?.success()?.json()?;
+        let name = format!("{}[{}]", shard.index, shard.shard);
+        Ok(match obstacle(&answer) {
+            Some(obstacle) => format!("{name} cannot move{obstacle}"),
+            None => format!("{name} is about to move"),
+        })
+    }
+}
+
+fn obstacle(answer: &Value) -> Option<String> {
+    if answer["can_move_to_other_node"] != "no" {
+        return None;
+    }
+    let candidates = answer["node_allocation_decisions"].as_array().into_iter().flatten();
+    let mut objections = candidates.filter_map(|node| {
+        let decider = node["deciders"].as_array()?.iter().find(|decider| decider["decision"] == "NO")?;
+        Some(format!(" to {}: {}", node["node_name"].as_str()?, decider["explanation"].as_str()?))
+    });
+    Some(objections.next().unwrap_or_else(|| ": there is no other data node".to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_address_of_the_node_itself_identifies_it() {
+        let node = json!({ "name": "search-1", "host": "10.0.0.5", "ip": "10.0.0.5", "roles": [] });
+        let node: Node = serde_json::from_value(node).unwrap();
+        assert!(["localhost", "127.0.0.1", "[::1]", "10.0.0.5", "search-1"].iter().all(|host| node.is_at(host)));
+        assert!(!node.is_at("search.example") && !node.is_at("10.0.0.9"));
+    }
+}

@@ -1,0 +1,176 @@
+//! The calls that a drain makes to Nomad.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::http::Reply;
+use crate::steps::api::Api;
+
+/// The key of a drain's metadata that holds the run that began it.
+const MARK: &str = "lameduck_run";
+
+pub struct Client {
+    pub api: Api,
+    pub region: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Node {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub name: String,
+    status: String,
+    scheduling_eligibility: String,
+    drain_strategy: Option<Value>,
+    last_drain: Option<LastDrain>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct LastDrain {
+    status: String,
+    meta: Option<BTreeMap<String, String>>,
+}
+
+impl Node {
+    pub fn draining(&self) -> bool {
+        self.drain_strategy.is_some()
+    }
+
+    pub fn eligible(&self) -> bool {
+        self.scheduling_eligibility == "eligible"
+    }
+
+    pub fn drain_cancelled(&self) -> bool {
+        self.last_drain.as_ref().is_some_and(|drain| drain.status == "canceled")
+    }
+
+    pub fn last_drained_by(&self, run: &str) -> bool {
+        self.last_drain.as_ref().and_then(|drain| drain.meta.as_ref()?.get(MARK)).is_some_and(|mark| mark == run)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Allocation {
+    pub name: String,
+    pub namespace: String,
+    client_status: String,
+    desired_status: String,
+    job: Option<Job>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Job {
+    r#type: String,
+}
+
+impl Allocation {
+    fn job_type(&self) -> &str {
+        self.job.as_ref().map_or("", |job| &job.r#type)
+    }
+
+    pub fn is_system(&self) -> bool {
+        self.job_type() == "system"
+    }
+
+    pub fn state(&self) -> &'static str {
+        match (self.desired_status.as_str(), self.job_type()) {
+            ("stop" | "evict", _) => "is stopping",
+            (_, "batch" | "sysbatch") => "is a batch job, which may run until the deadline",
+            (_, "system") => "is a system job, which stops last",
+            _ => "waits for its turn to migrate",
+        }
+    }
+}
+
+impl Client {
+    async fn call(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply> {
+        let request = self.api.request(method, &[&["v1"], path].concat())?;
+        let request = request.query(&[("region", &self.region)]);
+        self.api.send(body.into_iter().fold(request, |request, body| request.json(&body))).await
+    }
+
+    async fn get(&self, path: &[&str]) -> Result<Reply> {
+        self.call(Method::GET, path, None).await
+    }
+
+    /// The node of that ID, short ID or name, or else the agent's own.
+    pub async fn find(&self, wanted: Option<&str>) -> Result<Option<Node>> {
+        let address = self.api.address();
+        let Some(wanted) = wanted else {
+            let agent: Value = self.get(&["agent", "self"]).await?.success()?.json()?;
+            let id = agent["stats"]["client"]["node_id"].as_str().with_context(|| {
+                format!("the agent at {address} is not a Nomad client; set `node`, or `address` to the client's own")
+            })?;
+            return self.node(id).await;
+        };
+        let mut nodes: Vec<Node> = self.get(&["nodes"]).await?.success()?.json()?;
+        nodes.retain(|node| node.name == wanted || node.id == wanted || node.id.split('-').next() == Some(wanted));
+        // Earlier machines of the same name stay listed for a while.
+        if nodes.iter().any(|node| node.status != "down") {
+            nodes.retain(|node| node.status != "down");
+        }
+        match &nodes[..] {
+            [] => Ok(None),
+            [node] => self.node(&node.id).await,
+            several => bail!("{address} has {} nodes called `{wanted}`; set `node` to an ID", several.len()),
+        }
+    }
+
+    pub async fn node(&self, id: &str) -> Result<Option<Node>> {
+        let reply = self.get(&["node", id]).await?;
+        if is_unknown_node(&reply) { Ok(None) } else { reply.success()?.json() }
+    }
+
+    /// A node's list silently leaves out the namespaces that the token cannot read, so it must read them all.
+    pub async fn require_every_namespace(&self) -> Result<()> {
+        // Only a rule for `*` covers a namespace that does not exist.
+        let request = self.api.request(Method::GET, &["v1", "job", "lameduck"])?;
+        let request = request.query(&[("namespace", "any-namespace")]).query(&[("region", &self.region)]);
+        let reply = self.api.send_unchecked(request).await?;
+        ensure!(
+            reply.status != StatusCode::FORBIDDEN,
+            "Nomad at {} would hide allocations from this token; give it `read-job` in `namespace \"*\"`",
+            self.api.address()
+        );
+        if reply.status == StatusCode::NOT_FOUND { Ok(()) } else { reply.success().map(drop) }
+    }
+
+    /// Those that have not ended.
+    pub async fn allocations(&self, id: &str) -> Result<Vec<Allocation>> {
+        let all: Option<Vec<Allocation>> = self.get(&["node", id, "allocations"]).await?.success()?.json()?;
+        let ended = |allocation: &Allocation| matches!(&*allocation.client_status, "complete" | "failed" | "lost");
+        Ok(all.into_iter().flatten().filter(|allocation| !ended(allocation)).collect())
+    }
+
+    /// `deadline` is in nanoseconds. A negative one stops everything now.
+    pub async fn drain(&self, id: &str, deadline: i64, ignore_system_jobs: bool, run: &str) -> Result<()> {
+        let body = json!({
+            "DrainSpec": { "Deadline": deadline, "IgnoreSystemJobs": ignore_system_jobs },
+            "Meta": { "message": "Drained by lameduck", MARK: run },
+        });
+        self.call(Method::POST, &["node", id, "drain"], Some(body)).await?.success().map(drop)
+    }
+
+    pub async fn end_drain(&self, id: &str, eligible: bool) -> Result<()> {
+        let body = json!({ "DrainSpec": null, "MarkEligible": eligible });
+        self.call(Method::POST, &["node", id, "drain"], Some(body)).await?.success().map(drop)
+    }
+
+    pub async fn purge(&self, id: &str) -> Result<()> {
+        let reply = self.call(Method::POST, &["node", id, "purge"], None).await?;
+        if is_unknown_node(&reply) { Ok(()) } else { reply.success().map(drop) }
+    }
+}
+
+/// The status is 404 or 500, depending on the call.
+fn is_unknown_node(reply: &Reply) -> bool {
+    !reply.status.is_success() && reply.text().contains("node not found")
+}

@@ -1,0 +1,227 @@
+//! `nomad`: drains a client within the time left, and waits for its allocations to end.
+
+mod client;
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::client::{Allocation, Client, Node};
+use super::api::{Address, Endpoint, Product, Variables};
+use super::{Context, Environment, StepKind};
+use crate::config::{ConfigPath, Period, Trust};
+use crate::http::Tls;
+use crate::protocol::Kind;
+use crate::text;
+
+const DEFAULT_ADDRESS: &str = "http://127.0.0.1:4646";
+/// Tasks that the deadline stops still get their `kill_timeout`, which a client caps at 30 s by default.
+const LONGEST_MARGIN: Duration = Duration::from_secs(45);
+
+const NOMAD: Product = Product {
+    name: "Nomad",
+    if_unreachable: "start the Nomad agent, or set `address` or NOMAD_ADDR",
+    if_refused: "set `token_file` or NOMAD_TOKEN to a token that may read the agent and write nodes",
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Nomad {
+    /// A node's name or ID. Default: the client at `address`.
+    node: Option<String>,
+    /// When Nomad stops what has not moved. Default, and at most: shortly before the step's time is up.
+    deadline: Option<Period>,
+    /// Leaves system jobs running.
+    #[serde(default)]
+    ignore_system_jobs: bool,
+    /// On `terminate`, removes the node from the cluster once it is drained.
+    #[serde(default)]
+    purge: bool,
+    /// Succeeds if there is no such node, as when an earlier run purged it.
+    #[serde(default)]
+    missing_ok: bool,
+    /// Default: NOMAD_ADDR, or http://127.0.0.1:4646.
+    address: Option<String>,
+    /// An ACL token. Default: NOMAD_TOKEN.
+    token_file: Option<ConfigPath>,
+    /// Default: NOMAD_CACERT, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY.
+    #[serde(default)]
+    tls: Tls,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    node: String,
+    /// The mark on the drain that this step began.
+    run: String,
+    was_eligible: bool,
+    /// The drain was over and the purge had begun, so a missing node is no mistake.
+    purging: bool,
+}
+
+/// Nomad's deadline, in nanoseconds. Never 0, which to Nomad means none.
+fn nanoseconds_to_drain(time_left: Duration, wanted: Option<Period>) -> i64 {
+    let most = time_left - (time_left / 4).min(LONGEST_MARGIN);
+    let span = wanted.map_or(most, |wanted| wanted.0.min(most));
+    i64::try_from(span.as_nanos()).unwrap_or(i64::MAX).max(1)
+}
+
+impl Nomad {
+    fn endpoint(&self, environment: &Environment) -> Result<Endpoint> {
+        let variables = Variables::Step(environment);
+        let tls = variables.tls(&self.tls, "NOMAD")?;
+        let address = variables.or(self.address.as_deref(), "NOMAD_ADDR")?;
+        let address = Address::parse(address.as_deref().unwrap_or(DEFAULT_ADDRESS), tls.ca_file.is_some())?
+            .with_server_name(variables.get("NOMAD_TLS_SERVER_NAME")?);
+        let credential = variables.secret(self.token_file.as_ref(), &["NOMAD_TOKEN"])?;
+        Ok(Endpoint { product: NOMAD, address, tls, header: "X-Nomad-Token", credential })
+    }
+
+    fn open(&self, context: &Context) -> Result<Client> {
+        let environment = &context.step.environment;
+        let api = self.endpoint(environment)?.open()?;
+        context.detail(format!("waiting for {} to answer", api.address()));
+        Ok(Client { api, region: environment.variable("NOMAD_REGION")? })
+    }
+
+    fn missing(&self, client: &Client) -> anyhow::Error {
+        let name = self.node.as_ref().map_or("for this client".to_owned(), |name| format!("`{name}`"));
+        anyhow!("{} has no node {name}; set `node` to a name or ID from `nomad node status`", client.api.address())
+    }
+
+    async fn allocations(&self, client: &Client, id: &str) -> Result<Vec<Allocation>> {
+        let mut allocations = client.allocations(id).await?;
+        allocations.retain(|allocation| !(self.ignore_system_jobs && allocation.is_system()));
+        Ok(allocations)
+    }
+
+    /// Begins the drain, or brings its deadline up to date. One that somebody else has under way is left as it is.
+    async fn begin(&self, client: &Client, id: &str, context: &Context) -> Result<bool> {
+        let node = client.node(id).await?.ok_or_else(|| self.missing(client))?;
+        let earlier = context.recall::<Record>()?.filter(|record| node.last_drained_by(&record.run));
+        if node.draining() && earlier.is_none() {
+            return Ok(false);
+        }
+        let was_eligible = node.eligible() || earlier.is_some_and(|record| record.was_eligible);
+        let record = Record { node: node.id, run: context.attempt.run.clone(), was_eligible, purging: false };
+        context.remember(&record).await?;
+        // In a teardown no replacement would ever become healthy.
+        let deadline = if context.teardown() { -1 } else { nanoseconds_to_drain(context.time_left(), self.deadline) };
+        client.drain(id, deadline, self.ignore_system_jobs, &record.run).await.map(|()| true)
+    }
+
+    async fn waiting_for(&self, client: &Client, id: &str) -> Result<Option<String>> {
+        let node = client.node(id).await?.context("the node was purged before its allocations were seen to end")?;
+        ensure!(!node.drain_cancelled() && !node.eligible(), "somebody cancelled the drain of {}", node.name);
+        // At its deadline a drain is complete while the tasks still run.
+        let allocations = self.allocations(client, id).await?;
+        Ok(match allocations.iter().min_by_key(|allocation| allocation.is_system()) {
+            Some(first) => {
+                let left = text::count(allocations.len(), "allocation");
+                Some(format!("{left} left; {}/{} {}", first.namespace, first.name, first.state()))
+            }
+            None => node.draining().then(|| format!("waiting for Nomad to complete the drain of {}", node.name)),
+        })
+    }
+
+    async fn drain(&self, client: &Client, node: &Node, context: &Context) -> Result<()> {
+        context.retry(async || client.require_every_namespace().await).await?;
+        let mut begun_as_teardown = None;
+        let mut ours = true;
+        let check = async || {
+            if begun_as_teardown != Some(context.teardown()) {
+                let teardown = context.teardown();
+                ours = self.begin(client, &node.id, context).await?;
+                begun_as_teardown = Some(teardown);
+            }
+            let whose = if ours { "" } else { " (in a drain that somebody else began)" };
+            Ok(self.waiting_for(client, &node.id).await?.map(|detail| detail + whose))
+        };
+        context.wait_while(check).await
+    }
+}
+
+impl StepKind for Nomad {
+    fn describe(&self) -> String {
+        let node = self.node.as_ref().map_or("this node".to_owned(), |name| format!("node {name}"));
+        format!("drain {node}{}", if self.purge { ", and purge on terminate" } else { "" })
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(self.node.as_ref().is_none_or(|name| !name.trim().is_empty()), "`node` is empty; fill it in");
+        self.address.iter().try_for_each(|address| Address::parse(address, false).map(drop))
+    }
+
+    fn verify(&self, environment: &Environment, _: Trust) -> Result<()> {
+        self.endpoint(environment)?.verify()
+    }
+
+    fn undoes(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let client = self.open(context)?;
+        let Some(node) = context.retry(async || client.find(self.node.as_deref()).await).await? else {
+            let purged = context.recall::<Record>()?.is_some_and(|record| record.purging);
+            ensure!(purged || self.missing_ok, self.missing(&client));
+            context.detail(format!("no such node is left at {}", client.api.address()));
+            return Ok(());
+        };
+        self.drain(&client, &node, context).await?;
+        let purges = self.purge && context.attempt.kind == Kind::Terminate;
+        if purges {
+            context.remember(&Record { purging: true, ..context.recall()?.unwrap_or_default() }).await?;
+            context.retry(async || client.purge(&node.id).await).await?;
+        }
+        context.detail(format!("{} drained{}", node.name, if purges { " and purged" } else { "" }));
+        Ok(())
+    }
+
+    async fn undo(&self, context: &Context) -> Result<()> {
+        let Some(record) = context.recall::<Record>()?.filter(|record| !record.node.is_empty()) else { return Ok(()) };
+        let client = self.open(context)?;
+        let end = async || match client.node(&record.node).await? {
+            Some(node) if node.last_drained_by(&record.run) => {
+                client.end_drain(&node.id, record.was_eligible).await?;
+                Ok(format!(
+                    "{} is {}",
+                    node.name,
+                    if record.was_eligible { "eligible" } else { "ineligible, as before" }
+                ))
+            }
+            _ => Ok("no drain of this run is left to end".to_owned()),
+        };
+        context.detail(context.retry(end).await?);
+        Ok(())
+    }
+
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
+        let client = self.open(context)?;
+        let address = client.api.address();
+        let Some(node) = client.find(self.node.as_deref()).await? else {
+            ensure!(self.missing_ok, self.missing(&client));
+            return Ok(Some(format!("{address} has no such node")));
+        };
+        client.require_every_namespace().await?;
+        let allocations = text::count(self.allocations(&client, &node.id).await?.len(), "allocation");
+        Ok(Some(format!("{} at {address}: {allocations} to drain", node.name)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_deadline_leaves_tasks_time_to_stop_and_is_never_none() {
+        let drain =
+            |left, wanted: Option<u64>| nanoseconds_to_drain(Duration::from_secs(left), wanted.map(Period::seconds));
+        let seconds = [drain(900, None), drain(60, None), drain(900, Some(300)), drain(60, Some(300))];
+        assert_eq!(seconds.map(|nanoseconds| nanoseconds / 1_000_000_000), [855, 45, 300, 45]);
+        assert_eq!([drain(0, None), drain(60, Some(0))], [1, 1]);
+    }
+}
