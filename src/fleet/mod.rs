@@ -1,31 +1,42 @@
-use anyhow::{Result, bail};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+//! Slots and a mailbox on etcd or Consul, so that only so many machines of a group are down at once.
 
-use crate::runner::Link;
+mod group;
+mod keeper;
+mod members;
+mod overview;
+mod rules;
+mod settings;
+mod slots;
+mod store;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "Fleet")]
-pub struct Settings {}
+use anyhow::Result;
+use ring::digest::{SHA256, digest};
 
-impl Settings {
-    /// Refuses values that cannot work anywhere.
-    pub fn validate(&self) -> Result<()> {
-        bail!("not built yet")
-    }
+pub use group::Group;
+pub use members::Member;
+pub use overview::Overview;
+pub use settings::Settings;
+pub use store::{Access, Backend, Credentials};
 
-    /// Reaches every endpoint with its credentials, once, changing nothing. Says what it found.
-    pub async fn probe(&self) -> Result<String> {
-        bail!("not built yet")
-    }
-
-    pub fn longest_wait(&self) -> std::time::Duration {
-        std::time::Duration::ZERO
-    }
-}
+use crate::runner::{Identity, Link};
+use keeper::Keeper;
+use slots::Claimant;
 
 /// Runs for as long as the table is configured. After an error it is started again, with backoff.
-pub async fn serve(_settings: Settings, _link: Link) -> Result<()> {
-    bail!("not built yet")
+pub async fn serve(settings: Settings, link: Link) -> Result<()> {
+    let feed = link.runner.subscribe();
+    let (group, name) = (settings.group()?, settings.name()?);
+    let claimant = Claimant::new(&group, &settings, &name, &machine(&link));
+    let keeper = Keeper { group: &group, settings: &settings, name: &name, link: &link };
+    tokio::try_join!(keeper.keep_slot(&claimant), keeper.publish(feed), keeper.sweep()).map(drop)
+}
+
+/// Stays the same for as long as the saved run is this machine's own, and so for as long as it owes a release.
+fn machine(link: &Link) -> String {
+    let Some(state_dir) = &link.state_dir else {
+        // A failed `lameduck run` is repeated from wherever its operator is.
+        return "run".to_owned();
+    };
+    let identity = format!("{} {}", Identity::current(None).machine(), state_dir.display());
+    hex::encode(&digest(&SHA256, identity.as_bytes()).as_ref()[..6])
 }

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rig import tools
 from rig.certs import Authority
-from rig.process import Process, free_ports
+from rig.process import Argument, Process, free_ports
 from rig.servers import call
 from rig.wait import until
 
@@ -56,7 +56,7 @@ class ConsulAgent:
 
     def start(self) -> None:
         """Starts it, or starts it again with the same ports and data."""
-        argv = [tools.program("consul"), "agent", "-config-file", self._directory / "consul.json"]
+        argv: list[Argument] = [tools.program("consul"), "agent", "-config-file", self._directory / "consul.json"]
         self.process = Process(argv, self._directory / "consul.log")
 
     def wait_ready(self) -> None:

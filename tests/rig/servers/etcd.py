@@ -91,6 +91,9 @@ class Etcd:
     def put(self, key: str, value: str) -> None:
         self.api("/v3/kv/put", {"key": encode(key), "value": encode(value)})
 
+    def delete(self, key: str) -> None:
+        self.api("/v3/kv/deleterange", {"key": encode(key)})
+
     def enable_auth(self, user: str, password: str, prefix: str) -> None:
         """Turns authentication on, with one user who may read and write under `prefix`."""
         root = {"name": "root", "password": "root-password"}

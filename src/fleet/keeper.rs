@@ -1,0 +1,135 @@
+//! The agent's two duties to its group: to make the store match the run's wish for a slot, and to show its state.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Settings;
+use super::group::{Folder, Group};
+use super::members::{self, Member};
+use super::slots::Claimant;
+use super::store::Change;
+use crate::drain::{Slot, SlotNews, SlotWish};
+use crate::protocol::Report;
+use crate::retry::{self, Backoff};
+use crate::runner::{Feed, Link};
+use crate::text;
+
+/// Within one state, reports this close together share a write.
+const PACE: Duration = Duration::from_secs(1);
+
+pub struct Keeper<'a> {
+    pub group: &'a Group,
+    pub settings: &'a Settings,
+    pub name: &'a str,
+    pub link: &'a Link,
+}
+
+impl Keeper<'_> {
+    pub async fn keep_slot(&self, claimant: &Claimant<'_>) -> Result<()> {
+        let runner = &self.link.runner;
+        loop {
+            let slot = runner.snapshot().slot;
+            tokio::select! {
+                biased;
+                changed = runner.until(|snapshot| snapshot.slot != slot) => changed.map(drop)?,
+                () = self.fulfil(claimant, slot) => {}
+            }
+        }
+    }
+
+    /// Answers a wish, and then waits to be dropped.
+    async fn fulfil(&self, claimant: &Claimant<'_>, slot: Slot) {
+        // The runner refuses news only when it is stopping, which `keep_slot` sees too.
+        let answer = async |news| drop(self.link.runner.slot_news(slot, news).await);
+        let tell = async |why: String| answer(SlotNews::Pending(text::one_line(&why, 600))).await;
+        // Short pauses, since a ticket lapses unless it is renewed.
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
+        loop {
+            let attempt = match slot.wish {
+                SlotWish::None | SlotWish::Held => break,
+                SlotWish::Wait => claimant.take(&tell).await,
+                SlotWish::Force => claimant.force().await,
+                SlotWish::Release => claimant.release().await,
+            };
+            match attempt {
+                Ok(news) => break answer(news).await,
+                // Even refused credentials: they can be put right, and giving up could let the machine go uncounted.
+                Err(error) => {
+                    tell(format!("{error:#}")).await;
+                    backoff.pause_after(&error).await;
+                }
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub async fn publish(&self, mut feed: Feed) -> Result<()> {
+        let health = self.link.health.part("fleet");
+        let mut report = self.link.runner.snapshot().report;
+        let mut backoff = Backoff::default();
+        loop {
+            let pause = match self.write(report.as_deref()).await {
+                Ok(()) => {
+                    health.ok(&format!(
+                        "{} in group {}, on {}",
+                        self.name,
+                        self.group.name,
+                        self.group.store.describe()
+                    ));
+                    backoff.reset();
+                    if let Some(report) = &report {
+                        // A machine that goes regardless stays up, briefly, until it counts as down.
+                        if report.ended.is_some() {
+                            self.link.runner.until(|snapshot| snapshot.slot.wish != SlotWish::Force).await?;
+                        }
+                        feed.delivered(report);
+                    }
+                    retry::jitter(members::heartbeat(self.settings))
+                }
+                Err(error) => {
+                    health.failing(&error);
+                    backoff.next_pause()
+                }
+            };
+            wait_for_news(&mut feed, &mut report, pause).await;
+        }
+    }
+
+    async fn write(&self, report: Option<&Report>) -> Result<()> {
+        let member = Member::new(self.settings, self.name, report, Timestamp::now());
+        let key = self.group.key(Folder::Members, &[self.name]);
+        self.group.store.commit(&[], &[Change::put(&key, &member)?]).await.map(drop)
+    }
+
+    pub async fn sweep(&self) -> Result<()> {
+        let period = members::sweep_period(self.settings);
+        loop {
+            if let Err(error) = self.group.sweep(period).await {
+                tracing::debug!("cannot sweep the fleet's records: {error:#}");
+            }
+            sleep(retry::jitter(period)).await;
+        }
+    }
+}
+
+/// Keeps `report` the newest, and returns when it is time to write it.
+async fn wait_for_news(feed: &mut Feed, report: &mut Option<Arc<Report>>, pause: Duration) {
+    let (written, mut due) = (Instant::now(), Instant::now() + pause);
+    loop {
+        let next = tokio::select! {
+            next = feed.newest() => next,
+            () = sleep_until(due) => return,
+        };
+        let may_wait = next.ended.is_none()
+            && report.as_ref().is_some_and(|last| (last.state, &last.request) == (next.state, &next.request));
+        *report = Some(next);
+        if !may_wait {
+            return;
+        }
+        due = due.min(written + PACE);
+    }
+}

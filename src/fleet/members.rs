@@ -1,0 +1,97 @@
+//! Each member's record of itself, and the sweep that removes those of machines that are gone.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Settings;
+use super::group::{Folder, Group, member_of};
+use super::store::{Change, Check};
+use crate::protocol::{Kind, Report, RunState};
+use crate::text;
+
+/// A terminated machine is listed for this long, and a group is swept this often, unless `forget_after` is less.
+const AFTERLIFE: Duration = Duration::from_secs(3600);
+const LONGEST_SILENCE: Duration = Duration::from_secs(600);
+
+/// Small, so that a whole group can be listed at once. States are text, since a later release may add some.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    pub name: String,
+    pub version: String,
+    pub slots: u32,
+    /// Of its current or last run, if it has had one.
+    pub state: Option<String>,
+    pub kind: Option<String>,
+    pub step: Option<String>,
+    pub detail: String,
+    pub seen: Timestamp,
+    pub expires: Timestamp,
+}
+
+impl Member {
+    pub(super) fn new(settings: &Settings, name: &str, report: Option<&Report>, now: Timestamp) -> Self {
+        let step = report.and_then(Report::current_step);
+        let details = [report.map(|report| &report.detail), step.map(|step| &step.detail)];
+        let detail = match report {
+            Some(report) if report.earlier_boot && report.state == RunState::Drained => "started again since",
+            _ => details.into_iter().flatten().find(|detail| !detail.is_empty()).map_or("", String::as_str),
+        };
+        let mut member = Self {
+            name: name.to_owned(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            slots: settings.slots,
+            state: report.map(|report| report.state.to_string()),
+            kind: report.map(|report| report.kind.to_string()),
+            step: step.map(|step| step.name.clone()),
+            detail: text::one_line(detail, 200),
+            seen: now,
+            expires: now,
+        };
+        let span = if member.is_gone() { sweep_period(settings) } else { settings.forget_after.0 };
+        member.expires = now.checked_add(span).unwrap_or(now);
+        member
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.state == Some(RunState::Drained.to_string()) && self.kind == Some(Kind::Terminate.to_string())
+    }
+}
+
+/// How often a member writes its record although nothing has changed.
+pub(super) fn heartbeat(settings: &Settings) -> Duration {
+    (settings.forget_after.0 / 4).min(LONGEST_SILENCE)
+}
+
+pub(super) fn sweep_period(settings: &Settings) -> Duration {
+    settings.forget_after.0.min(AFTERLIFE)
+}
+
+impl Group {
+    /// Removes expired records, unless another member has done so within `period`.
+    ///
+    /// A lease would not do: Consul ends a node's sessions when it leaves, which is before its last report.
+    pub(super) async fn sweep(&self, period: Duration) -> Result<()> {
+        let (key, now) = (self.swept_key(), Timestamp::now());
+        let last = self.store.get(&key).await?;
+        let swept_at = last.as_ref().and_then(|last| last.json::<Timestamp>().ok());
+        if swept_at.is_some_and(|time| now.duration_since(time).unsigned_abs() < period) {
+            return Ok(());
+        }
+        let first_to_try = last.as_ref().map_or(Check::Absent(&key), Check::Unchanged);
+        if !self.store.commit(&[first_to_try], &[Change::put(&key, &now)?]).await? {
+            return Ok(());
+        }
+        for entry in self.store.read(&self.scope(Folder::Members, &[])).await? {
+            if entry.json::<Member>().is_ok_and(|member| member.expires <= now) {
+                let mail = self.store.read(&self.scope(Folder::Mail, &[&member_of(&entry)])).await?;
+                let deletions: Vec<_> = mail.iter().chain([&entry]).map(|entry| Change::Delete(&entry.key)).collect();
+                self.store.commit(&[Check::Unchanged(&entry)], &deletions).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! A whole group at one look.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::group::{Folder, Group, member_of};
+use super::members::Member;
+use super::rules::Holder;
+use super::slots::read_holders;
+use super::store::Entry;
+
+#[derive(Debug, Serialize)]
+pub struct Overview {
+    pub group: String,
+    /// Every limit that a holder or a member believes in. More than one is a disagreement.
+    pub limits: Vec<u32>,
+    /// Oldest first.
+    pub holders: Vec<Holder>,
+    /// The waiters, from first to last.
+    pub queue: Vec<String>,
+    /// By name.
+    pub members: Vec<Member>,
+}
+
+impl Group {
+    pub async fn overview(&self) -> Result<Overview> {
+        self.reach().await?;
+        let read = async |folder| self.store.read(&self.scope(folder, &[])).await;
+        let (slots, mut queue, members) =
+            tokio::try_join!(read(Folder::Slots), read(Folder::Queue), read(Folder::Members))?;
+        let now = Timestamp::now();
+        let mut holders = read_holders(&slots)?;
+        holders.retain(|holder| !holder.has_expired(now));
+        holders.sort_by_key(|holder| holder.since);
+        queue.sort_by_key(|ticket| ticket.created);
+
+        let member = |entry: &Entry| Some(Member { name: member_of(entry), ..entry.json().ok()? });
+        let mut members: Vec<Member> = members.iter().filter_map(member).collect();
+        members.retain(|member| now < member.expires || holders.iter().any(|holder| holder.name == member.name));
+
+        let present = members.iter().filter(|member| !member.is_gone());
+        let mut limits: Vec<u32> =
+            present.map(|member| member.slots).chain(holders.iter().map(|holder| holder.slots)).collect();
+        limits.sort_unstable();
+        limits.dedup();
+        Ok(Overview {
+            group: self.name.clone(),
+            limits,
+            holders,
+            queue: queue.iter().map(member_of).collect(),
+            members,
+        })
+    }
+}
