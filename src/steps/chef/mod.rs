@@ -1,0 +1,220 @@
+//! `chef`: deletes the node, then the client, whose key may be the one that signs.
+
+mod settings;
+mod signing;
+
+use std::process::Command;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use reqwest::{Method, StatusCode};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use self::settings::Settings;
+use self::signing::Signer;
+use super::api::{Api, Product};
+use super::{Context, Environment, StepKind};
+use crate::config::{ConfigPath, Trust};
+use crate::http::{self, Reply, Tls};
+use crate::process::Process;
+use crate::text;
+
+const CHEF: Product = Product {
+    name: "Chef",
+    if_unreachable: "check `server_url`, or `chef_server_url` in Chef's own config",
+    if_refused: "check `node`, `user`, `key_file` and this machine's clock",
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Chef {
+    /// Where defaults come from. Default: /etc/chef/client.rb, /etc/cinc/client.rb or ~/.chef/credentials.
+    config_file: Option<ConfigPath>,
+    /// The organization's URL. Default: `chef_server_url`.
+    server_url: Option<Url>,
+    /// The node and client to delete. Default: `node_name` in client.rb, or this machine's full name.
+    node: Option<String>,
+    /// The user or client that signs. Default: the one in `config_file`, or the node's own client.
+    user: Option<String>,
+    /// Its private key. Default: `client_key`.
+    key_file: Option<ConfigPath>,
+    /// Succeeds if the server has neither the node nor the client, which otherwise counts as a wrong name.
+    #[serde(default)]
+    missing_ok: bool,
+    #[serde(default)]
+    tls: Tls,
+}
+
+/// How far an earlier attempt came.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Progress {
+    Found,
+    NodeDeleted,
+}
+
+struct Session {
+    api: Api,
+    signer: Signer,
+    node: String,
+}
+
+impl Chef {
+    async fn connect(&self, context: &Context) -> Result<Session> {
+        let settings = self.settings(&context.step.environment)?;
+        let roots = settings.trusted_certificates()?;
+        let url = self.url(settings.server_url)?;
+        let identity = match settings.identity {
+            // The step's own keys stand in for a name that only Ruby could work out.
+            Some(Err(_)) if self.node.is_some() && (settings.is_a_node || self.user.is_some()) => None,
+            None if settings.is_a_node && self.node.is_none() => Some(full_host_name(context).await?),
+            identity => identity.transpose()?,
+        };
+        let node = self.node.clone().or_else(|| identity.clone().filter(|_| settings.is_a_node));
+        let node = node.context("there is no client.rb to say which node this is; set `node`")?;
+        check_name(&node)?;
+        let user = self.user.clone().or(identity).unwrap_or_else(|| node.clone());
+        let signer = Signer::new(user, &self.key(settings.key_file)?)?;
+        Ok(Session { api: Api::trusting(CHEF, url, &self.tls, roots)?, signer, node })
+    }
+
+    fn settings(&self, environment: &Environment) -> Result<Settings> {
+        let is_complete = self.server_url.is_some() && self.node.is_some() && self.key_file.is_some();
+        match Settings::load(self.config_file.as_deref(), environment) {
+            // A workstation that is itself a node has a client.rb that only root can read.
+            Err(_) if is_complete && self.config_file.is_none() => Ok(Settings::default()),
+            settings => settings,
+        }
+    }
+
+    fn url(&self, default: Option<Result<String>>) -> Result<Url> {
+        if let Some(url) = &self.server_url {
+            return Ok(url.clone());
+        }
+        let url = default.context("no Chef config names a server; set `server_url` or `config_file`")??;
+        url.parse().context("`chef_server_url` is not a URL; correct it or set `server_url`")
+    }
+
+    fn key(&self, default: Option<Result<std::path::PathBuf>>) -> Result<std::path::PathBuf> {
+        let key = self.key_file.as_ref().map(|path| Ok(path.0.clone())).or(default);
+        key.context("no Chef config names a key; set `key_file` or `config_file`")?
+    }
+
+    /// Whether there is anything to delete.
+    async fn find(&self, session: &Session) -> Result<bool> {
+        if session.call(Method::GET, "nodes").await? || session.call(Method::GET, "clients").await? {
+            return Ok(true);
+        }
+        ensure!(
+            self.missing_ok,
+            "Chef at {} has no node or client {:?}; correct `node` and the organization in the URL, \
+             or set `missing_ok = true` if they may be gone already",
+            session.api.address(),
+            session.node
+        );
+        Ok(false)
+    }
+}
+
+impl Session {
+    /// Whether the node's entry in `collection` existed.
+    async fn call(&self, method: Method, collection: &str) -> Result<bool> {
+        self.existed(collection, self.send(method, collection).await?)
+    }
+
+    async fn send(&self, method: Method, collection: &str) -> Result<Reply> {
+        let segments = [collection, &self.node];
+        let headers = self.signer.headers(method.as_str(), self.api.url(&segments)?.path())?;
+        let request = self.api.request(method, &segments)?;
+        let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+        self.api.send_unchecked(request).await
+    }
+
+    fn existed(&self, collection: &str, reply: Reply) -> Result<bool> {
+        match reply.status {
+            // Any web server can say 404; only Chef says it in JSON.
+            StatusCode::NOT_FOUND if reply.json::<serde_json::Value>().is_ok() => Ok(false),
+            StatusCode::FORBIDDEN => bail!(
+                "Chef at {} forbids {} access to {collection}/{} ({}); grant it read and delete, or set `user` and \
+                 `key_file` to an admin's",
+                reply.origin,
+                self.signer.user,
+                self.node,
+                text::one_line(&reply.text(), 80)
+            ),
+            _ => self.api.unless_refused(reply)?.success()?.json::<serde_json::Value>().map(|_| true),
+        }
+    }
+}
+
+/// The name that Chef gives a node whose config has none.
+async fn full_host_name(context: &Context) -> Result<String> {
+    let (mut command, mut name) = (Command::new("hostname"), String::new());
+    command.arg("--fqdn");
+    let status = Process::new(command).run(&context.stop, |line| line.text.trim().clone_into(&mut name)).await;
+    ensure!(status.is_ok_and(|status| status.success()), "`hostname --fqdn` gives no name for this node; set `node`");
+    Ok(name)
+}
+
+fn check_name(name: &str) -> Result<()> {
+    let is_valid = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c));
+    ensure!(is_valid, "{name:?} is not a Chef name, which has only letters, digits and -_.:");
+    Ok(())
+}
+
+impl StepKind for Chef {
+    fn describe(&self) -> String {
+        format!("delete the node and client of {}", self.node.as_deref().unwrap_or("this machine"))
+    }
+
+    fn validate(&self) -> Result<()> {
+        self.server_url.iter().try_for_each(http::check_scheme)?;
+        self.node.iter().chain(&self.user).try_for_each(|name| check_name(name))
+    }
+
+    /// Chef's own files are left to `probe`: a node gets them from its first run, which may come later.
+    fn verify(&self, _: &Environment, _: Trust) -> Result<()> {
+        self.key_file.iter().try_for_each(|path| Signer::new(String::new(), path).map(drop))
+    }
+
+    fn irreversible(&self) -> bool {
+        true
+    }
+
+    async fn run(&self, context: &Context) -> Result<()> {
+        let session = self.connect(context).await?;
+        let (node, address) = (&session.node, session.api.address());
+        context.detail(format!("deleting {node} from Chef at {address}"));
+        if context.recall::<Progress>()?.is_none() {
+            if !context.retry(async || self.find(&session).await).await? {
+                context.detail(format!("Chef at {address} has no {node}"));
+                return Ok(());
+            }
+            context.remember(&Progress::Found).await?;
+        }
+        if context.recall()? != Some(Progress::NodeDeleted) {
+            context.retry(async || session.call(Method::DELETE, "nodes").await).await?;
+            context.remember(&Progress::NodeDeleted).await?;
+        }
+        let delete_client = async || match session.send(Method::DELETE, "clients").await? {
+            // This key has just deleted the node, so the client went in a try whose answer was lost.
+            reply if reply.status == StatusCode::UNAUTHORIZED && session.signer.user == *node => Ok(false),
+            reply => session.existed("clients", reply),
+        };
+        context.retry(delete_client).await?;
+        context.detail(format!("deleted the node and client {node}"));
+        Ok(())
+    }
+
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
+        let session = self.connect(context).await?;
+        let verb = if self.find(&session).await? { "has" } else { "has no" };
+        Ok(Some(format!(
+            "Chef at {} accepts {} and {verb} {}",
+            session.api.address(),
+            session.signer.user,
+            session.node
+        )))
+    }
+}

@@ -1,0 +1,131 @@
+//! What Chef's own files say: a node's `client.rb`, or a workstation's `credentials`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::Certificate;
+use serde::Deserialize;
+
+use crate::files;
+use crate::steps::Environment;
+
+const CLIENT_CONFIGS: [&str; 2] = ["/etc/chef/client.rb", "/etc/cinc/client.rb"];
+
+/// A setting that is there but that only Ruby could work out.
+type Setting = Option<Result<String>>;
+
+#[derive(Default)]
+pub struct Settings {
+    pub server_url: Setting,
+    /// Who the key belongs to.
+    pub identity: Setting,
+    pub key_file: Option<Result<PathBuf>>,
+    /// A workstation's identity is a person, and so no default for what to delete.
+    pub is_a_node: bool,
+    certificates: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+struct Profile {
+    chef_server_url: Option<String>,
+    #[serde(alias = "node_name")]
+    client_name: Option<String>,
+    client_key: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Reads `file`, or else the first of the usual ones that exists.
+    pub fn load(file: Option<&Path>, environment: &Environment) -> Result<Self> {
+        let home = environment.variable("HOME")?.map(PathBuf::from);
+        let credentials = home.as_ref().map(|home| home.join(".chef/credentials"));
+        let mut usual = CLIENT_CONFIGS.iter().map(PathBuf::from).chain(credentials);
+        let Some(file) = file.map(Path::to_owned).or_else(|| usual.find(|path| path.exists())) else {
+            return Ok(Self::default());
+        };
+        let (text, folder) = (files::read_text(&file)?, file.parent().unwrap_or(Path::new("/")));
+        if file.extension().is_some_and(|extension| extension == "rb") {
+            return Ok(Self::from_ruby(&text, &file, folder));
+        }
+        let name = environment.variable("CHEF_PROFILE")?.unwrap_or_else(|| "default".to_owned());
+        // The parser's message would quote the line, which may hold a key.
+        let mut profiles: BTreeMap<String, Profile> =
+            toml::from_str(&text).map_err(|_| anyhow!("{} is not a Chef credentials file", file.display()))?;
+        let profile = profiles.remove(&name);
+        let profile =
+            profile.with_context(|| format!("{} has no profile {name:?}; set CHEF_PROFILE", file.display()))?;
+        let key_file = profile.client_key.map(|key| match (key.strip_prefix("~"), home) {
+            _ if key.to_string_lossy().contains("-----BEGIN") => {
+                Err(anyhow!("{} holds the key itself; put it in a file and set `key_file`", file.display()))
+            }
+            (Ok(below_home), Some(home)) => Ok(home.join(below_home)),
+            _ => Ok(folder.join(&key)),
+        });
+        Ok(Self {
+            server_url: profile.chef_server_url.map(Ok),
+            identity: profile.client_name.map(Ok),
+            key_file,
+            is_a_node: false,
+            certificates: Some(folder.join("trusted_certs")),
+        })
+    }
+
+    fn from_ruby(text: &str, file: &Path, folder: &Path) -> Self {
+        let get = |name: &str, key: &str| {
+            let problem = || format!("`{name}` in {} is not a plain string; set `{key}`", file.display());
+            ruby_setting(text, name).map(|value| value.map(str::to_owned).with_context(problem))
+        };
+        let key_file = get("client_key", "key_file").unwrap_or_else(|| Ok("client.pem".to_owned()));
+        let certificates = ruby_setting(text, "trusted_certs_dir").flatten().unwrap_or("trusted_certs");
+        Self {
+            server_url: get("chef_server_url", "server_url"),
+            identity: get("node_name", "node"),
+            key_file: Some(key_file.map(|path| folder.join(path))),
+            is_a_node: !(file.ends_with("knife.rb") || file.ends_with("config.rb")),
+            certificates: Some(folder.join(certificates)),
+        }
+    }
+
+    /// What `knife ssl fetch` and a bootstrap left in `trusted_certs`.
+    pub fn trusted_certificates(&self) -> Result<Vec<Certificate>> {
+        let mut certificates = Vec::new();
+        for entry in self.certificates.iter().flat_map(std::fs::read_dir).flatten() {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "crt" || extension == "pem") {
+                let bundle = Certificate::from_pem_bundle(files::read_text(&path)?.as_bytes());
+                certificates.extend(bundle.with_context(|| format!("{} is not PEM", path.display()))?);
+            }
+        }
+        Ok(certificates)
+    }
+}
+
+/// The last line that sets `name`, and its value if that is a plain string.
+fn ruby_setting<'a>(text: &'a str, name: &str) -> Option<Option<&'a str>> {
+    let mut arguments = text.lines().filter_map(|line| line.trim().strip_prefix(name)?.strip_prefix([' ', '\t', '(']));
+    arguments.next_back().map(|argument| {
+        let argument = argument.trim_start_matches([' ', '\t', '(']);
+        let quote = argument.chars().next().filter(|c| matches!(c, '"' | '\''))?;
+        let (value, rest) = argument.strip_prefix(quote)?.split_once(quote)?;
+        let rest = rest.trim_start_matches([' ', '\t', ')', ';']);
+        let is_plain = !value.contains("#{") && !value.contains('\\') && (rest.is_empty() || rest.starts_with('#'));
+        is_plain.then_some(value)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_plain_strings_are_taken_from_ruby() {
+        let read = |text| ruby_setting(text, "node_name");
+        for text in ["node_name 'a'", "  node_name(\"a\") # note\r\n", "node_name 'b'\nnode_name\t\"a\";"] {
+            assert_eq!(read(text), Some(Some("a")), "{text}");
+        }
+        for text in ["node_name \"a-#{id}\"", "node_name ENV['N']", "node_name 'a' + id", "node_name 'a' if b"] {
+            assert_eq!(read(text), Some(None), "{text}");
+        }
+        assert_eq!(read("# node_name 'a'\nnode_name_file 'a'"), None);
+    }
+}
