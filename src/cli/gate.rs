@@ -1,8 +1,58 @@
-use super::{Global, Outcome, usage};
+use anyhow::anyhow;
+use clap::builder::BoolishValueParser;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{Exit, Global, Outcome, failed, no_verdict, usage};
+use crate::gate::{Grade, Options, Session, Target};
+use crate::text;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+#[command(subcommand_value_name = "TARGET", subcommand_help_heading = "Targets")]
+pub struct Args {
+    #[command(subcommand)]
+    target: Target,
+    #[command(flatten)]
+    options: Options,
+    /// Print the verdict as JSON
+    #[arg(long, global = true, env = "LAMEDUCK_JSON", value_parser = BoolishValueParser::new())]
+    json: bool,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(args: Args, _global: Global) -> Outcome {
+    let name = text::one_line(args.target.name(), 100);
+    let log = |line: &str| {
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), "{name}: {line}");
+    };
+    let session = Session { options: &args.options, progress: &log, stop: stop_on_signal().map_err(failed)? };
+    let conclusion = args.target.run(&session).await.map_err(usage)?;
+    let (verdict, message) = (&conclusion.verdict, &conclusion.message);
+    if args.json {
+        let passed = conclusion.grade.passes();
+        let document = serde_json::json!({
+            "machine": name, "verdict": verdict.name(), "passed": passed, "message": message, "answer": verdict.answer(),
+        });
+        say!("{document}");
+    }
+    match conclusion.grade {
+        Grade::Fail => return Err(failed(anyhow!("{name}: {message}"))),
+        Grade::NoVerdict => return Err(no_verdict(anyhow!("{name}: {message}"))),
+        Grade::Waived => log(&format!("WARNING: {message}")),
+        Grade::Pass if args.json => {}
+        Grade::Pass => say!("{name}: {message}"),
+    }
+    Ok(Exit::Success)
+}
+
+fn stop_on_signal() -> std::io::Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        let (mut signal, stop) = (signal(kind)?, stop.clone());
+        tokio::task::spawn_local(async move {
+            signal.recv().await;
+            stop.cancel();
+        });
+    }
+    Ok(stop)
 }

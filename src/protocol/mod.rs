@@ -1,8 +1,13 @@
-//! The documents that leave the agent or reach it: see `docs/formats.md`.
+//! The documents that leave the agent or reach it: see `docs/formats.md` and `docs/gate.md`.
 
+mod answer;
+pub mod lines;
 mod report;
+mod request;
 
+pub use answer::{Answer, AnswerState, Facts};
 pub use report::{Kind, Report, RunState, StepReport, StepState};
+pub use request::{Action, Request};
 
 /// The `v` of reports and requests.
 pub const VERSION: u32 = 1;

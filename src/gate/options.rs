@@ -1,0 +1,111 @@
+//! What a gate is asked to do, whatever its target.
+
+use anyhow::{Result, bail};
+use clap::builder::BoolishValueParser;
+
+use crate::config::Period;
+use crate::protocol::Kind;
+
+/// systemd forces a power-off that has taken 30 minutes.
+const OFF_TIMEOUT: Period = Period::seconds(35 * 60);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Then {
+    /// Have the machine power itself off, and wait for that
+    Poweroff,
+    /// Leave it running
+    Hold,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Policy {
+    /// Exit 3
+    Fail,
+    /// Exit 0, with a warning
+    Proceed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    Drain,
+    Probe,
+    Cancel,
+    Status,
+}
+
+#[derive(Debug, Clone, PartialEq, clap::Args)]
+#[command(next_help_heading = "Gate options")]
+pub struct Options {
+    /// Drain nothing; show that the agent answers, with its version, config digest and worst-case time
+    #[arg(long, global = true, env = "LAMEDUCK_PROBE", value_parser = BoolishValueParser::new())]
+    pub probe: bool,
+    /// Cancel or undo the drain, and wait until the machine is back in service
+    #[arg(long, global = true, env = "LAMEDUCK_CANCEL", value_parser = BoolishValueParser::new())]
+    pub cancel: bool,
+    /// Ask nothing; show the machine's last report
+    #[arg(long, global = true, env = "LAMEDUCK_STATUS", value_parser = BoolishValueParser::new())]
+    pub status: bool,
+    /// What is about to happen to the machine
+    #[arg(long, global = true, env = "LAMEDUCK_KIND", value_enum, default_value_t = Kind::Terminate)]
+    pub kind: Kind,
+    /// The whole cluster is going: skip fleet slots and `skip_on_teardown` steps
+    #[arg(long, global = true, env = "LAMEDUCK_TEARDOWN", value_parser = BoolishValueParser::new())]
+    pub teardown: bool,
+    /// What follows the drain. A mailbox that cannot see power always holds
+    #[arg(long, global = true, env = "LAMEDUCK_THEN", value_enum, default_value_t = Then::Poweroff)]
+    pub then: Then,
+    /// If the machine is off without having drained
+    #[arg(long, global = true, env = "LAMEDUCK_IF_OFF", value_name = "POLICY", value_enum, default_value_t = Policy::Fail)]
+    pub if_off: Policy,
+    /// If no agent ever answers
+    #[arg(long, global = true, env = "LAMEDUCK_IF_SILENT", value_name = "POLICY", value_enum, default_value_t = Policy::Fail)]
+    pub if_silent: Policy,
+    /// How long to wait for the first answer [default: 2m on most targets; 10m with --probe]
+    #[arg(long, global = true, env = "LAMEDUCK_ACK_TIMEOUT", value_name = "DURATION")]
+    pub ack_timeout: Option<Period>,
+    /// How long a drained machine may take to power off
+    #[arg(long, global = true, env = "LAMEDUCK_OFF_TIMEOUT", value_name = "DURATION", default_value_t = OFF_TIMEOUT)]
+    pub off_timeout: Period,
+    /// A limit for everything [default: none but the deadline that the agent reports]
+    #[arg(long, global = true, env = "LAMEDUCK_TIMEOUT", value_name = "DURATION")]
+    pub timeout: Option<Period>,
+    /// Machines to let through without a drain
+    #[arg(long, global = true, env = "LAMEDUCK_SKIP", value_name = "ID,…", value_delimiter = ',')]
+    pub skip: Vec<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            probe: false,
+            cancel: false,
+            status: false,
+            kind: Kind::Terminate,
+            teardown: false,
+            then: Then::Poweroff,
+            if_off: Policy::Fail,
+            if_silent: Policy::Fail,
+            ack_timeout: None,
+            off_timeout: OFF_TIMEOUT,
+            timeout: None,
+            skip: Vec::new(),
+        }
+    }
+}
+
+impl Options {
+    /// clap's own conflicts would count `LAMEDUCK_PROBE=false` as a use of `--probe`.
+    pub fn goal(&self) -> Result<Goal> {
+        Ok(match (self.probe, self.cancel, self.status) {
+            (false, false, false) => Goal::Drain,
+            (true, false, false) => Goal::Probe,
+            (false, true, false) => Goal::Cancel,
+            (false, false, true) => Goal::Status,
+            _ => bail!("give only one of --probe, --cancel and --status, as a flag or as its variable"),
+        })
+    }
+
+    pub fn skips(&self, name: &str) -> bool {
+        self.skip.iter().any(|skipped| !name.is_empty() && skipped.trim().eq_ignore_ascii_case(name))
+    }
+}

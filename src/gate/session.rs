@@ -1,0 +1,221 @@
+//! The loop around the judge: makes the calls that it asks for, at a polite pace, and tells of progress.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use jiff::{SignedDuration, Timestamp};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::judge::{Judge, Next};
+use super::verdict::Circumstances;
+use super::{Conclusion, Goal, Mailbox, Options, Verdict};
+use crate::protocol::{self, Action, Request};
+use crate::retry::{self, Backoff};
+use crate::text;
+
+/// A line is due at least every 30 s.
+const REMINDER: Duration = Duration::from_secs(25);
+/// After this long without a post, calls come half as often.
+const LONG_WAIT: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(90);
+const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// One use of a gate. Dropping its future stops it at once, and leaves its request in the mailbox.
+pub struct Session<'a> {
+    pub options: &'a Options,
+    /// Gets one printable line at each change, and at least every 30 s.
+    pub progress: &'a dyn Fn(&str),
+    /// Cancelling this stops the gate and removes its request. The drain goes on.
+    pub stop: CancellationToken,
+}
+
+/// What the calls and the reminders share.
+struct Course {
+    judge: Judge,
+    started: Instant,
+    /// The earliest time for the next call.
+    rested: Instant,
+    /// The last call's error, if it failed.
+    error: String,
+    said: (Instant, String),
+}
+
+impl Session<'_> {
+    /// `name` is the machine as `--skip` would name it. An error means that the options cannot work.
+    pub async fn run(&self, name: &str, mut mailbox: impl Mailbox) -> Result<Conclusion> {
+        let (goal, traits, started) = (self.options.goal()?, mailbox.traits(), Instant::now());
+        let judge = Judge::new(goal, self.options, traits);
+        let said = (started, String::new());
+        let course = RefCell::new(Course { judge, started, rested: started, error: String::new(), said });
+        let limit = self.options.timeout.map_or(Duration::MAX, |period| period.0);
+        let verdict = tokio::select! {
+            verdict = self.pursue(&mut mailbox, &course) => verdict,
+            never = self.remind(&course) => never,
+            () = sleep(limit) => Verdict::TimedOut,
+            () = self.stop.cancelled() => Verdict::Interrupted,
+        };
+        let Course { judge, rested, error, .. } = course.into_inner();
+        if !judge.ids.is_empty() && verdict != Verdict::Gone {
+            // A mailbox that has just failed for good gets one quiet try.
+            let persist = verdict != Verdict::Unreachable;
+            self.withdraw(&mut mailbox, &judge.ids, rested, persist).await;
+        }
+        let around = Circumstances {
+            name,
+            place: mailbox.place(),
+            causes_of_silence: traits.causes_of_silence,
+            waiting_for: judge.waiting_for().to_owned(),
+            error,
+            elapsed: started.elapsed(),
+        };
+        Ok(verdict.conclude(goal, self.options, &around))
+    }
+
+    /// The conclusion for a machine that `--skip` names. It needs no credentials.
+    pub fn skipped(&self, name: &str) -> Result<Option<Conclusion>> {
+        let goal = self.options.goal()?;
+        let skips = matches!(goal, Goal::Drain | Goal::Probe) && self.options.skips(name);
+        Ok(skips.then(|| Verdict::Skipped.conclude(goal, self.options, &Circumstances::default())))
+    }
+
+    async fn pursue(&self, mailbox: &mut impl Mailbox, course: &RefCell<Course>) -> Verdict {
+        let pace = mailbox.traits().pace;
+        let mut backoff = Backoff::new(pace, pace * 8);
+        let started = course.borrow().started;
+        let mut last_post = started;
+        // Why the request cannot be posted, which does not matter if the machine is off or gone.
+        let mut refusal = None;
+        loop {
+            let next = course.borrow_mut().judge.next(started.elapsed());
+            let long_wait = last_post.elapsed() > LONG_WAIT && !matches!(next, Next::Post(_));
+            match &next {
+                Next::Done(verdict) => return verdict.clone(),
+                _ if refusal.is_some() && course.borrow().judge.seems_on() => {
+                    course.borrow_mut().error = refusal.unwrap_or_default();
+                    return Verdict::Unreachable;
+                }
+                _ => {}
+            }
+            let rested = course.borrow().rested;
+            sleep_until(if long_wait { rested + pace } else { rested }).await;
+            course.borrow_mut().rested = Instant::now() + retry::jitter(pace);
+            let result = self.call(&next, mailbox, course).await;
+            let posting = matches!(next, Next::Post(_));
+            if posting {
+                last_post = Instant::now();
+            }
+            let Err(error) = result else {
+                backoff.reset();
+                // A look at the power between two failed posts does not mean that all is well.
+                if next != Next::ReadPower {
+                    course.borrow_mut().error.clear();
+                }
+                self.tell_of_change(&mut course.borrow_mut());
+                continue;
+            };
+            let message = text::one_line(&format!("{error:#}"), 500);
+            let is_new = std::mem::replace(&mut course.borrow_mut().error, message.clone()) != message;
+            if retry::is_transient(&error) {
+                if is_new {
+                    (self.progress)(&format!("will try again: {message}"));
+                }
+                backoff.pause_after(&error).await;
+            } else if posting {
+                refusal = Some(message);
+            } else {
+                return Verdict::Unreachable;
+            }
+        }
+    }
+
+    async fn call(&self, next: &Next, mailbox: &mut impl Mailbox, course: &RefCell<Course>) -> Result<()> {
+        let started = course.borrow().started;
+        match next {
+            Next::Post(action) => {
+                let request = self.request(*action, &mut course.borrow_mut().judge);
+                course.borrow_mut().judge.ids.push(request.id.clone());
+                let result = bounded(mailbox.post(&request)).await;
+                course.borrow_mut().judge.posted(result.is_ok(), started.elapsed());
+                result?;
+            }
+            Next::ReadPower => {
+                let power = bounded(mailbox.power()).await?;
+                course.borrow_mut().judge.saw(power);
+            }
+            Next::ReadAnswers => {
+                let answers = bounded(mailbox.answers()).await?;
+                course.borrow_mut().judge.read(&answers, started.elapsed());
+            }
+            Next::Done(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Its `at` never goes back, whatever the clock does.
+    fn request(&self, action: Action, judge: &mut Judge) -> Request {
+        let now = Timestamp::now();
+        let now = Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now);
+        let at = judge
+            .earliest_at
+            .map_or(now, |floor| floor.checked_add(SignedDuration::from_millis(1)).unwrap_or(floor).max(now));
+        judge.earliest_at = Some(at);
+        let Options { kind, teardown, .. } = *self.options;
+        Request { v: protocol::VERSION, id: protocol::random_id(), at, action, kind, teardown }
+    }
+
+    fn tell_of_change(&self, course: &mut Course) {
+        let line = course.situation();
+        if line != course.said.1 && course.judge.is_under_way() {
+            (self.progress)(&line);
+            course.said = (Instant::now(), line);
+        }
+    }
+
+    async fn remind<T>(&self, course: &RefCell<Course>) -> T {
+        loop {
+            let due = course.borrow().said.0 + REMINDER;
+            sleep_until(due).await;
+            let mut course = course.borrow_mut();
+            if course.said.0.elapsed() >= REMINDER {
+                let elapsed = course.started.elapsed();
+                let (so_far, left) = (text::duration(elapsed), text::duration(course.judge.time_left(elapsed)));
+                (self.progress)(&format!("{} ({so_far} so far, at most {left} more)", course.situation()));
+                course.said.0 = Instant::now();
+            }
+        }
+    }
+
+    async fn withdraw(&self, mailbox: &mut impl Mailbox, ids: &[String], rested: Instant, persist: bool) {
+        let pace = mailbox.traits().pace;
+        let mut backoff = Backoff::new(pace, pace * 4);
+        let attempts = async {
+            sleep_until(rested).await;
+            loop {
+                match mailbox.withdraw(ids).await {
+                    Err(error) if persist && retry::is_transient(&error) => backoff.pause_after(&error).await,
+                    result => return result,
+                }
+            }
+        };
+        let result = timeout(WITHDRAW_TIMEOUT, attempts).await.unwrap_or_else(|_| Err(anyhow!("no answer in time")));
+        if let (Err(error), true) = (result, persist) {
+            (self.progress)(&text::one_line(&format!("could not remove the request: {error:#}"), 500));
+        }
+    }
+}
+
+impl Course {
+    fn situation(&self) -> String {
+        match self.judge.report() {
+            Some(report) if report.left.is_some() => report.summary(),
+            Some(report) => format!("{}; {}", report.summary(), self.judge.waiting_for()),
+            None => self.judge.waiting_for().to_owned(),
+        }
+    }
+}
+
+async fn bounded<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(CALL_TIMEOUT, call).await.unwrap_or_else(|_| Err(retry::transient(anyhow!("no answer in time"))))
+}

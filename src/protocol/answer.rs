@@ -1,0 +1,220 @@
+//! What an agent sends back through a mailbox: a report cut down to what a gate needs.
+
+use std::fmt::{self, Write};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Kind, Report, RunState, VERSION};
+use crate::text;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AnswerState {
+    /// No run since the machine started.
+    #[default]
+    Idle,
+    Waiting,
+    Draining,
+    Drained,
+    Failed,
+    TimedOut,
+    Cancelled,
+    Restored,
+    /// The reply to a probe.
+    Ready,
+    /// The request cannot be carried out; `detail` says why.
+    Refused,
+    /// The request was there before the agent, or is older than another. A fresh one will be taken.
+    Ignored,
+    /// A state of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+impl AnswerState {
+    /// It speaks of one request, and says nothing of the run.
+    pub fn is_reply(self) -> bool {
+        matches!(self, Self::Ready | Self::Refused | Self::Ignored)
+    }
+}
+
+impl From<RunState> for AnswerState {
+    fn from(state: RunState) -> Self {
+        match state {
+            RunState::Waiting => Self::Waiting,
+            RunState::Draining => Self::Draining,
+            RunState::Drained => Self::Drained,
+            RunState::Failed => Self::Failed,
+            RunState::TimedOut => Self::TimedOut,
+            RunState::Cancelled => Self::Cancelled,
+            RunState::Restored => Self::Restored,
+        }
+    }
+}
+
+impl fmt::Display for AnswerState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What a probe learns.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub version: String,
+    /// The digest of the config.
+    pub config: String,
+    pub steps: usize,
+    /// The longest that the steps can take, in seconds.
+    pub worst_case: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub v: u32,
+    /// The ids of the requests that this answers, oldest first. Empty for a run that no gate has joined.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub to: Vec<String>,
+    /// Rises with every answer of one boot, repeats included.
+    pub seq: u64,
+    pub state: AnswerState,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<Kind>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub trigger: String,
+    /// The step that is running, or else the one to blame.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub step: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub detail: String,
+    /// Seconds to the run's deadline. Absent once nothing is running or waiting.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left: Option<u64>,
+    /// With `ready`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub facts: Option<Facts>,
+    /// With `ignored`: the newest `at` that the agent has seen, so that a gate with a slow clock can pass it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<Timestamp>,
+}
+
+impl Answer {
+    /// The name of the answer among a server's metadata or tags, where a dot is allowed.
+    pub const KEY: &str = "lameduck.report";
+    /// The most that OpenStack and AWS allow in one such value.
+    pub const SHORT: usize = 255;
+
+    pub fn new(state: AnswerState) -> Self {
+        Self { v: VERSION, state, ..Self::default() }
+    }
+
+    pub fn of(report: &Report) -> Self {
+        let step = report.current_step();
+        let detail = step.map(|step| &step.detail).filter(|detail| !detail.is_empty()).unwrap_or(&report.detail);
+        Self {
+            kind: Some(report.kind),
+            trigger: report.trigger.clone(),
+            step: step.map(|step| step.name.clone()).unwrap_or_default(),
+            detail: detail.clone(),
+            left: report.ended.is_none().then_some(report.seconds_left.ceil() as u64),
+            ..Self::new(report.state.into())
+        }
+    }
+
+    pub fn is_drained_for(&self, kind: Kind) -> bool {
+        self.state == AnswerState::Drained && self.kind >= Some(kind)
+    }
+
+    /// The state and its reason on one printable line: `draining: app: 3 sessions left`.
+    pub fn summary(&self) -> String {
+        let state = self.state.to_string();
+        let parts: Vec<&str> =
+            [&*state, &self.step, &self.detail].into_iter().filter(|part| !part.is_empty()).collect();
+        text::one_line(&parts.join(": "), 500)
+    }
+
+    /// One line of ASCII JSON of at most `limit` characters, which is `SHORT` or more.
+    pub fn encode(&self, limit: usize) -> String {
+        let mut answer = self.clone();
+        answer.step = text::one_line(&self.step, 64);
+        answer.detail = text::one_line(&self.detail, limit);
+        loop {
+            let json = ascii_json(&answer);
+            if json.len() <= limit || !answer.shorten(json.len() - limit) {
+                return json;
+            }
+        }
+    }
+
+    /// Gives up what a gate needs least. False if nothing is left to give up.
+    fn shorten(&mut self, excess: usize) -> bool {
+        // An escaped character takes up to 12 places.
+        let cut =
+            |text: &mut String| *text = text::one_line(text, text.chars().count().saturating_sub(excess.div_ceil(12)));
+        if !self.trigger.is_empty() {
+            self.trigger.clear();
+        } else if self.detail.chars().count() > 40 {
+            cut(&mut self.detail);
+        } else if self.to.len() > 2 {
+            self.to.remove(0);
+        } else if self.detail.chars().count() > 1 {
+            cut(&mut self.detail);
+        } else if self.step.chars().count() > 1 {
+            cut(&mut self.step);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// `None` for anything but a whole answer of this version.
+    pub fn decode(json: &str) -> Option<Self> {
+        serde_json::from_str(json).ok().filter(|answer: &Self| answer.v == VERSION)
+    }
+}
+
+/// Consoles replace or drop every byte that is not printable ASCII.
+fn ascii_json(answer: &Answer) -> String {
+    let mut ascii = String::new();
+    for character in serde_json::to_string(answer).unwrap_or_default().chars() {
+        if matches!(character, ' '..='~') {
+            ascii.push(character);
+        } else {
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                let _ = write!(ascii, "\\u{unit:04x}");
+            }
+        }
+    }
+    ascii
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_short_form_keeps_the_verdict_the_step_and_the_newest_ids() {
+        let answer = Answer {
+            to: (0..6).map(|index| format!("{index:016}")).collect(),
+            seq: u64::MAX,
+            kind: Some(Kind::Terminate),
+            step: "hand-over".into(),
+            detail: "🦆\"é".repeat(300),
+            ..Answer::new(AnswerState::Failed)
+        };
+        let json = answer.encode(Answer::SHORT);
+        assert!(json.len() <= Answer::SHORT && json.is_ascii(), "{json}");
+        let read = Answer::decode(&json).unwrap();
+        assert_eq!((read.state, &*read.step, &*read.to), (AnswerState::Failed, "hand-over", &answer.to[4..]));
+        assert!(read.detail.starts_with("🦆\"é") && read.detail.ends_with('…'));
+    }
+
+    #[test]
+    fn a_later_release_is_understood_as_far_as_it_can_be() {
+        let answer = Answer::decode(r#"{"v":1,"seq":1,"state":"pondering","mood":"calm"}"#).unwrap();
+        assert_eq!(answer.state, AnswerState::Unknown);
+        assert_eq!(Answer::decode(r#"{"v":2,"seq":1,"state":"drained"}"#), None);
+    }
+}

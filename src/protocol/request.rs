@@ -1,0 +1,91 @@
+//! What a gate asks of an agent.
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Kind, VERSION};
+
+const SIZE_LIMIT: usize = 1024;
+const LONGEST_ID: usize = 36;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    /// Say who you are, and drain nothing.
+    Probe,
+    Drain,
+    /// Power off, if drained.
+    Poweroff,
+    Cancel,
+}
+
+/// A request holds no commands: all it can do is start, end or undo the machine's own drain.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub v: u32,
+    pub id: String,
+    /// Orders requests among themselves. The agent never compares it with its own clock.
+    pub at: Timestamp,
+    #[serde(rename = "do")]
+    pub action: Action,
+    #[serde(default = "least_final_power_off")]
+    pub kind: Kind,
+    #[serde(default)]
+    pub teardown: bool,
+}
+
+fn least_final_power_off() -> Kind {
+    Kind::Stop
+}
+
+impl Request {
+    /// The name of the request among a server's metadata or tags, where a dot is allowed.
+    pub const KEY: &str = "lameduck.request";
+
+    /// One line of ASCII JSON, well under 255 characters.
+    pub fn encode(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    pub fn decode(text: &str) -> Result<Self> {
+        ensure!(text.len() <= SIZE_LIMIT, "it is longer than {SIZE_LIMIT} bytes");
+        let request: Self = serde_json::from_str(text).context("it is not a request")?;
+        ensure!(request.v == VERSION, "it has version {}, and this agent knows only {VERSION}", request.v);
+        let plain = request.id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        ensure!(
+            plain && (1..=LONGEST_ID).contains(&request.id.len()),
+            "its id is not 1 to {LONGEST_ID} letters, digits, `-` or `_`"
+        );
+        Ok(request)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DRAIN: &str =
+        r#"{"v":1,"id":"a1","at":"2030-01-01T12:00:00Z","do":"drain","kind":"terminate","teardown":false}"#;
+
+    #[test]
+    fn the_documented_form_is_read_and_written() {
+        assert_eq!(Request::decode(DRAIN).unwrap().encode(), DRAIN);
+    }
+
+    #[test]
+    fn a_missing_kind_is_never_terminate_and_new_fields_are_ignored() {
+        let request = Request::decode(&DRAIN.replace("kind", "later")).unwrap();
+        assert_eq!(request.kind, Kind::Stop);
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        let long = "a".repeat(37);
+        for (from, to) in
+            [(":1", ":2"), ("a1", ""), ("a1", "a 1"), ("a1", &long), ("drain", "run"), ("Z", ""), ("}", "")]
+        {
+            assert!(Request::decode(&DRAIN.replace(from, to)).is_err(), "{from} as {to}");
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! The agent's side of any mailbox: takes requests, drives the runner, and says what to publish.
+//!
+//! A cloud supplies only the fetching and the publishing:
+//!
+//! ```ignore
+//! let desk = Desk::open("aws", &link);
+//! tokio::select! {
+//!     never = desk.poll("aws requests", interval, async || fetch_the_tag().await) => never,
+//!     never = desk.publish("aws console", async |answers| console::write(device, answers).await) => never,
+//! }
+//! ```
+
+use std::cell::{Cell, RefCell};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::sync::watch;
+
+use super::ledger::{Admission, Ledger};
+use crate::drain::{Cause, Moment, Notice};
+use crate::protocol::{Action, Answer, AnswerState, Facts, Report, Request, RunState};
+use crate::retry::{self, Backoff};
+use crate::runner::{Link, Snapshot};
+use crate::{clock, files, text};
+
+/// An answer is repeated after this long, then after twice as long, and so on.
+const FIRST_REPEAT: Duration = Duration::from_secs(1);
+/// The longest pause between answers while a run is under way.
+const HEARTBEAT: Duration = Duration::from_secs(10);
+/// When nothing is under way, repeats end at a pause of this length, and replies are dropped at this age.
+const LINGER: Duration = Duration::from_secs(60);
+/// A step's detail may change far more often than is worth publishing.
+const DETAIL_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const MOST_REPLIES: usize = 3;
+
+pub struct Desk {
+    link: Link,
+    /// Where the ledger outlives a crash.
+    file: Option<PathBuf>,
+    ledger: RefCell<Ledger>,
+    polled: Cell<bool>,
+    /// The last text that was not a request, so that it is logged once.
+    malformed: RefCell<String>,
+    /// Answers to single requests, with when each was made. Also tells publishers that a request was taken.
+    replies: watch::Sender<Vec<(Moment, Answer)>>,
+    seq: Cell<u64>,
+    /// The `seq` of the last report seen, and when that was.
+    report_seen: Cell<Option<(u64, Moment)>>,
+}
+
+impl Desk {
+    /// `name` tells this mailbox's file from another's: `openstack`, `aws`, `fleet`.
+    pub fn open(name: &str, link: &Link) -> Self {
+        let file = link.state_dir.as_ref().map(|folder| folder.join(format!("requests-{name}.json")));
+        let saved = file.as_ref().and_then(|file| serde_json::from_slice(&files::read(file, files::SMALL).ok()?).ok());
+        Self {
+            link: link.clone(),
+            file,
+            ledger: RefCell::new(saved.unwrap_or_default()),
+            polled: Cell::new(false),
+            malformed: RefCell::default(),
+            replies: watch::Sender::default(),
+            seq: Cell::new(0),
+            report_seen: Cell::new(None),
+        }
+    }
+
+    /// Calls `fetch` every `interval`, with backoff after errors, and takes what it finds. Never returns.
+    ///
+    /// `part` names it in `status`. Under `lameduck run` nothing is fetched.
+    pub async fn poll<T>(
+        &self,
+        part: &str,
+        interval: Duration,
+        mut fetch: impl AsyncFnMut() -> Result<Option<String>>,
+    ) -> T {
+        if self.file.is_none() {
+            return std::future::pending().await;
+        }
+        let health = self.link.health.part(part);
+        let mut backoff = Backoff::new(interval, LONGEST_BACKOFF.max(interval));
+        loop {
+            match fetch().await {
+                Ok(text) => {
+                    health.ok("watching for a gate's request");
+                    backoff.reset();
+                    self.take(text.as_deref()).await;
+                    // The jitter shortens the pause, so that `interval` is the longest that a request waits.
+                    tokio::time::sleep(retry::jitter(interval.mul_f64(0.8))).await;
+                }
+                Err(error) => {
+                    health.failing(&error);
+                    backoff.pause_after(&error).await;
+                }
+            }
+        }
+    }
+
+    /// Takes what the mailbox holds, for a cloud that has a loop or a watch of its own.
+    ///
+    /// Call it after every read that succeeded, with `None` for an empty mailbox, and never after one that failed:
+    /// whatever the first call brings is ignored.
+    pub async fn take(&self, text: Option<&str>) {
+        let first_poll = !self.polled.replace(true);
+        let Some(request) = text.filter(|_| self.file.is_some()).and_then(|text| self.read(text)) else { return };
+        let admission = self.ledger.borrow_mut().admit(&request, first_poll);
+        let reply = match admission {
+            Admission::Seen => return,
+            Admission::FoundAtStart => Some(self.ignore(&request, "it was there before the agent started")),
+            Admission::Older => Some(self.ignore(&request, "it is older than an earlier request")),
+            Admission::Act => self.act(&request).await.unwrap_or_else(|error| {
+                tracing::warn!("refused request {}: {error:#}", request.id);
+                Some(Answer { detail: format!("{error:#}"), ..Answer::new(AnswerState::Refused) })
+            }),
+        };
+        self.save();
+        self.replies.send_modify(|replies| {
+            replies.extend(reply.map(|reply| (clock::now(), Answer { to: vec![request.id], ..reply })));
+            replies.drain(..replies.len().saturating_sub(MOST_REPLIES));
+        });
+    }
+
+    fn read(&self, text: &str) -> Option<Request> {
+        let error = match Request::decode(text) {
+            Ok(request) => return Some(request),
+            Err(_) if text.trim().is_empty() => return None,
+            Err(error) => text::one_line(&format!("{error:#}"), 200),
+        };
+        if self.malformed.replace(error.clone()) != error {
+            tracing::warn!("ignored a malformed request: {error}");
+        }
+        None
+    }
+
+    fn ignore(&self, request: &Request, reason: &str) -> Answer {
+        tracing::info!("ignored request {}: {reason}", request.id);
+        Answer { detail: reason.into(), after: self.ledger.borrow().newest, ..Answer::new(AnswerState::Ignored) }
+    }
+
+    /// Returns a reply, unless the state of the run is the answer.
+    async fn act(&self, request: &Request) -> Result<Option<Answer>> {
+        let (runner, id) = (&self.link.runner, Some(request.id.clone()));
+        tracing::info!("a gate asks: {}", request.encode());
+        let snapshot = match request.action {
+            Action::Probe => return Ok(Some(self.facts())),
+            Action::Drain => {
+                let notice = Notice::new("gate", Cause::Asked, request.kind);
+                runner.notice(Notice { request: id, teardown: request.teardown, ..notice }).await?
+            }
+            Action::Poweroff => {
+                let drained =
+                    current(&runner.snapshot()).is_some_and(|run| Answer::of(run).is_drained_for(request.kind));
+                ensure!(drained, "the machine is not drained for `{}`", request.kind);
+                runner.power_off(false).await?
+            }
+            Action::Cancel => runner.cancel(id).await?,
+        };
+        match current(&snapshot) {
+            Some(report) => self.ledger.borrow_mut().join(&request.id, report),
+            None if request.action == Action::Cancel => return Ok(Some(self.facts())),
+            None => anyhow::bail!("no run was started"),
+        }
+        Ok(None)
+    }
+
+    fn facts(&self) -> Answer {
+        let config = self.link.config.borrow();
+        let facts = Facts {
+            version: env!("CARGO_PKG_VERSION").into(),
+            config: config.digest(),
+            steps: config.plan.steps.len(),
+            worst_case: config.plan.worst_case().as_secs(),
+        };
+        Answer { facts: Some(facts), ..Answer::new(AnswerState::Ready) }
+    }
+
+    /// A full disk must not stop a drain. Without the file, a gate asks again after a crash.
+    fn save(&self) {
+        let bytes = serde_json::to_vec(&*self.ledger.borrow()).unwrap_or_default();
+        if let Some(Err(error)) = self.file.as_ref().map(|file| files::write_atomically(file, &bytes, 0o600)) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    /// Calls `send` at the start, at each change, and as a repeat; after an error, again with backoff. Never returns.
+    ///
+    /// The first answer is always the state of the run, from whichever trigger; replies to single requests follow.
+    /// `lines::encode` turns them all into text. A mailbox with room for one short answer sends the last, with
+    /// `Answer::encode`. Several publishers may run at once. The machine is not released, for a few seconds, until
+    /// `send` has succeeded with the run's last state.
+    pub async fn publish<T>(&self, part: &str, mut send: impl AsyncFnMut(&[Answer]) -> Result<()>) -> T {
+        let health = self.link.health.part(part);
+        let (mut feed, mut replies) = (self.link.runner.subscribe(), self.replies.subscribe());
+        let mut backoff = Backoff::new(Duration::from_millis(500), LONGEST_BACKOFF);
+        let mut pause = FIRST_REPEAT;
+        loop {
+            replies.mark_unchanged();
+            let snapshot = self.link.runner.snapshot();
+            let answers = self.answers(&snapshot, pause);
+            let (state, under_way) = (answers[0].state, answers[0].left.is_some());
+            let sent = send(&answers).await;
+            match &sent {
+                Ok(()) => {
+                    health.ok("reporting");
+                    backoff.reset();
+                    snapshot.report.iter().for_each(|report| feed.delivered(report));
+                }
+                Err(error) => health.failing(error),
+            }
+            let repeat = async {
+                match &sent {
+                    Err(error) => backoff.pause_after(error).await,
+                    Ok(()) if under_way => tokio::time::sleep(pause.min(HEARTBEAT)).await,
+                    Ok(()) if pause > LINGER || (state == AnswerState::Idle && answers.len() == 1) => {
+                        std::future::pending().await
+                    }
+                    Ok(()) => tokio::time::sleep(pause).await,
+                }
+            };
+            let news = async {
+                let sent_seq = snapshot.report.as_ref().filter(|_| sent.is_ok()).map(|report| report.seq);
+                let mut quiet_until = None;
+                loop {
+                    tokio::select! {
+                        report = feed.newest() => if Some(report.seq) == sent_seq {
+                            feed.delivered(&report);
+                        } else if report.ended.is_some() || AnswerState::from(report.state) != state {
+                            return;
+                        } else {
+                            quiet_until.get_or_insert(clock::now() + DETAIL_PAUSE);
+                        },
+                        () = clock::sleep_until(quiet_until) => return,
+                    }
+                }
+            };
+            pause = tokio::select! {
+                () = repeat => pause.saturating_mul(2).min(2 * LINGER),
+                () = news => FIRST_REPEAT,
+                _ = replies.changed() => FIRST_REPEAT,
+            };
+        }
+    }
+
+    /// Every other repeat leaves the replies out, so that they cannot hide the run in a mailbox that holds one answer.
+    fn answers(&self, snapshot: &Snapshot, pause: Duration) -> Vec<Answer> {
+        let now = clock::now();
+        let mut answers = vec![current(snapshot).map_or(Answer::new(AnswerState::Idle), |run| self.of_run(run, now))];
+        let replies = self.replies.borrow();
+        let fresh = replies.iter().filter(|(made, _)| now.since(*made) < LINGER);
+        if answers[0].to.is_empty() || pause.as_secs().ilog2() % 2 == 0 {
+            answers.extend(fresh.map(|(_, reply)| reply.clone()));
+        }
+        for answer in &mut answers {
+            // The time since boot keeps rising through a crash, with no need of a disk.
+            let tenths = now.since(Moment::default()).as_millis() as u64 / 100;
+            answer.seq = tenths.max(self.seq.get() + 1);
+            self.seq.set(answer.seq);
+        }
+        answers
+    }
+
+    fn of_run(&self, report: &Report, now: Moment) -> Answer {
+        let seen = self.report_seen.get().filter(|(seq, _)| *seq == report.seq).map_or(now, |(_, seen)| seen);
+        self.report_seen.set(Some((report.seq, seen)));
+        let answer = Answer::of(report);
+        let left = answer.left.map(|left| left.saturating_sub(now.since(seen).as_secs()));
+        Answer { to: self.ledger.borrow().joined(report), left, ..answer }
+    }
+}
+
+/// The run that describes the machine. Of one from an earlier boot only the undoing does.
+fn current(snapshot: &Snapshot) -> Option<&Report> {
+    let undoing = |report: &Report| matches!(report.state, RunState::Cancelled | RunState::Restored);
+    snapshot.report.as_deref().filter(|report| !report.earlier_boot || undoing(report))
+}
