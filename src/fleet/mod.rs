@@ -2,6 +2,7 @@
 
 mod group;
 mod keeper;
+mod mailbox;
 mod members;
 mod overview;
 mod rules;
@@ -13,6 +14,7 @@ use anyhow::Result;
 use ring::digest::{SHA256, digest};
 
 pub use group::Group;
+pub use mailbox::Target;
 pub use members::Member;
 pub use overview::Overview;
 pub use settings::Settings;
@@ -28,7 +30,11 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
     let (group, name) = (settings.group()?, settings.name()?);
     let claimant = Claimant::new(&group, &settings, &name, &machine(&link));
     let keeper = Keeper { group: &group, settings: &settings, name: &name, link: &link };
-    tokio::try_join!(keeper.keep_slot(&claimant), keeper.publish(feed), keeper.sweep()).map(drop)
+    let mail = async {
+        let takes_requests = settings.requests && link.state_dir.is_some();
+        if takes_requests { mailbox::attend(&group, &name, &link).await } else { Ok(()) }
+    };
+    tokio::try_join!(keeper.keep_slot(&claimant), keeper.publish(feed), keeper.sweep(), mail).map(drop)
 }
 
 /// Stays the same for as long as the saved run is this machine's own, and so for as long as it owes a release.

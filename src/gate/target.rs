@@ -13,15 +13,22 @@
 use anyhow::Result;
 
 use super::{Conclusion, Session};
+use crate::fleet::{self, Backend};
 
 #[derive(Debug, Clone, clap::Subcommand)]
-pub enum Target {}
+pub enum Target {
+    /// A member of a fleet on etcd, on any platform
+    Etcd(fleet::Target),
+    /// A member of a fleet on Consul, on any platform
+    Consul(fleet::Target),
+}
 
 impl Target {
     /// The machine, as messages and `--skip` name it.
     pub fn name(&self) -> &str {
         match *self {
             // Self::Openstack(ref target) => &target.server,
+            Self::Etcd(ref target) | Self::Consul(ref target) => &target.name,
         }
     }
 
@@ -35,6 +42,8 @@ impl Target {
         }
         match *self {
             // Self::Openstack(ref target) => session.run(name, target.open()?).await,
+            Self::Etcd(ref target) => session.run(name, target.open(Backend::Etcd)?).await,
+            Self::Consul(ref target) => session.run(name, target.open(Backend::Consul)?).await,
         }
     }
 }
