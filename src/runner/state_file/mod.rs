@@ -83,3 +83,6 @@ fn parse(bytes: &[u8]) -> Result<(Work, Identity)> {
     let run = Run::restore(Arc::new(plan), saved).filter(|_| fits).context("its steps do not fit its plan")?;
     Ok((Work { run, steps: actions }, identity))
 }
+
+#[cfg(test)]
+mod tests;
