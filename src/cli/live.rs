@@ -1,5 +1,6 @@
 //! A run in progress, on standard error: redrawn in place on a terminal, a line for each change elsewhere.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,12 +17,14 @@ pub struct Live {
     shown: Option<(Arc<Report>, Instant)>,
     lines_drawn: usize,
     json: bool,
+    /// Steps whose output is logged line by line, so that their detail would only repeat it.
+    pub logged: HashSet<String>,
 }
 
 impl Live {
     pub fn new(json: bool) -> Self {
         let terminal = Some(Term::buffered_stderr()).filter(|term| term.is_term() && !console::is_dumb());
-        Self { terminal, shown: None, lines_drawn: 0, json }
+        Self { terminal, shown: None, lines_drawn: 0, json, logged: HashSet::new() }
     }
 
     pub fn redraws(&self) -> bool {
@@ -30,7 +33,7 @@ impl Live {
 
     pub fn show(&mut self, report: Arc<Report>) {
         if !self.redraws() {
-            print_changes(self.shown.as_ref().map(|(before, _)| &**before), &report);
+            print_changes(self.shown.as_ref().map(|(before, _)| &**before), &report, &self.logged);
         }
         self.shown = Some((report, Instant::now()));
     }
@@ -93,7 +96,7 @@ impl Live {
     }
 }
 
-fn print_changes(before: Option<&Report>, report: &Report) {
+fn print_changes(before: Option<&Report>, report: &Report, logged: &HashSet<String>) {
     let mut text = String::new();
     let mut line = |subject: &str, state: String, detail: &str| {
         text += &format!("{subject}{state}{}{detail}\n", if detail.is_empty() { "" } else { ": " });
@@ -104,11 +107,12 @@ fn print_changes(before: Option<&Report>, report: &Report) {
         line("", report.state.to_string(), &report.detail);
     }
     for (index, step) in report.steps.iter().enumerate() {
+        let quiet = step.state == StepState::Running && logged.contains(&step.name);
         let same = |before: &StepReport| {
-            (before.state, before.attempts, &before.detail) == (step.state, step.attempts, &step.detail)
+            (before.state, before.attempts) == (step.state, step.attempts) && (quiet || before.detail == step.detail)
         };
         if step.state != StepState::Pending && !before.and_then(|before| before.steps.get(index)).is_some_and(same) {
-            line(&format!("{}: ", step.name), step.state.to_string(), &step.detail);
+            line(&format!("{}: ", step.name), step.state.to_string(), if quiet { "" } else { &step.detail });
         }
     }
     let _ = std::io::stderr().write_all(text.as_bytes());

@@ -14,6 +14,7 @@ use crate::drain::{Cause, Notice, SlotWish};
 use crate::health::Board;
 use crate::protocol::{Kind, Report, RunState};
 use crate::runner::{Handle, Link, Runner};
+use crate::steps::Action;
 use crate::{clock, logging};
 
 /// How long to stay for a fleet slot, or a place in its queue, to be given back.
@@ -54,6 +55,8 @@ pub async fn run(args: Args, global: Global) -> Outcome {
 
     let mut signals = Signals::catch().map_err(failed)?;
     let mut live = Live::new(args.json);
+    let commands = config.steps.iter().filter(|step| matches!(step.action, Action::Run(_) | Action::WaitFor(_)));
+    live.logged = commands.map(|step| step.name.clone()).collect();
     logging::for_foreground_run(if live.redraws() { LevelFilter::OFF } else { LevelFilter::INFO });
     let config = Arc::new(config);
     let (runner, handle) = Runner::new(config.clone(), None);

@@ -1,5 +1,6 @@
 //! From files to a validated `Config`.
 
+mod advice;
 mod folders;
 mod merge;
 mod ordering;
@@ -87,11 +88,13 @@ impl Config {
         let config =
             Self { path, files, settings, plan, steps: steps.into(), callbacks, trust, step_places, callback_places };
         config.check_each(Step::validate, Callback::validate)?;
+        config.settings.fleet.iter().try_for_each(|fleet| fleet.check_steps(&config.steps))?;
         Ok(config)
     }
 
     /// Checks that the scripts, users and secret files that the config names are usable here.
     pub fn verify(&self) -> Result<()> {
+        self.settings.fleet.iter().try_for_each(|fleet| fleet.verify().map_err(|error| error.context("[fleet]")))?;
         self.check_each(|step| step.verify(self.trust), Callback::verify)
     }
 
@@ -110,11 +113,12 @@ impl Config {
         Ok(())
     }
 
-    /// A short hash of what the config means; its layout and comments play no part.
+    /// A short hash of what the config means; its layout, comments and folder play no part.
     pub fn digest(&self) -> String {
         let meaning =
-            serde_json::to_vec(&(&self.settings, &self.plan, &self.steps, &self.callbacks)).unwrap_or_default();
-        hex::encode(&ring::digest::digest(&ring::digest::SHA256, &meaning).as_ref()[..6])
+            serde_json::to_string(&(&self.settings, &self.plan, &self.steps, &self.callbacks)).unwrap_or_default();
+        let meaning = meaning.replace(&format!("\"{}", self.path.parent().unwrap_or(&self.path).display()), "\"");
+        hex::encode(&ring::digest::digest(&ring::digest::SHA256, meaning.as_bytes()).as_ref()[..6])
     }
 }
 

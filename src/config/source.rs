@@ -9,7 +9,8 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
 
-use crate::{files, text};
+use super::advice;
+use crate::files;
 
 /// Where something was written.
 #[derive(Debug, Clone, PartialEq)]
@@ -57,7 +58,7 @@ impl Source {
         DeTable::parse(&self.text).map(Spanned::into_inner).map_err(|error| {
             let place = self.place(error.span().unwrap_or_default());
             let line = place.line.and_then(|line| self.text.split('\n').nth(line - 1)).unwrap_or_default();
-            place.error(format!("{}{}", error.message(), syntax_hint(line)))
+            place.error(format!("{}{}", error.message(), advice::for_syntax(line)))
         })
     }
 
@@ -65,47 +66,8 @@ impl Source {
     pub fn decode<T: DeserializeOwned>(&self, value: Spanned<DeValue<'_>>, other_keys: &[&str]) -> Result<T> {
         let whole = value.span();
         T::deserialize(ValueDeserializer::from(value)).map_err(|error| {
-            let message =
-                suggestion(error.message(), other_keys).unwrap_or_else(|| error.message().replace("field", "key"));
+            let message = advice::for_value(error.message(), other_keys);
             self.place(error.span().unwrap_or(whole)).error(message)
         })
     }
-}
-
-/// The line itself is never quoted: it may hold a secret.
-fn syntax_hint(line: &str) -> &'static str {
-    if line.contains(['“', '”', '‘', '’', '„']) {
-        "; the line has typographic quotes, so retype them as \""
-    } else if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) {
-        "; the line has a no-break or invisible space, so retype it"
-    } else if line.contains('\0') {
-        "; the file looks like UTF-16, so save it as UTF-8"
-    } else if line.contains('\r') {
-        "; its lines end in CR alone, so save the file with LF or CRLF endings"
-    } else if line.contains(':') && !line.contains('=') {
-        "; this is TOML, so write `key = value`"
-    } else {
-        ""
-    }
-}
-
-/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest.
-fn suggestion(message: &str, other_keys: &[&str]) -> Option<String> {
-    let what = if message.starts_with("unknown field") {
-        "key"
-    } else {
-        message.starts_with("unknown variant").then_some("value")?
-    };
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    let unknown = quoted.next()?;
-    let mut valid: Vec<&str> = quoted.collect();
-    // The error may come from a table further in, whose keys are its own.
-    if valid.contains(&"after") || valid.contains(&"stop_limit") {
-        valid.extend(other_keys);
-    }
-    let unknown_shown = text::one_line(unknown, 80);
-    Some(match text::nearest(unknown, valid.iter().copied()) {
-        Some(nearest) => format!("unknown {what} `{unknown_shown}`; did you mean `{nearest}`?"),
-        None => format!("unknown {what} `{unknown_shown}`; write one of: {}", valid.join(", ")),
-    })
 }

@@ -104,8 +104,7 @@ impl Draft {
         let places = Places { step: place, keys };
         let (actions, shared): (DeTable, DeTable) =
             table.into_iter().partition(|(key, _)| Action::KEYS.contains(&key.get_ref().as_ref()));
-        let spanned = |table| Spanned::new(span.clone(), DeValue::Table(table));
-        let shared: StepTable = source.decode(spanned(shared), Action::KEYS)?;
+        let shared: StepTable = source.decode(Spanned::new(span.clone(), DeValue::Table(shared)), Action::KEYS)?;
         let name = &shared.name;
         match actions.keys().map(|key| key.get_ref().as_ref()).collect::<Vec<_>>()[..] {
             [] => {
@@ -119,7 +118,8 @@ impl Draft {
             }
             [_] => {}
         }
-        Self::new(shared, source.decode(spanned(actions), &[])?, places, folder)
+        let span = actions.keys().next().map_or(span, Spanned::span);
+        Self::new(shared, source.decode(Spanned::new(span, DeValue::Table(actions)), &[])?, places, folder)
     }
 
     pub fn from_script(path: &Path, folder: &Path) -> Result<Self> {

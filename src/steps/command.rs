@@ -37,7 +37,7 @@ impl CommandLine {
     }
 
     pub fn describe(&self) -> String {
-        text::one_line(&self.text(), 100)
+        text::one_line(&self.text(), 60)
     }
 
     pub fn validate(&self) -> Result<()> {

@@ -76,7 +76,9 @@ impl StepKind for Http {
         // The server may answer only once it has drained, so the step's time is the only limit.
         let reply = http::send(request.headers(headers).timeout(context.time_left())).await?;
         if !self.accepts(&method, reply.status) {
-            let may_echo_secret = context.step.private || !self.header_files.is_empty();
+            let has_headers = !(self.headers.is_empty() && self.header_files.is_empty());
+            let may_echo_secret =
+                context.step.private || has_headers || self.url.query().is_some() || self.url.password().is_some();
             return Err(if may_echo_secret { reply.error_without_body() } else { reply.error() });
         }
         context.detail(reply.status.to_string());

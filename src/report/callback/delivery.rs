@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Callback;
@@ -14,6 +14,8 @@ use crate::{http, retry};
 
 const HEARTBEAT: Duration = Duration::from_secs(30);
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
+/// A receiver this slow is called failing, since the machine may be gone before the attempt ends.
+const SLOW: Duration = Duration::from_secs(3);
 /// How long a report is retried while the machine stays up and no newer one comes.
 const RETRY_LIMIT: Duration = Duration::from_secs(120);
 /// How long a report may still hold up a newer one.
@@ -98,7 +100,14 @@ impl Sender {
                 Some(client) => client,
                 None => client.insert(callback.client()?),
             };
-            let reply = http::send(callback.request(client, id, report)?.timeout(ATTEMPT_LIMIT)).await?;
+            let mut sending = std::pin::pin!(http::send(callback.request(client, id, report)?.timeout(ATTEMPT_LIMIT)));
+            let reply = match timeout(SLOW, &mut sending).await {
+                Ok(reply) => reply?,
+                Err(_) => {
+                    health.failing(&anyhow!("{} is slow to answer", callback.describe()));
+                    sending.await?
+                }
+            };
             if reply.status.is_success() { Ok(()) } else { Err(reply.error_without_body()) }
         };
         match retry::while_transient(post, |error| health.failing(error)).await {

@@ -1,0 +1,61 @@
+//! Turns a parser's complaint into what to write instead.
+
+use crate::text;
+
+/// Added at the end of a file, these land in its last table.
+const TOP_LEVEL_ONLY: [&str; 4] = ["timeout", "undo_timeout", "stop_limit", "poweroff_is_final"];
+
+/// `other_keys` are valid beside those that `message` lists.
+pub fn for_value(message: &str, other_keys: &[&str]) -> String {
+    if let Some(suggestion) = suggestion(message, other_keys) {
+        suggestion
+    } else if message.ends_with("expected a sequence") {
+        r#"this takes a list; write it in brackets, as in ["a"]"#.to_owned()
+    } else if let Some((fault, _url)) = message.split_once(": \"") {
+        // The URL parser quotes its input, which may hold a secret.
+        format!("not a URL ({fault}); write one such as \"https://host/path\"")
+    } else {
+        message.replace("missing field", "missing key").replace("expected u32", "expected a whole number")
+    }
+}
+
+/// The line itself is never quoted: it may hold a secret.
+pub fn for_syntax(line: &str) -> &'static str {
+    if line.contains(['“', '”', '‘', '’', '„']) {
+        "; the line has typographic quotes, so retype them as \""
+    } else if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) {
+        "; the line has a no-break or invisible space, so retype it"
+    } else if line.contains('\0') {
+        "; the file looks like UTF-16, so save it as UTF-8"
+    } else if line.contains('\r') {
+        "; its lines end in CR alone, so save the file with LF or CRLF endings"
+    } else if line.contains(':') && !line.contains('=') {
+        "; this is TOML, so write `key = value`"
+    } else {
+        ""
+    }
+}
+
+/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest.
+fn suggestion(message: &str, other_keys: &[&str]) -> Option<String> {
+    let what = if message.starts_with("unknown field") {
+        "key"
+    } else {
+        message.starts_with("unknown variant").then_some("value")?
+    };
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let unknown = quoted.next()?;
+    let mut valid: Vec<&str> = quoted.collect();
+    // The error may come from a table further in, whose keys are its own.
+    if valid.contains(&"after") || valid.contains(&"stop_limit") {
+        valid.extend(other_keys);
+    }
+    if what == "key" && TOP_LEVEL_ONLY.contains(&unknown) {
+        return Some(format!("`{unknown}` is a top-level key; move it above the first table"));
+    }
+    let unknown_shown = text::one_line(unknown, 80);
+    Some(match text::nearest(unknown, valid.iter().copied()) {
+        Some(nearest) => format!("unknown {what} `{unknown_shown}`; did you mean `{nearest}`?"),
+        None => format!("unknown {what} `{unknown_shown}`; write one of: {}", valid.join(", ")),
+    })
+}

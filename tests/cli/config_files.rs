@@ -1,0 +1,70 @@
+use crate::sandbox::Sandbox;
+
+fn step(name: &str) -> String {
+    format!("[[step]]\nname = \"{name}\"\nrun = \"true\"\n")
+}
+
+#[test]
+fn a_config_saved_on_windows_means_the_same() {
+    let config = "timeout = \"5m\"\n[[step]]\nname = \"a\"\nrun = '''\necho one\necho two\n'''\n";
+    let windows = Sandbox::new(format!("\u{feff}{}", config.replace('\n', "\r\n")));
+    assert_eq!(windows.run().steps("detail"), ["two"]);
+    assert_eq!(windows.lameduck(&["check"]).stdout, Sandbox::new(config).lameduck(&["check"]).stdout);
+}
+
+#[test]
+fn drop_ins_and_scripts_follow_in_name_order_and_leftovers_are_ignored() {
+    let sandbox = Sandbox::new(format!("timeout = 60\n{}", step("main")));
+    sandbox.write("conf.d/20-b.toml", format!("timeout = 120\n{}", step("b")), 0o644).write(
+        "conf.d/10-a.toml",
+        step("a"),
+        0o644,
+    );
+    sandbox.write("steps.d/20-y.sh", "#!/bin/sh\necho y\n", 0o755).write("steps.d/10-x", "#!/bin/sh\necho x\n", 0o755);
+    for leftover in [
+        "a.toml~",
+        ".a.toml",
+        ".#a.toml",
+        "#a.toml#",
+        "a.toml.dpkg-old",
+        "a.toml.rpmnew",
+        "a.toml.bak",
+        "a.toml.swp",
+        "README",
+    ] {
+        sandbox.write(&format!("conf.d/{leftover}"), "broken", 0o644).write(
+            &format!("steps.d/{leftover}"),
+            "#!/bin/sh\nexit 1\n",
+            0o755,
+        );
+    }
+    let finished = sandbox.run();
+    assert_eq!(
+        (finished.code, finished.steps("name")),
+        (0, ["main", "a", "b", "10-x", "20-y.sh"].map(Into::into).to_vec())
+    );
+    assert!(sandbox.lameduck(&["check"]).stdout.contains("(timeout 2m)"));
+}
+
+#[test]
+fn an_error_in_a_drop_in_names_that_file() {
+    let sandbox = Sandbox::new(format!("timeout = 60\n{}", step("a")));
+    sandbox
+        .write("conf.d/1.toml", "\n\nstop_limt = 5", 0o644)
+        .run()
+        .assert_refused("conf.d/1.toml:3: unknown key `stop_limt`");
+    sandbox
+        .write("conf.d/1.toml", step("a"), 0o644)
+        .run()
+        .assert_refused("conf.d/1.toml:2: duplicate step name `a`, first used at config.toml:3");
+}
+
+#[test]
+fn check_gives_the_worst_case_along_the_longest_path() {
+    let timed = |name, rules| format!("{}{rules}\n", step(name));
+    let config = timed("a", "timeout = 10\nretries = 2")
+        + &timed("b", "timeout = 20\nafter = []")
+        + &timed("c", "timeout = 5\nafter = [\"a\", \"b\"]");
+    let stdout = Sandbox::new(config).lameduck(&["check"]).stdout;
+    assert!(stdout.contains("Worst case: 38s (timeout 15m)"), "{stdout}");
+}

@@ -1,0 +1,56 @@
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::sandbox::Sandbox;
+
+fn step(run: &str, timeout: &str) -> Sandbox {
+    Sandbox::new(format!("[[step]]\nname = \"unruly\"\nrun = '''{run}'''\ntimeout = \"{timeout}\""))
+}
+
+#[test]
+fn a_step_that_ignores_sigterm_is_killed_with_all_its_descendants() {
+    let run = r#"trap "" TERM
+        sleep 600 & echo $! >>pids
+        (setsid sleep 600 & echo $! >>pids)
+        echo $$ >>pids; echo "still flushing"; wait"#;
+    let sandbox = step(run, "3s");
+    let finished = sandbox.run();
+    assert_eq!(
+        (finished.steps("state"), finished.steps("detail")),
+        (vec!["timed_out".into()], vec!["still flushing".into()])
+    );
+    assert_eq!(sandbox.read("pids").lines().count(), 3);
+    sandbox.assert_gone("pids");
+}
+
+#[test]
+fn a_child_that_outlives_a_stopped_step_is_killed_too() {
+    let sandbox = step(r#"setsid sh -c 'trap "" TERM; echo $$ >pids; exec sleep 600' & wait"#, "3s");
+    assert_eq!(sandbox.run().steps("state"), ["timed_out"]);
+    sandbox.assert_gone("pids");
+}
+
+#[test]
+fn a_child_holding_stdout_does_not_hold_the_step() {
+    let sandbox = step("sleep 600 & echo $! >pid; echo started", "60s");
+    let finished = sandbox.run();
+    kill(Pid::from_raw(sandbox.read("pid").trim().parse().unwrap()), Signal::SIGKILL).expect("it is left running");
+    assert_eq!((finished.code, finished.steps("detail")), (0, vec!["started".into()]));
+}
+
+#[test]
+fn endless_output_does_not_outlast_the_timeout() {
+    let finished = step("yes", "1s").run();
+    assert_eq!(finished.steps("state"), ["timed_out"]);
+    assert!(finished.stderr.len() < 1 << 20);
+}
+
+#[test]
+fn bad_bytes_and_escapes_become_plain_text() {
+    assert_eq!(step(r"printf '\033[31mbad \377\000byte'", "60s").run().steps("detail"), ["bad \u{fffd} byte"]);
+}
+
+#[test]
+fn a_step_that_reads_its_input_finds_none() {
+    assert_eq!(step("cat", "60s").run().code, 0);
+}

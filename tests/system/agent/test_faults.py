@@ -1,0 +1,103 @@
+"""Crashes, and saved state that cannot be written or read."""
+
+import json
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from rig.wait import until
+
+NAMES = [f"s{number}" for number in range(6)]
+CHAIN = "".join(f'[[step]]\nname = "{name}"\nrun = "echo {name} >>log; sleep 0.01"\n' for name in NAMES)
+HELD = """
+[[step]]
+name = "first"
+run = "echo first >>log"
+[[step]]
+name = "held"
+wait_for = "test -e go"
+interval = 0.05
+"""
+
+
+def log(agent):
+    path = agent.directory / "log"
+    return path.read_text().split() if path.exists() else []
+
+
+def test_200_kills_at_random_moments_repeat_no_finished_step(start_agent):
+    agent, chance, kills = start_agent(CHAIN), random.Random(1), 0
+    while kills < 200:
+        (agent.directory / "log").unlink(missing_ok=True)
+        agent.cli("drain", "--no-wait", check=True)
+        kills_before = kills
+        while NAMES[-1] not in log(agent):
+            time.sleep(chance.uniform(0, 0.03))
+            agent.kill9()
+            kills += 1
+            agent.start()
+        report = agent.wait_for_state("drained")
+
+        ran = log(agent)
+        assert ran == sorted(ran) and set(ran) == set(NAMES)
+        assert all(
+            count <= step["attempts"] for step, count in zip(report["steps"], Counter(ran).values(), strict=True)
+        )
+        assert sum(step["attempts"] - 1 for step in report["steps"]) <= kills - kills_before
+        agent.cli("undrain", check=True)
+
+
+def test_a_state_folder_that_cannot_be_written_stops_neither_a_drain_nor_its_resumption(start_agent):
+    agent = start_agent(HELD)
+    agent.lameduck.write("state", "a file, where the folder should be")
+    agent.cli("drain", "--no-wait", check=True)
+    until(lambda: agent.status()["run"]["steps"][1]["state"] == "running")
+    assert "kept in memory" in agent.status()["health"]["state"]["detail"]
+    agent.kill9()
+    agent.start()
+    agent.lameduck.write("go", "")
+    agent.wait_for_state("drained")
+    assert log(agent) == ["first"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:100], "it is cut short"),
+        (lambda text: text.replace('"format":1', '"format":2'), "which a newer lameduck wrote"),
+    ],
+)
+def test_state_that_cannot_be_read_is_kept_and_not_trusted(start_agent, damage, cause):
+    agent = start_agent(CHAIN)
+    agent.cli("drain", check=True)
+    agent.stop()
+    file = agent.lameduck.state_dir / "run.jsonl"
+    file.write_text(damaged := damage(file.read_text()))
+    agent.start()
+
+    status = agent.status()
+    assert status["run"] is None and cause in status["health"]["state"]["detail"]
+    assert file.with_suffix(".unreadable").read_text() == damaged
+    agent.cli("drain", check=True)
+    assert log(agent) == NAMES * 2
+
+
+@pytest.mark.parametrize(("field", "undone"), [("boot", True), ("machine", False)])
+def test_another_boot_undoes_and_another_machine_does_not(start_agent, field, undone):
+    agent = start_agent('[[step]]\nname = "a"\nrun = "true"\nundo = "echo undone >>log"')
+    agent.cli("drain", check=True)
+    agent.stop()
+    file = agent.lameduck.state_dir / "run.jsonl"
+    first, rest = file.read_text().split("\n", 1)
+    opening = json.loads(first)
+    opening["identity"][field] = "another"
+    file.write_text(json.dumps(opening) + "\n" + rest)
+    agent.start()
+
+    if undone:
+        agent.wait_for_state("restored")
+    else:
+        assert agent.status()["run"] is None
+    assert log(agent) == ["undone"] * undone
