@@ -203,7 +203,8 @@ impl Judge {
                 // Asking again could cancel somebody else's drain.
                 self.round.post_at = None;
                 self.round.answered = true;
-                self.deadline = now + self.traits.ack_timeout;
+                let left = Duration::from_secs(report.left.unwrap_or_default());
+                self.deadline = now.saturating_add(left).saturating_add(self.traits.round_trip);
             }
             (Goal::Cancel, _) | (Goal::Drain, Failed | TimedOut | Cancelled | Restored) => {
                 self.verdict = Some(Verdict::Failed(report.clone()));

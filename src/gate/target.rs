@@ -13,10 +13,14 @@
 use anyhow::Result;
 
 use super::{Conclusion, Session};
+use crate::cloud::openstack;
 use crate::fleet::{self, Backend};
 
 #[derive(Debug, Clone, clap::Subcommand)]
 pub enum Target {
+    /// A server on OpenStack or Open Telekom Cloud
+    Openstack(openstack::Target),
+
     /// A member of a fleet on etcd, on any platform
     Etcd(fleet::Target),
     /// A member of a fleet on Consul, on any platform
@@ -27,7 +31,7 @@ impl Target {
     /// The machine, as messages and `--skip` name it.
     pub fn name(&self) -> &str {
         match *self {
-            // Self::Openstack(ref target) => &target.server,
+            Self::Openstack(ref target) => &target.server,
             Self::Etcd(ref target) | Self::Consul(ref target) => &target.name,
         }
     }
@@ -41,7 +45,7 @@ impl Target {
             return Ok(skipped);
         }
         match *self {
-            // Self::Openstack(ref target) => session.run(name, target.open()?).await,
+            Self::Openstack(ref target) => session.run(name, target.open()?).await,
             Self::Etcd(ref target) => session.run(name, target.open(Backend::Etcd)?).await,
             Self::Consul(ref target) => session.run(name, target.open(Backend::Consul)?).await,
         }

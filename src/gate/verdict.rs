@@ -116,7 +116,7 @@ impl Verdict {
 
     pub(super) fn conclude(self, goal: Goal, options: &Options, around: &Circumstances) -> Conclusion {
         let grade = self.grade(goal, options);
-        let mut message = self.describe(options, around);
+        let mut message = self.describe(goal, options, around);
         let skip = format!("LAMEDUCK_SKIP={}", around.name);
         let advice = match (&self, grade) {
             _ if goal != Goal::Drain => String::new(),
@@ -137,7 +137,7 @@ impl Verdict {
         Conclusion { verdict: self, grade, message }
     }
 
-    fn describe(&self, options: &Options, around: &Circumstances) -> String {
+    fn describe(&self, goal: Goal, options: &Options, around: &Circumstances) -> String {
         let Circumstances { place, causes_of_silence, waiting_for, error, .. } = around;
         let elapsed = text::duration(around.elapsed);
         let last = |answer: &Option<Answer>| match answer {
@@ -154,7 +154,7 @@ impl Verdict {
             Self::Gone => format!("there is no such machine in {place}"),
             Self::Skipped => "SKIPPED WITHOUT A DRAIN OR A CHECK, since LAMEDUCK_SKIP or --skip names it".into(),
             Self::Off(answer) => format!("the machine is off, not drained for `{}`: {}", options.kind, last(answer)),
-            Self::Failed(answer) => describe_failure(answer),
+            Self::Failed(answer) => describe_failure(goal, answer),
             Self::Silent => format!("no agent answered in {elapsed}. Likely causes: {causes_of_silence}"),
             Self::Late(answer) => format!("the agent answered, but gave no verdict in time: {}{trouble}", last(answer)),
             Self::StillOn => format!("drained, but not off after {}{trouble}", options.off_timeout),
@@ -175,12 +175,12 @@ impl Verdict {
     }
 }
 
-fn describe_failure(answer: &Answer) -> String {
+fn describe_failure(goal: Goal, answer: &Answer) -> String {
     let what = match answer.state {
+        AnswerState::Failed if goal == Goal::Cancel => "the undo failed",
         AnswerState::Failed => "the drain failed",
         AnswerState::TimedOut => "the drain timed out",
         AnswerState::Refused => "the agent refused",
-        AnswerState::Cancelled if !answer.step.is_empty() && answer.left.is_none() => "the undo failed",
         AnswerState::Cancelled | AnswerState::Restored => "the drain was cancelled",
         _ => "another drain has begun",
     };

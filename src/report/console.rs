@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::libc::{O_NOCTTY, O_NONBLOCK};
 
-use crate::protocol::{Answer, AnswerState, lines};
+use crate::protocol::{Answer, lines};
 
 /// The first serial port.
 pub const DEFAULT_DEVICE: &str = if cfg!(target_arch = "aarch64") { "/dev/ttyAMA0" } else { "/dev/ttyS0" };
@@ -24,7 +24,7 @@ pub fn check(device: &Path) -> Result<()> {
 pub async fn write(device: &Path, answers: &[Answer]) -> Result<()> {
     let mut text = lines::encode(answers);
     // Power may go before the next repeat.
-    if answers.iter().any(|answer| answer.left.is_none() && answer.state != AnswerState::Idle) {
+    if answers.iter().any(|answer| answer.left.is_none()) {
         text = text.repeat(2);
     }
     let path = device.to_owned();

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 use super::ledger::{Admission, Ledger};
 use crate::drain::{Cause, Moment, Notice};
-use crate::protocol::{Action, Answer, AnswerState, Facts, Report, Request, RunState};
+use crate::protocol::{Action, Answer, AnswerState, Facts, Report, Request};
 use crate::retry::{self, Backoff};
 use crate::runner::{Link, Snapshot};
 use crate::{clock, files, text};
@@ -46,8 +46,6 @@ pub struct Desk {
     /// Answers to single requests, with when each was made. Also tells publishers that a request was taken.
     replies: watch::Sender<Vec<(Moment, Answer)>>,
     seq: Cell<u64>,
-    /// The `seq` of the last report seen, and when that was.
-    report_seen: Cell<Option<(u64, Moment)>>,
 }
 
 impl Desk {
@@ -63,7 +61,6 @@ impl Desk {
             malformed: RefCell::default(),
             replies: watch::Sender::default(),
             seq: Cell::new(0),
-            report_seen: Cell::new(None),
         }
     }
 
@@ -246,7 +243,10 @@ impl Desk {
     /// Every other repeat leaves the replies out, so that they cannot hide the run in a mailbox that holds one answer.
     fn answers(&self, snapshot: &Snapshot, pause: Duration) -> Vec<Answer> {
         let now = clock::now();
-        let mut answers = vec![current(snapshot).map_or(Answer::new(AnswerState::Idle), |run| self.of_run(run, now))];
+        let mut answers = vec![
+            current(snapshot)
+                .map_or(Answer::new(AnswerState::Idle), |run| self.of_run(run, now.since(snapshot.reported_at))),
+        ];
         let replies = self.replies.borrow();
         let fresh = replies.iter().filter(|(made, _)| now.since(*made) < LINGER);
         if answers[0].to.is_empty() || pause.as_secs().ilog2() % 2 == 0 {
@@ -261,17 +261,14 @@ impl Desk {
         answers
     }
 
-    fn of_run(&self, report: &Report, now: Moment) -> Answer {
-        let seen = self.report_seen.get().filter(|(seq, _)| *seq == report.seq).map_or(now, |(_, seen)| seen);
-        self.report_seen.set(Some((report.seq, seen)));
+    fn of_run(&self, report: &Report, age: Duration) -> Answer {
         let answer = Answer::of(report);
-        let left = answer.left.map(|left| left.saturating_sub(now.since(seen).as_secs()));
+        let left = answer.left.map(|left| left.saturating_sub(age.as_secs()));
         Answer { to: self.ledger.borrow().joined(report), left, ..answer }
     }
 }
 
-/// The run that describes the machine. Of one from an earlier boot only the undoing does.
+/// The run that describes the machine, which the verdict of an earlier boot does not.
 fn current(snapshot: &Snapshot) -> Option<&Report> {
-    let undoing = |report: &Report| matches!(report.state, RunState::Cancelled | RunState::Restored);
-    snapshot.report.as_deref().filter(|report| !report.earlier_boot || undoing(report))
+    snapshot.report.as_deref().filter(|report| !report.earlier_boot)
 }
