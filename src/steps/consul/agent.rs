@@ -57,16 +57,16 @@ impl<'a> Agent<'a> {
     }
 
     pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
-        let ids = matching(self.api.get(&["v1", "agent", "services"]).await?, service);
-        if ids.is_empty() {
-            // The list silently leaves out what the token may not read. These refuse instead.
-            for path in
-                [&["v1", "agent", "service", service][..], &["v1", "agent", "health", "service", "name", service]]
-            {
-                self.api.send(self.api.request(Method::GET, path)?).await?;
-            }
+        Ok(matching(self.api.get(&["v1", "agent", "services"]).await?, service))
+    }
+
+    /// The list of services silently leaves out what the token may not read. These calls refuse instead.
+    pub async fn require_visible(&self, service: &str) -> Result<()> {
+        for path in [&["v1", "agent", "service", service][..], &["v1", "agent", "health", "service", "name", service]] {
+            let reply = self.api.send(self.api.request(Method::GET, path)?).await;
+            reply.with_context(|| format!("cannot look for service `{service}`"))?;
         }
-        Ok(ids)
+        Ok(())
     }
 
     pub async fn in_catalog(&self, service: &str) -> Result<bool> {

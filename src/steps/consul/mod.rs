@@ -4,7 +4,7 @@ mod agent;
 mod connection;
 mod maintenance;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use reqwest::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -55,8 +55,8 @@ struct Record {
     reason: String,
     /// The flags that it set: the IDs of services, or none for the node.
     flags: Vec<Option<String>>,
-    /// The agent answered and was about to be told to leave, so its absence is no mistake.
-    leaving: bool,
+    /// The agent or service was there before the step removed it, so its absence is no mistake.
+    seen: bool,
 }
 
 impl Consul {
@@ -88,7 +88,10 @@ impl Consul {
     async fn flags(&self, agent: &Agent<'_>) -> Result<Vec<Option<String>>> {
         let Some(service) = &self.service else { return Ok(vec![None]) };
         let ids = agent.service_ids(service).await?;
-        ensure!(!ids.is_empty(), "{agent} has no service `{service}`; set `service` to the name or ID of one it has");
+        if ids.is_empty() {
+            agent.require_visible(service).await?;
+            bail!("{agent} has no service `{service}`; set `service` to the name or ID of one that it has");
+        }
         Ok(ids.into_iter().map(Some).collect())
     }
 
@@ -97,7 +100,13 @@ impl Consul {
         let agent = context.retry(async || self.agent(api).await).await?;
         let mut removed = Vec::new();
         let check = async || {
-            for id in agent.service_ids(service).await? {
+            let ids = agent.service_ids(service).await?;
+            match (context.recall::<Record>()?.is_some_and(|record| record.seen), ids.is_empty()) {
+                (false, true) => agent.require_visible(service).await?,
+                (false, false) => context.remember(&Record { seen: true, ..Record::default() }).await?,
+                (true, _) => {}
+            }
+            for id in ids {
                 agent.put(&["service", "deregister", &id], &[]).await?;
                 removed.push(id);
             }
@@ -115,12 +124,12 @@ impl Consul {
     async fn leave(&self, api: &Api, context: &Context) -> Result<()> {
         let leave = async || {
             let agent = self.agent(api).await?;
-            context.remember(&Record { leaving: true, ..Record::default() }).await?;
+            context.remember(&Record { seen: true, ..Record::default() }).await?;
             context.detail(format!("waiting for {} to leave", agent.node));
             api.send(api.request(Method::PUT, &["v1", "agent", "leave"])?).await?.success().map(drop)
         };
         let attempt = async || match leave().await {
-            Err(error) if nothing_listens(&error) && context.recall::<Record>()?.is_some_and(|r| r.leaving) => Ok(()),
+            Err(error) if nothing_listens(&error) && context.recall::<Record>()?.is_some_and(|r| r.seen) => Ok(()),
             result => result,
         };
         context.retry(attempt).await?;

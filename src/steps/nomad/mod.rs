@@ -105,8 +105,10 @@ impl Nomad {
         if node.draining() && earlier.is_none() {
             return Ok(false);
         }
-        let was_eligible = node.eligible() || earlier.is_some_and(|record| record.was_eligible);
-        let record = Record { node: node.id, run: context.attempt.run.clone(), was_eligible, purging: false };
+        let was_eligible = node.eligible() || earlier.as_ref().is_some_and(|record| record.was_eligible);
+        // A new mark would disown the earlier drain if this request failed.
+        let run = earlier.map_or_else(|| context.attempt.run.clone(), |record| record.run);
+        let record = Record { node: node.id, run, was_eligible, purging: false };
         context.remember(&record).await?;
         // In a teardown no replacement would ever become healthy.
         let deadline = if context.teardown() { -1 } else { nanoseconds_to_drain(context.time_left(), self.deadline) };
@@ -185,7 +187,8 @@ impl StepKind for Nomad {
         let Some(record) = context.recall::<Record>()?.filter(|record| !record.node.is_empty()) else { return Ok(()) };
         let client = self.open(context)?;
         let end = async || match client.node(&record.node).await? {
-            Some(node) if node.last_drained_by(&record.run) => {
+            // Whoever cancelled it has chosen the node's eligibility.
+            Some(node) if node.last_drained_by(&record.run) && !node.drain_cancelled() => {
                 client.end_drain(&node.id, record.was_eligible).await?;
                 Ok(format!(
                     "{} is {}",
