@@ -1,0 +1,104 @@
+"""`kubernetes_delete`, against a real API server and its real garbage collector."""
+
+import json
+
+import pytest
+
+from rig.last_step import example, run, step, wait_for_detail
+from rig.servers.kubernetes import SLOW
+from rig.wait import until
+
+RELEASE = {"metadata": {"finalizers": None}}
+
+
+@pytest.fixture
+def admin(cluster):
+    return {"KUBECONFIG": str(cluster.admin)}
+
+
+def config(site, *objects):
+    return step(f'kubernetes_delete = {{ namespace = "{site.name}", objects = {json.dumps(objects)} }}')
+
+
+def test_the_eks_example_waits_for_each_object_in_turn(start_agent, lameduck, cluster, site, admin):
+    ingress = f"/apis/networking.k8s.io/v1/namespaces/{site.name}/ingresses"
+    backend = {"defaultBackend": {"service": {"name": "web", "port": {"number": 80}}}}
+    cluster.create(ingress, "web", {"finalizers": ["ingress.k8s.aws/resources"]}, spec=backend)
+    cluster.create(f"{site.core}/services", "web", spec={"ports": [{"port": 80}]})
+    site.add_workload("deployments", "web", SLOW, volumes=[site.add_claim("data")])
+    (pod,) = until(site.pods)
+    # Marks it as a driver's, which the controller manager then leaves to that driver.
+    volume = f"/api/v1/persistentvolumes/{site.name}-data"
+    provisioned = {"annotations": {"pv.kubernetes.io/provisioned-by": "disks.example"}}
+    cluster.api("PATCH", volume, {"metadata": provisioned})
+    text = example("eks-destroy.toml", {'"shop-cluster"': '"test"', '"shop"': f'"{site.name}"'})
+
+    assert run(lameduck, text, env=admin)[0] == "skipped"
+    lameduck.run("run", "--dry-run", "--kind", "terminate", "-c", lameduck.config(text), env=admin, check=True)
+    assert "deletionTimestamp" not in cluster.get(f"{ingress}/web")["metadata"]
+
+    agent = start_agent(text, admin)
+    agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    wait_for_detail(agent, "ingress/web is held by finalizer ingress.k8s.aws/resources")
+    assert "deletionTimestamp" not in cluster.get(f"{site.core}/services/web")["metadata"]
+    cluster.api("PATCH", f"{ingress}/web", RELEASE)
+    wait_for_detail(agent, f"deployment/web waits for 1 pod, such as {site.name}/{pod}")
+    assert "deletionTimestamp" not in cluster.get(f"{site.core}/persistentvolumeclaims/data")["metadata"]
+    cluster.end_pod(site.name, pod)
+    waiting = f"volume {site.name}-data of pvc/data waits for its storage driver"
+    wait_for_detail(agent, waiting)
+    # Another run, which never saw the claim, waits for its volume too.
+    state, detail = run(lameduck, config(site, "pvc/data") + 'timeout = "4s"', "--kind", "terminate", env=admin)
+    assert state == "timed_out" and waiting in detail
+    cluster.api("DELETE", volume)
+    assert agent.wait_for_state("drained")["steps"][0]["detail"] == "4 objects deleted"
+    again = "0 objects deleted; not found: ingress/web, service/web, deployment/web, pvc/data"
+    assert run(lameduck, text, "--kind", "terminate", env=admin) == ("done", again)
+
+
+def test_a_claim_names_its_user_and_a_retained_volume_stays(start_agent, cluster, site, admin):
+    site.add_pod("db", volumes=[site.add_claim("data", "Retain")])
+    agent = start_agent(config(site, f"PersistentVolumeClaim/{site.name}/data"), admin)
+    agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    wait_for_detail(agent, f"finalizer kubernetes.io/pvc-protection; waits for 1 pod, such as {site.name}/db")
+    cluster.end_pod(site.name, "db")
+    detail = agent.wait_for_state("drained")["steps"][0]["detail"]
+    assert detail == f"1 object deleted; volumes retained: {site.name}-data"
+
+
+def test_a_namespace_names_the_finalizer_inside_it(start_agent, cluster, site, admin):
+    cluster.create(f"{site.core}/configmaps", "held", {"finalizers": ["example.com/backup"]})
+    agent = start_agent(config(site, f"ns/{site.name}"), admin)
+    agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    wait_for_detail(agent, "example.com/backup")
+
+
+def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, cluster, site, admin):
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
+    names = {"plural": "pools", "kind": "Pool"}
+    spec = {"group": "nodes.example", "scope": "Cluster", "names": names, "versions": [version]}
+    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", "pools.nodes.example", spec=spec)
+    until(lambda: cluster.get("/apis/nodes.example/v1"))
+    cluster.create("/apis/nodes.example/v1/pools", "spot", apiVersion="nodes.example/v1", kind="Pool")
+    text = config(site, "pools.nodes.example/spot", "crd/pools.nodes.example")
+    assert run(lameduck, text, "--kind", "terminate", env=admin) == ("done", "2 objects deleted")
+    assert run(lameduck, text, "--kind", "terminate", env=admin)[0] == "done"
+
+
+def test_an_object_that_comes_back_is_not_gone(start_agent, cluster, site, admin):
+    maps = f"{site.core}/configmaps"
+    cluster.create(maps, "managed")
+    agent = start_agent(config(site, "cm/managed").replace("100ms", "5s"), admin)
+    agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    until(lambda: cluster.get(f"{maps}/managed") is None)
+    cluster.create(maps, "managed")
+    assert "something created it again" in agent.wait_for_state("failed")["steps"][0]["detail"]
+
+
+def test_a_mistake_deletes_nothing(lameduck, cluster, site, admin, env):
+    cluster.create(f"{site.core}/configmaps", "first")
+    state, detail = run(lameduck, config(site, "cm/first", "deploymnet/web"), "--kind", "terminate", env=admin)
+    assert state == "failed" and f"{cluster.url} has no type `deploymnet`" in detail
+    state, detail = run(lameduck, config(site, "cm/first"), "--kind", "terminate", env=env)
+    assert state == "failed" and f"{cluster.url} refused" in detail and "RBAC" in detail
+    assert "deletionTimestamp" not in cluster.get(f"{site.core}/configmaps/first")["metadata"]

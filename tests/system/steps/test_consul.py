@@ -1,0 +1,164 @@
+"""`consul`, against real Consul with ACLs."""
+
+import itertools
+
+import pytest
+
+from rig.certs import Authority
+from rig.last_step import example, run, step, wait_for_detail
+from rig.process import free_port
+from rig.servers.consul import Consul
+from rig.wait import until
+
+NUMBERS = itertools.count()
+# The policy in docs/steps/consul.md.
+POLICY = """
+agent "{node}" {{ policy = "write" }}
+node "{node}" {{ policy = "write" }}
+service_prefix "web" {{ policy = "write" }}
+"""
+
+
+@pytest.fixture(scope="module")
+def consul(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("consul")
+    with Consul(directory, acl=True, authority=Authority(directory / "certs")) as consul:
+        yield consul
+
+
+@pytest.fixture
+def node(consul):
+    node = consul.add_client(f"web-{next(NUMBERS)}")
+    for id, name in (("web-a", "web"), ("web-b", "web"), ("db", "db")):
+        node.api("PUT", "/v1/agent/service/register", {"ID": id, "Name": name})
+    until(lambda: len(services(consul, node)) == 3)
+    yield node
+    node.process.stop(grace=0)
+
+
+@pytest.fixture
+def env(consul, node):
+    token = consul.create_token(POLICY.format(node=node.name))
+    return {"CONSUL_HTTP_ADDR": f"127.0.0.1:{node.port}", "CONSUL_HTTP_TOKEN": token}
+
+
+def services(consul, node):
+    return set(consul.api("GET", f"/v1/catalog/node/{node.name}")["Services"])
+
+
+def flags(consul, node):
+    """The notes of the maintenance flags that the servers know of, by service."""
+    checks = consul.api("GET", f"/v1/health/node/{node.name}")
+    return {check["ServiceID"]: check["Notes"] for check in checks if "maintenance" in check["CheckID"]}
+
+
+def test_the_example_leaves_only_on_terminate(lameduck, consul, node, env):
+    token = lameduck.write("token", env["CONSUL_HTTP_TOKEN"] + "\r\n")
+    text = example("consul.toml", {"127.0.0.1:8500": f"127.0.0.1:{node.port}", "/etc/lameduck/consul.token": token})
+    lameduck.run("run", "--dry-run", "--kind", "terminate", "-c", lameduck.config(text), check=True)
+    assert flags(consul, node) == {}
+    assert run(lameduck, text)[0] == "skipped"
+    assert set(flags(consul, node)) == {""} and node.process.running
+    assert run(lameduck, text, "--kind", "terminate") == ("done", f"the agent at {node.url} has left")
+    assert node.process.wait() == 0
+    left = 3
+    until(lambda: {m["Name"]: m["Status"] for m in consul.api("GET", "/v1/agent/members")}[node.name] == left)
+
+
+def test_undo_waits_for_an_agent_that_is_still_starting(start_agent, consul, node, env):
+    agent = start_agent(step("consul = {}"), env)
+    agent.cli("drain", check=True)
+    assert set(flags(consul, node)) == {""}
+    node.kill()
+    undrain = agent.spawn("undrain")
+    until(lambda: f"cannot reach {node.url}" in agent.status()["run"]["steps"][0]["detail"], interval=0.2)
+    node.start()
+    assert undrain.wait() == 0
+    until(lambda: flags(consul, node) == {})
+    assert "_node_maintenance" not in node.api("GET", "/v1/agent/checks")
+
+
+def test_an_operators_flags_stay(start_agent, consul, node, env):
+    node.api("PUT", "/v1/agent/service/maintenance/web-a?enable=true&reason=before")
+    agent = start_agent(step('consul = { service = "web" }') + '[[step]]\nname = "node"\nconsul = {}', env)
+    agent.cli("drain", check=True)
+    assert set(flags(consul, node)) == {"web-a", "web-b", ""}
+    node.api("PUT", "/v1/agent/maintenance?enable=false")
+    node.api("PUT", "/v1/agent/maintenance?enable=true&reason=anew")
+    agent.cli("undrain", check=True)
+    until(lambda: flags(consul, node) == {"web-a": "before", "": "anew"})
+
+
+def test_it_is_not_done_until_the_servers_know(start_agent, tmp_path):
+    with Consul(tmp_path / "consul") as consul:
+        node = consul.add_client(performance={"rpc_hold_timeout": "100ms"})
+        consul.servers[0].kill()
+        agent = start_agent(step(f'consul = {{ address = "{node.url}" }}'))
+        agent.cli("drain", "--no-wait", check=True)
+        wait_for_detail(agent, f"{node.url} answered 500")
+        assert "_node_maintenance" in node.api("GET", "/v1/agent/checks")
+        consul.servers[0].start()
+        agent.wait_for_state("drained")
+        assert set(flags(consul, node)) == {""}
+
+
+def test_deregister_takes_an_id_or_a_name_and_can_repeat(lameduck, consul, node, env):
+    def deregister(service, kind="terminate"):
+        text = step(f'consul = {{ action = "deregister", service = "{service}" }}')
+        return run(lameduck, text, "--kind", kind, env=env)
+
+    assert deregister("web", "stop")[0] == "skipped"
+    assert deregister("web-a") == ("done", f"deregistered web-a from {node.name}")
+    assert services(consul, node) == {"web-b", "db"}
+    assert deregister("web") == ("done", f"deregistered web-b from {node.name}")
+    assert deregister("web") == ("done", f"{node.name} at {node.url} has no service `web`")
+    assert deregister("web-a")[0] == "done"
+    # The token cannot see it, which must not pass for its absence.
+    state, detail = deregister("db")
+    assert state == "failed" and "refused the credentials" in detail
+    assert services(consul, node) == {"db"}
+
+
+def test_mistakes_name_the_address_and_the_fix(lameduck, consul, node, env):
+    def fails(table, **more):
+        state, detail = run(lameduck, step(f"consul = {table}"), "--kind", "terminate", env=env | more)
+        assert state == "failed" and node.url in detail
+        return detail
+
+    unknown = "0e0e0e0e-0000-4000-8000-000000000000"
+    detail = fails("{}", CONSUL_HTTP_TOKEN=unknown)
+    assert "set `token_file` or CONSUL_HTTP_TOKEN" in detail and unknown not in detail
+    assert "refused the credentials" in fails('{ action = "deregister", service = "web" }', CONSUL_HTTP_TOKEN="")
+    assert f"is on `{node.name}`, not `other`" in fails('{ action = "leave", node = "other" }')
+    assert "has no service `wbe`" in fails('{ service = "wbe" }', CONSUL_HTTP_TOKEN=consul.token)
+    assert node.process.running and flags(consul, node) == {}
+
+
+@pytest.mark.parametrize("action", ["maintenance", "leave"])
+def test_an_agent_that_was_never_reached_has_not_left(lameduck, action):
+    url = f"http://127.0.0.1:{free_port()}"
+    text = step(f'consul = {{ action = "{action}", address = "{url}" }}', 'timeout = "2s"')
+    state, detail = run(lameduck, text, "--kind", "terminate")
+    assert state == "timed_out" and f"cannot reach {url}" in detail and "CONSUL_HTTP_ADDR" in detail
+
+
+def test_mutual_tls_from_the_usual_variables(lameduck, consul, node, env):
+    identity = consul.authority.issue()
+    env |= {
+        "CONSUL_HTTP_ADDR": node.https_url.removeprefix("https://"),
+        "CONSUL_HTTP_SSL": "true",
+        "CONSUL_CACERT": str(consul.authority.cert),
+        "CONSUL_CLIENT_CERT": str(identity.cert),
+        "CONSUL_CLIENT_KEY": str(identity.key),
+    }
+    state, detail = run(lameduck, step("consul = {}"), env=env | {"CONSUL_TLS_SERVER_NAME": "other.example"})
+    assert state == "failed" and f"TLS with {node.https_url} failed" in detail
+    assert run(lameduck, step("consul = {}"), env=env) == ("done", f"{node.name} in maintenance")
+
+
+def test_a_unix_socket(lameduck, consul):
+    path = lameduck.runtime_dir / "consul.sock"
+    node = consul.add_client("on-socket", addresses={"http": f"127.0.0.1 unix://{path}"})
+    text = step(f'consul = {{ address = "unix://{path}" }}')
+    assert run(lameduck, text, env={"CONSUL_HTTP_TOKEN": consul.token}) == ("done", "on-socket in maintenance")
+    assert set(flags(consul, node)) == {""}

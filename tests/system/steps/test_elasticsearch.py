@@ -1,0 +1,166 @@
+"""`elasticsearch`, against real OpenSearch. A proxy in front adds what this build lacks: TLS and passwords."""
+
+import base64
+import threading
+import urllib.error
+
+import pytest
+
+from rig.http import Reply, Server
+from rig.last_step import example, run, step, wait_for_detail
+from rig.process import free_port
+from rig.servers import call
+from rig.servers.opensearch import OpenSearch
+from rig.wait import until
+
+KEY = "cluster.routing.allocation.exclude._id"
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    with OpenSearch(tmp_path_factory.mktemp("opensearch"), ("a", "b", "c")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(servers):
+    servers.api("DELETE", "/*")
+    servers.api("PUT", "/_cluster/settings", {"persistent": {KEY: None}, "transient": {KEY: None}})
+    return servers
+
+
+def add_index(cluster, shards, replicas):
+    cluster.api("PUT", "/logs", {"settings": {"number_of_shards": shards, "number_of_replicas": replicas}})
+    cluster.api("POST", "/logs/_bulk?refresh", b'{"index":{}}\n{"line":"text"}\n' * 100)
+    cluster.api("GET", "/_cluster/health?wait_for_status=green&wait_for_no_relocating_shards&timeout=50s")
+
+
+def excluded(cluster, layer="persistent"):
+    names = {id: name for name, id in cluster.ids().items()}
+    entries = cluster.api("GET", "/_cluster/settings?flat_settings")[layer].get(KEY, "")
+    return sorted(names.get(entry, entry) for entry in entries.split(",") if entry)
+
+
+def config(address, more="", *keys):
+    return step(f'elasticsearch = {{ address = "{address}"{more} }}', *keys)
+
+
+def forward(url, request):
+    try:
+        headers = {"Content-Type": "application/json"}
+        return Reply.json(call(request.method, url + request.target, request.body or None, headers))
+    except urllib.error.HTTPError as error:
+        return Reply(error.code, error.read())
+
+
+@slow
+def test_the_example_empties_its_own_node_and_can_repeat(lameduck, cluster, cleanup, authority):
+    def guard(request):
+        expected = "Basic " + base64.b64encode("lameduck:pä$$ word".encode()).decode()
+        return forward(cluster.urls["b"], request) if request.headers["Authorization"] == expected else Reply(401)
+
+    add_index(cluster, 3, 1)
+    replacements = {
+        "https://localhost:9200": cleanup.enter_context(Server(guard, tls=authority.server_context())).url,
+        "/etc/lameduck/elasticsearch.password": lameduck.write("password", "pä$$ word\n"),
+        "/etc/elasticsearch/certs/http_ca.crt": authority.cert,
+    }
+    text = example("elasticsearch.toml", replacements)
+    lameduck.run("run", "--dry-run", "--kind", "terminate", "-c", lameduck.config(text), check=True)
+    assert excluded(cluster) == []
+    for _ in range(2):
+        assert run(lameduck, text, "--kind", "terminate") == ("done", "b is excluded and holds no shard")
+    assert (cluster.shards(), excluded(cluster)) == ({"a": 3, "b": 0, "c": 3}, ["b"])
+    assert cluster.api("GET", "/logs/_count")["count"] == 100
+
+
+@slow
+def test_it_says_why_shards_stay_and_undoes_only_its_own_entry(start_agent, cluster):
+    add_index(cluster, 1, 2)
+    cluster.api("PUT", "/_cluster/settings", {"persistent": {KEY: "old"}, "transient": {KEY: "older"}})
+    agent = start_agent(config(cluster.url, ', node = "c"'))
+    agent.cli("drain", "--no-wait", check=True)
+    detail = wait_for_detail(agent, "1 shard left; logs[0] cannot move to ")["detail"]
+    assert "a copy of this shard is already allocated to this node" in detail
+    agent.kill9()
+    agent.start()
+    cluster.api("PUT", "/logs/_settings", {"number_of_replicas": 1})
+    agent.wait_for_state("drained")
+    assert (cluster.shards()["c"], excluded(cluster, "transient")) == (0, ["c", "older"])
+    agent.cli("undrain", check=True)
+    assert (excluded(cluster), excluded(cluster, "transient")) == (["old"], ["older"])
+
+
+@slow
+def test_an_operators_exclusion_stays(start_agent, cluster):
+    cluster.api("PUT", "/_cluster/settings", {"persistent": {KEY: cluster.ids()["b"]}})
+    agent = start_agent(config(cluster.urls["b"]))
+    agent.cli("drain", check=True)
+    agent.cli("undrain", check=True)
+    assert excluded(cluster) == ["b"]
+
+
+@slow
+def test_two_nodes_that_write_at_once_both_end_up_excluded(start_agent, cluster, cleanup):
+    add_index(cluster, 3, 0)
+    both, writes = threading.Barrier(2), []
+
+    def collide(request):
+        """Holds the first write until the second comes, so that each is based on the empty list."""
+        if request.method == "PUT":
+            writes.append(request.json()["persistent"][KEY])
+            if len(writes) <= 2:
+                both.wait(60)
+        return forward(cluster.url, request)
+
+    proxy = cleanup.enter_context(Server(collide))
+    agents = [start_agent(config(proxy.url, f', node = "{name}"')) for name in "bc"]
+    for agent in agents:
+        agent.cli("drain", "--no-wait", check=True)
+    for agent in agents:
+        agent.wait_for_state("drained")
+    assert ["," in write for write in writes[:2]] == [False, False]
+    assert (cluster.shards(), excluded(cluster)) == ({"a": 3, "b": 0, "c": 0}, ["b", "c"])
+    assert [undrain.wait() for undrain in [agent.spawn("undrain") for agent in agents]] == [0, 0]
+    assert excluded(cluster) == []
+
+
+@slow
+@pytest.mark.parametrize("name", ["typo", "*"])
+def test_a_wrong_node_is_no_empty_node(lameduck, cluster, name):
+    state, detail = run(lameduck, config(cluster.url, f', node = "{name}"'))
+    assert state == "failed" and f"{cluster.url} has no node `{name}`; set `node` to one of: " in detail
+
+
+@slow
+def test_a_node_that_dies_with_its_shards_is_no_empty_node(start_agent, cluster):
+    """Last, since the node stays dead."""
+    add_index(cluster, 1, 2)
+    agent = start_agent(config(cluster.url, ', node = "c"'))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 shard left")
+    cluster.processes["c"].kill9()
+    until(lambda: "c" not in cluster.ids())
+    wait_for_detail(agent, "c left the cluster before it was empty")
+
+
+@pytest.mark.parametrize(
+    ("env", "header"),
+    [
+        ({"ELASTICSEARCH_API_KEY": "a2V5LXRleHQ="}, "ApiKey a2V5LXRleHQ="),
+        ({"OPENSEARCH_USERNAME": "admin", "OPENSEARCH_PASSWORD": "hunter2"}, "Basic YWRtaW46aHVudGVyMg=="),
+    ],
+)
+def test_refused_credentials_are_not_shown(lameduck, cleanup, env, header):
+    server = cleanup.enter_context(Server(lambda request: Reply(401, f"bad: {request.headers['Authorization']}")))
+    state, detail = run(lameduck, step("elasticsearch = {}"), env={"ELASTICSEARCH_URL": server.url, **env})
+    assert [request.headers["Authorization"] for request in server.requests] == [header]
+    assert state == "failed" and f"{server.url} refused the credentials" in detail and "`password_file`" in detail
+    assert header.split()[1] not in detail
+
+
+def test_an_unreachable_server(lameduck):
+    url = f"http://127.0.0.1:{free_port()}"
+    state, detail = run(lameduck, config(url, "", 'timeout = "2s"'))
+    assert state == "timed_out" and f"cannot reach {url}" in detail and "set `address`" in detail

@@ -1,0 +1,135 @@
+"""`nomad`, against real Nomad with ACLs and running jobs."""
+
+import pytest
+
+from rig.last_step import example, run, step, wait_for_detail
+from rig.process import free_port
+from rig.servers.nomad import NAME, Nomad
+
+# The policy in docs/steps/nomad.md.
+NODE_POLICY = 'agent { policy = "read" }\nnode { policy = "write" }\n'
+POLICY = NODE_POLICY + 'namespace "*" { capabilities = ["read-job"] }'
+SECOND = 10**9
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Nomad(tmp_path_factory.mktemp("nomad")) as nomad:
+        yield nomad
+
+
+@pytest.fixture
+def nomad(server):
+    server.reset()
+    return server
+
+
+@pytest.fixture
+def env(nomad):
+    return {"NOMAD_ADDR": nomad.url, "NOMAD_TOKEN": nomad.create_token(POLICY)}
+
+
+def eligible(nomad):
+    return nomad.node()["SchedulingEligibility"] == "eligible"
+
+
+def test_it_waits_for_the_task_across_a_crash_and_undoes(start_agent, nomad, env):
+    nomad.run_job("web", namespace="shop", slow=True)
+    agent = start_agent(step('nomad = { deadline = "1s" }'), env)
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 allocation left; shop/web.main[0] is stopping")
+    agent.kill9()
+    agent.start()
+    wait_for_detail(agent, "1 allocation left")
+    nomad.release("web")
+    agent.wait_for_state("drained")
+    assert (nomad.running(), eligible(nomad)) == (set(), False)
+    agent.cli("undrain", check=True)
+    assert eligible(nomad)
+
+
+def test_the_deadline_is_within_the_time_left_and_cancel_ends_the_drain(start_agent, nomad, env):
+    nomad.run_job("report", "batch")
+    agent = start_agent(step("nomad = {}", 'timeout = "10m"'), env)
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "default/report.main[0] is a batch job")
+    assert 400 * SECOND < nomad.node()["DrainStrategy"]["Deadline"] <= 555 * SECOND
+    agent.cli("undrain", check=True)
+    assert (nomad.node()["DrainStrategy"], eligible(nomad), nomad.running()) == (None, True, {"report"})
+
+
+def test_a_teardown_waits_for_no_job(lameduck, nomad, env):
+    nomad.run_job("report", "batch")
+    text = step(f'nomad = {{ node = "{NAME}" }}')
+    lameduck.run("run", "--dry-run", "-c", lameduck.config(text), env=env, check=True)
+    assert eligible(nomad)
+    assert run(lameduck, text, "--teardown", env=env) == ("done", f"{NAME} drained")
+    assert nomad.running() == set()
+    assert run(lameduck, step(f'nomad = {{ node = "{nomad.node_id[:8]}" }}'), env=env)[0] == "done"
+
+
+def test_an_operators_ineligibility_stays(start_agent, nomad, env):
+    nomad.api("POST", f"/v1/node/{nomad.node_id}/eligibility", {"Eligibility": "ineligible"})
+    agent = start_agent(step("nomad = {}"), env)
+    agent.cli("drain", check=True)
+    agent.cli("undrain", check=True)
+    assert not eligible(nomad)
+
+
+def test_an_operators_drain_is_followed_and_left_alone(start_agent, nomad, env):
+    nomad.run_job("report", "batch")
+    drain = f"/v1/node/{nomad.node_id}/drain"
+    nomad.api("POST", drain, {"DrainSpec": {"Deadline": 3600 * SECOND}})
+    agent = start_agent(step("nomad = {}"), env)
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "a drain that somebody else began")
+    agent.cli("undrain", check=True)
+    assert nomad.node()["DrainStrategy"]["Deadline"] == 3600 * SECOND
+
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 allocation left")
+    nomad.api("POST", drain, {"DrainSpec": None})
+    assert agent.wait_for_state("failed")["steps"][0]["detail"] == f"somebody cancelled the drain of {NAME}"
+
+
+def test_a_node_stays_as_whoever_cancelled_the_drain_left_it(start_agent, nomad, env):
+    nomad.run_job("report", "batch")
+    agent = start_agent(step("nomad = {}"), env)
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 allocation left")
+    nomad.api("POST", f"/v1/node/{nomad.node_id}/drain", {"DrainSpec": None, "MarkEligible": False})
+    agent.wait_for_state("failed")
+    agent.cli("undrain", check=True)
+    assert not eligible(nomad)
+
+
+def test_mistakes_name_the_address_and_the_fix(lameduck, nomad, env):
+    def fails(table, **more):
+        state, detail = run(lameduck, step(f"nomad = {table}"), env=env | more)
+        assert state == "failed" and nomad.url in detail
+        return detail
+
+    assert "has no node `typo`; set `node`" in fails('{ node = "typo" }')
+    for token in ("", "0e0e0e0e-0000-4000-8000-000000000000", nomad.create_token(POLICY.replace("write", "read"))):
+        assert "set `token_file` or NOMAD_TOKEN" in fails("{}", NOMAD_TOKEN=token)
+    one_namespace = nomad.create_token(NODE_POLICY + 'namespace "default" { policy = "read" }')
+    assert "would hide allocations" in fails("{}", NOMAD_TOKEN=one_namespace)
+    assert eligible(nomad)
+
+    url = f"http://127.0.0.1:{free_port()}"
+    state, detail = run(lameduck, step(f'nomad = {{ address = "{url}" }}', 'timeout = "2s"'))
+    assert state == "timed_out" and f"cannot reach {url}" in detail and "NOMAD_ADDR" in detail
+
+
+def test_the_example_keeps_system_jobs_and_purges_only_on_terminate(lameduck, tmp_path):
+    with Nomad(tmp_path) as nomad:
+        nomad.run_job("logs", "system")
+        nomad.run_job("web")
+        token = lameduck.write("token", nomad.create_token(POLICY) + "\n")
+        text = example("nomad.toml", {"http://127.0.0.1:4646": nomad.url, "/etc/lameduck/nomad.token": token})
+        assert run(lameduck, text) == ("done", f"{NAME} drained")
+        assert nomad.running() == {"logs"}
+        created = nomad.node()["CreateIndex"]
+        assert run(lameduck, text, "--kind", "terminate") == ("done", f"{NAME} drained and purged")
+        # A client that still runs registers anew.
+        assert (nomad.node() or {}).get("CreateIndex") != created
