@@ -1,8 +1,67 @@
-use super::{Global, Outcome, usage};
+use std::io::{IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Exit, Global, Outcome, print_json, usage};
+use crate::plan_check::{self, Options, Plan, Review, Severity};
+use crate::text;
+
+const LARGEST_PLAN: u64 = 512 << 20;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The output of `terraform show -json PLAN`, or - for standard input
+    #[arg(value_name = "PLAN.json")]
+    plan: PathBuf,
+    #[command(flatten)]
+    options: Options,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+pub async fn run(args: Args, _global: Global) -> Outcome {
+    let from_stdin = args.plan == Path::new("-");
+    let name = if from_stdin { "standard input".into() } else { args.plan.display().to_string() };
+    let plan = read(&args.plan, from_stdin).with_context(|| format!("cannot check {name}")).map_err(usage)?;
+    let review = plan_check::review(&plan, &args.options);
+    if args.json {
+        print_json(&review);
+    } else {
+        print(&review);
+    }
+    Ok(if review.passed { Exit::Success } else { Exit::Failed })
+}
+
+/// Unlike `files::read` this waits for a pipe, as in `plan-check <(terraform show -json tfplan)`.
+fn read(path: &Path, from_stdin: bool) -> Result<Plan> {
+    ensure!(!from_stdin || !std::io::stdin().is_terminal(), "it is a terminal; pipe `terraform show -json` into it");
+    let source: Box<dyn Read> =
+        if from_stdin { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut bytes = Vec::new();
+    source.take(LARGEST_PLAN + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= LARGEST_PLAN, "it is larger than the limit of {} MiB", LARGEST_PLAN >> 20);
+    Plan::parse(&bytes)
+}
+
+fn print(review: &Review) {
+    let line = |text: &str| text::one_line(text, 2000);
+    for finding in &review.findings {
+        let severity = if finding.severity == Severity::Error { "error" } else { "warning" };
+        say!("{severity}: {}: {}", line(&finding.address), line(&finding.message));
+        say!("  fix: {}", line(&finding.fix));
+    }
+    let verdict = if review.passed { "passed" } else { "failed" };
+    match (review.gates, review.drains.len()) {
+        (0, _) => say!("{verdict}: the state holds no gate"),
+        (gates, 0) => say!("{verdict}: {} in the state; none will run", text::count(gates, "gate")),
+        (gates, drains) => {
+            say!(
+                "{verdict}: {} in the state; {drains} will run, at most {} at once",
+                text::count(gates, "gate"),
+                review.at_once
+            );
+        }
+    }
 }

@@ -1,0 +1,141 @@
+//! The gates in a state, the server that each guards, and whether the apply will run it.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::Options;
+use super::objects::{Fate, Object};
+
+/// The variables by which the module names its machine.
+const MACHINE_VARIABLES: [&str; 3] = ["LAMEDUCK_SERVER", "LAMEDUCK_INSTANCE", "LAMEDUCK_NAME"];
+
+/// Resources that are known to be machines. A gate may guard any other too.
+const SERVER_TYPES: [&str; 10] = [
+    "aws_instance",
+    "azurerm_linux_virtual_machine",
+    "digitalocean_droplet",
+    "google_compute_instance",
+    "google_compute_instance_from_template",
+    "hcloud_server",
+    "huaweicloud_compute_instance",
+    "openstack_compute_instance_v2",
+    "opentelekomcloud_compute_instance_v2",
+    "opentelekomcloud_ecs_instance_v1",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// `terraform_data` with a destroy-time provisioner.
+    Module,
+    /// `lameduck_gate`.
+    Provider,
+}
+
+/// Why the apply will not run a gate.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Skip {
+    LeftOut,
+    NotDestroyed,
+    Forgotten,
+    Disabled,
+    Tainted,
+    BlockRemoved,
+    CreateBeforeDestroy,
+}
+
+pub struct Gate<'a> {
+    pub object: &'a Object<'a>,
+    pub form: Form,
+    pub machine: &'a str,
+    pub server: Option<&'a Object<'a>>,
+    pub skip: Option<Skip>,
+}
+
+impl Gate<'_> {
+    /// An argument of the provider's resource, as the state has it: a delete sees no other.
+    pub fn argument(&self, name: &str) -> &Value {
+        &self.object.state.values[name]
+    }
+}
+
+pub fn is_server(object: &Object) -> bool {
+    object.state.mode == "managed" && SERVER_TYPES.contains(&object.state.kind.as_str())
+}
+
+pub fn among<'a>(objects: &'a [Object<'a>], options: &Options) -> Vec<Gate<'a>> {
+    let index = Index::of(objects);
+    let gate = |object: &'a Object<'a>| {
+        let (form, machine) = recognise(object)?;
+        Some(Gate { object, form, machine, server: index.server(object, machine), skip: skip(object, form, options) })
+    };
+    objects.iter().filter_map(gate).collect()
+}
+
+fn recognise<'a>(object: &'a Object) -> Option<(Form, &'a str)> {
+    match (object.state.mode.as_str(), object.state.kind.as_str()) {
+        ("managed", "lameduck_gate") => Some((Form::Provider, object.text("server_id")?)),
+        // The module's probe has the same variables, and drains nothing.
+        ("managed", "terraform_data") if object.state.name != "probe" => {
+            Some((Form::Module, machine_in(&object.state.values["input"])?))
+        }
+        _ => None,
+    }
+}
+
+fn machine_in(input: &Value) -> Option<&str> {
+    let own = MACHINE_VARIABLES.iter().find_map(|name| input[name].as_str());
+    own.or_else(|| input.as_object()?.values().find_map(machine_in))
+}
+
+fn skip(gate: &Object, form: Form, options: &Options) -> Option<Skip> {
+    let has_provisioner = match gate.config {
+        Some(block) => !block.provisioners.is_empty(),
+        None => gate.is_within(&options.removed),
+    };
+    match (gate.fate, form) {
+        (Fate::LeftOut, _) => Some(Skip::LeftOut),
+        (Fate::Stays, _) => Some(Skip::NotDestroyed),
+        (Fate::Forgotten, _) => Some(Skip::Forgotten),
+        (_, Form::Provider) => (gate.state.values["enabled"] == false).then_some(Skip::Disabled),
+        _ if gate.state.tainted => Some(Skip::Tainted),
+        (fate, _) if fate == Fate::Superseded || gate.state.deposed_key.is_some() => Some(Skip::CreateBeforeDestroy),
+        _ => (!has_provisioner).then_some(Skip::BlockRemoved),
+    }
+}
+
+/// Everything that is not a gate, by its id and by its name.
+struct Index<'a>(HashMap<(&'static str, &'a str), Vec<&'a Object<'a>>>);
+
+impl<'a> Index<'a> {
+    fn of(objects: &'a [Object<'a>]) -> Self {
+        let mut index = HashMap::<_, Vec<_>>::new();
+        for object in objects.iter().filter(|object| recognise(object).is_none()) {
+            for key in ["id", "name"].into_iter().filter_map(|attribute| Some((attribute, object.text(attribute)?))) {
+                index.entry(key).or_default().push(object);
+            }
+        }
+        Self(index)
+    }
+
+    /// By id if possible. Many things share a name, so one counts only for a server or for what the gate depends on.
+    fn server(&self, gate: &'a Object, machine: &'a str) -> Option<&'a Object<'a>> {
+        let with = |attribute, value| self.0.get(&(attribute, value)).into_iter().flatten().copied();
+        // Other resources borrow a server's id, and a replacement can have the same one.
+        let likeness = |object: &&Object| {
+            let same_generation = object.state.deposed_key.is_some() == gate.state.deposed_key.is_some();
+            (is_server(object), object.state.mode == "managed", gate.depends_on(object), same_generation)
+        };
+        let ids = [machine].into_iter().chain(texts(&gate.state.values["triggers_replace"]));
+        let by_name = with("name", machine).filter(|object| is_server(object) || gate.depends_on(object));
+        ids.flat_map(|id| with("id", id)).max_by_key(likeness).or_else(|| by_name.max_by_key(likeness))
+    }
+}
+
+fn texts(value: &Value) -> Vec<&str> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(texts).collect(),
+        Value::Object(entries) => entries.values().flat_map(texts).collect(),
+        _ => value.as_str().into_iter().collect(),
+    }
+}

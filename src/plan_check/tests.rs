@@ -1,0 +1,67 @@
+//! Cases that need a cloud's resources. `tests/system/provider` checks the rest against real plans and applies.
+
+use serde_json::{Value, json};
+
+use super::*;
+
+/// An object of `kind` named `name`, its values, what it depends on, and its actions.
+type Entry<'a> = (&'a str, Value, &'a [&'a str], &'a [&'a str]);
+
+fn rules_broken(entries: &[Entry]) -> Vec<(&'static str, String)> {
+    let (mut resources, mut changes) = (Vec::new(), Vec::new());
+    for (address, values, depends_on, actions) in entries {
+        let (mode, rest) = address.strip_prefix("data.").map_or(("managed", *address), |rest| ("data", rest));
+        let kind = rest.split('.').next();
+        resources
+            .push(json!({"address": address, "mode": mode, "type": kind, "values": values, "depends_on": depends_on}));
+        changes.push(json!({"address": address, "change": {"actions": actions, "after": {"image_id": "new"}}}));
+    }
+    let plan = json!({
+        "format_version": "1.2", "planned_values": {}, "resource_changes": changes,
+        "prior_state": {"values": {"root_module": {"resources": resources}}},
+    });
+    let review = review(&Plan::parse(plan.to_string().as_bytes()).unwrap(), &Options::default());
+    review.findings.into_iter().map(|finding| (finding.rule, finding.address)).collect()
+}
+
+#[test]
+fn a_resource_that_borrows_the_id_is_not_the_server() {
+    let found = rules_broken(&[
+        ("aws_instance.a", json!({"id": "i-1"}), &[], &["no-op"]),
+        ("aws_ec2_instance_state.a", json!({"id": "i-1"}), &[], &["delete"]),
+        ("lameduck_gate.a", json!({"server_id": "i-1"}), &["aws_instance.a", "aws_ec2_instance_state.a"], &["delete"]),
+    ]);
+    assert_eq!(found, [("server_stays", "lameduck_gate.a".into())]);
+}
+
+#[test]
+fn a_server_is_found_by_name_and_in_a_data_source() {
+    let found = rules_broken(&[
+        ("google_compute_instance.a", json!({"id": "p/a", "name": "a"}), &[], &["delete", "create"]),
+        ("google_compute_disk.a", json!({"id": "d/a", "name": "a"}), &[], &["no-op"]),
+        ("lameduck_gate.a", json!({"server_id": "a"}), &["google_compute_instance.a"], &["no-op"]),
+        ("data.aws_instance.b", json!({"id": "i-2"}), &[], &["no-op"]),
+        ("lameduck_gate.b", json!({"server_id": "i-2"}), &[], &["delete"]),
+    ]);
+    assert_eq!(
+        found,
+        [("not_replaced", "google_compute_instance.a".into()), ("server_stays", "lameduck_gate.b".into())]
+    );
+}
+
+#[test]
+fn what_the_plan_cannot_settle_is_a_warning() {
+    let found = rules_broken(&[
+        ("openstack_compute_instance_v2.a", json!({"id": "1", "image_id": "old"}), &[], &["update"]),
+        ("lameduck_gate.a", json!({"server_id": "1"}), &[], &["no-op"]),
+        ("lameduck_gate.elsewhere", json!({"server_id": "2"}), &[], &["delete"]),
+        ("hcloud_server.bare", json!({"id": "3"}), &[], &["delete"]),
+    ]);
+    assert_eq!(found.iter().map(|(rule, _)| *rule).collect::<Vec<_>>(), ["rebuilt", "unknown_server", "no_gate"]);
+}
+
+#[test]
+fn an_error_quotes_nothing_from_the_plan() {
+    let error = Plan::parse(br#"{"format_version": "1.2", "resource_changes": "hunter2"}"#).unwrap_err();
+    assert!(!format!("{error:#}").contains("hunter2"), "{error:#}");
+}
