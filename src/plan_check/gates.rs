@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::Options;
 use super::objects::{Fate, Object};
 
-/// The variables by which the module names its machine.
+/// The variables by which a gate that is written by hand names its machine.
 const MACHINE_VARIABLES: [&str; 3] = ["LAMEDUCK_SERVER", "LAMEDUCK_INSTANCE", "LAMEDUCK_NAME"];
 
 /// Resources that are known to be machines. A gate may guard any other too.
@@ -77,7 +77,9 @@ fn recognise<'a>(object: &'a Object) -> Option<(Form, &'a str)> {
         ("managed", "lameduck_gate") => Some((Form::Provider, object.text("server_id")?)),
         // The module's probe has the same variables, and drains nothing.
         ("managed", "terraform_data") if object.state.name != "probe" => {
-            Some((Form::Module, machine_in(&object.state.values["input"])?))
+            let values = &object.state.values;
+            let marked = values["triggers_replace"]["lameduck_gate"].as_str();
+            Some((Form::Module, marked.or_else(|| machine_in(&values["input"]))?))
         }
         _ => None,
     }
@@ -118,7 +120,8 @@ impl<'a> Index<'a> {
         Self(index)
     }
 
-    /// By id if possible. Many things share a name, so one counts only for a server or for what the gate depends on.
+    /// A name, or an id among the gate's other values, could be anything's. So it counts only for a known kind of server,
+    /// or for something that the gate depends on.
     fn server(&self, gate: &'a Object, machine: &'a str) -> Option<&'a Object<'a>> {
         let with = |attribute, value| self.0.get(&(attribute, value)).into_iter().flatten().copied();
         // Other resources borrow a server's id, and a replacement can have the same one.
@@ -126,9 +129,14 @@ impl<'a> Index<'a> {
             let same_generation = object.state.deposed_key.is_some() == gate.state.deposed_key.is_some();
             (is_server(object), object.state.mode == "managed", gate.depends_on(object), same_generation)
         };
-        let ids = [machine].into_iter().chain(texts(&gate.state.values["triggers_replace"]));
-        let by_name = with("name", machine).filter(|object| is_server(object) || gate.depends_on(object));
-        ids.flat_map(|id| with("id", id)).max_by_key(likeness).or_else(|| by_name.max_by_key(likeness))
+        let is_plausible = |object: &&Object| is_server(object) || gate.depends_on(object);
+        let by_id_in = |attribute: &str| {
+            let ids = texts(&gate.state.values[attribute]).into_iter();
+            ids.flat_map(|id| with("id", id)).filter(is_plausible).max_by_key(likeness)
+        };
+        let by_name = || with("name", machine).filter(is_plausible).max_by_key(likeness);
+        let by_own_id = with("id", machine).max_by_key(likeness);
+        by_own_id.or_else(|| by_id_in("triggers_replace")).or_else(by_name).or_else(|| by_id_in("input"))
     }
 }
 

@@ -68,7 +68,7 @@ pub fn review(plan: &Plan, options: &Options) -> Review {
     let firing: Vec<_> = gates.iter().filter(|gate| gate.skip.is_none()).collect();
     let at_once = overlap::at_once(&firing).min(options.parallelism.map_or(10, NonZeroUsize::get));
 
-    let mut findings: Vec<_> = gates.iter().flat_map(|gate| rules::for_gate(gate, options)).collect();
+    let mut findings: Vec<_> = gates.iter().flat_map(|gate| rules::for_gate(gate, &objects, options)).collect();
     findings.extend(rules::for_ungated(&objects, &gates));
     findings.extend(rules::for_overlap(&firing, at_once, options));
     findings.sort_by_key(|finding| finding.severity);

@@ -24,10 +24,10 @@ fn verb(server: &Object) -> &'static str {
     if server.fate == Fate::Deleted { "deleted" } else { "replaced" }
 }
 
-pub fn for_gate(gate: &Gate, options: &Options) -> Option<Finding> {
+pub fn for_gate(gate: &Gate, objects: &[Object], options: &Options) -> Option<Finding> {
     let finding = match (gate.server, gate.skip) {
         (None, None) => unknown_server(gate),
-        (None, Some(_)) => return None,
+        (None, Some(_)) => unmatched(gate, objects)?,
         (Some(server), Some(skip)) if server.fate.destroys() => undrained(gate, server, skip),
         (Some(server), Some(Skip::BlockRemoved)) => maybe_removed(gate, server),
         (Some(server), Some(_)) => rebuilt(server)?,
@@ -129,6 +129,18 @@ fn drained(gate: &Gate, server: &Object) -> Option<Finding> {
 fn unknown_server(gate: &Gate) -> Finding {
     let message = format!("drains {}, which is not in this state", gate.machine);
     warning("unknown_server", gate.object, message, "make sure that the machine is gone, or meant to go")
+}
+
+/// The gate does not run, and nothing says whether it should.
+fn unmatched(gate: &Gate, objects: &[Object]) -> Option<Finding> {
+    let going = objects.iter().find(|object| object.fate.destroys() && gate.object.depends_on(object))?;
+    let message = format!("does not run, and {} could be its machine {}", going.label(), gate.machine);
+    Some(warning(
+        "unknown_server",
+        gate.object,
+        message,
+        "give the gate the server's `id`, so that this can be checked",
+    ))
 }
 
 fn maybe_removed(gate: &Gate, server: &Object) -> Finding {

@@ -55,9 +55,13 @@ fn what_the_plan_cannot_settle_is_a_warning() {
         ("openstack_compute_instance_v2.a", json!({"id": "1", "image_id": "old"}), &[], &["update"]),
         ("lameduck_gate.a", json!({"server_id": "1"}), &[], &["no-op"]),
         ("lameduck_gate.elsewhere", json!({"server_id": "2"}), &[], &["delete"]),
+        ("lameduck_gate.unmatched", json!({"server_id": "web-3"}), &["hcloud_server.bare"], &["no-op"]),
         ("hcloud_server.bare", json!({"id": "3"}), &[], &["delete"]),
     ]);
-    assert_eq!(found.iter().map(|(rule, _)| *rule).collect::<Vec<_>>(), ["rebuilt", "unknown_server", "no_gate"]);
+    assert_eq!(
+        found.iter().map(|(rule, _)| *rule).collect::<Vec<_>>(),
+        ["rebuilt", "unknown_server", "unknown_server", "no_gate"]
+    );
 }
 
 #[test]
