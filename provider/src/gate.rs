@@ -1,0 +1,140 @@
+//! The arguments of a `lameduck_gate`. All of them land in state, so none is a credential.
+
+use std::num::NonZeroU32;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use lameduck::config::Period;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use url::Url;
+
+use crate::flags;
+use crate::plugin::Values;
+use crate::plugin::schema::{Attribute, Block, Type};
+
+pub const TYPE: &str = "lameduck_gate";
+/// The one argument whose change replaces the gate, and so drains the machine.
+pub const SERVER_ID: &str = "server_id";
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Gate {
+    pub server_id: String,
+    #[serde(flatten)]
+    pub address: Address,
+    pub max_concurrent: Option<NonZeroU32>,
+    pub keep: bool,
+    enabled: Option<bool>,
+    probe: Option<bool>,
+    pub ready_url: Option<Url>,
+    pub ready_command: Option<Vec<String>>,
+    pub ready_timeout: Option<Period>,
+    /// The rest, which are flags of `lameduck gate`.
+    #[serde(flatten)]
+    pub options: Map<String, Value>,
+}
+
+/// How the machine is found.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Address {
+    pub mailbox: String,
+    pub name: Option<String>,
+    pub region: Option<String>,
+    pub zone: Option<String>,
+    pub project: Option<String>,
+    pub group: Option<String>,
+}
+
+pub fn schema() -> Block {
+    use Type::{Bool, Number, String, Strings};
+    let mailboxes = format!("How requests reach the machine: {}", flags::mailboxes().join(", "));
+    let mut attributes = vec![
+        Attribute::optional(SERVER_ID, String, "The server's `id`. A change drains the old server").required(),
+        Attribute::optional("mailbox", String, &mailboxes).required(),
+    ];
+    attributes.extend(
+        [
+            ("name", String, "The machine's name in the mailbox, if that is not `server_id`"),
+            ("region", String, "The machine's region, if that is not the provider's"),
+            ("zone", String, "The machine's zone, if that is not the provider's"),
+            ("project", String, "The machine's project, if that is not the provider's"),
+            ("group", String, "The group that `max_concurrent` counts in; with etcd and Consul, the fleet's group"),
+            ("max_concurrent", Number, "How many machines of the group drain at once. After a failure, none starts"),
+            ("keep", Bool, "Drain, leave the machine on, and refuse the delete until a person releases it"),
+            ("enabled", Bool, "With false the gate does nothing, and can be removed without touching its server"),
+            ("probe", Bool, "With false, the gate is created without waiting for the agent to answer"),
+            ("ready_url", String, "The gate is created once a GET of this gives 2xx"),
+            ("ready_command", Strings, "The gate is created once this program, run beside Terraform, exits 0"),
+            ("ready_timeout", String, "The limit for the probe and the readiness checks together [default: 10m]"),
+        ]
+        .map(|(name, kind, description)| Attribute::optional(name, kind, description)),
+    );
+    attributes.extend(flags::option_attributes());
+    Block { attributes, blocks: Vec::new(), description: "Drains a server before it is deleted".into() }
+}
+
+impl Gate {
+    /// Checks whatever is known so far.
+    pub fn read(values: &Values) -> Result<Self> {
+        for (name, value) in &values.known {
+            // One at a time, so that an error can name its argument.
+            let alone = Value::from_iter([(name.clone(), value.clone())]);
+            Self::deserialize(alone).map_err(|error| anyhow!("`{name}`: {error}"))?;
+            ensure!(value.as_str().is_none_or(|text| !text.trim().is_empty()), "`{name}` is empty");
+        }
+        let gate = Self::deserialize(&values.known)?;
+        let (mailbox, mailboxes) = (&gate.address.mailbox, flags::mailboxes());
+        if values.known.contains_key("mailbox") && !mailboxes.contains(mailbox) {
+            bail!("`mailbox` is {mailbox:?}; it must be one of {}", mailboxes.join(", "));
+        }
+        flags::check_options(&gate.options)?;
+        gate.ready_url.as_ref().map(lameduck::http::check_scheme).transpose().context("`ready_url`")?;
+        ensure!(gate.ready_command.as_ref().is_none_or(|argv| !argv.is_empty()), "`ready_command` names no program");
+        Ok(gate)
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.enabled != Some(false)
+    }
+
+    pub fn probes(&self) -> bool {
+        self.is_enabled() && self.probe != Some(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn read(known: Value) -> Result<Gate> {
+        Gate::read(&Values { known: serde_json::from_value(known).unwrap(), ..Values::default() })
+    }
+
+    #[test]
+    fn a_bad_argument_is_named() {
+        for (name, value) in [
+            ("server_id", json!(" ")),
+            ("mailbox", json!("openstak")),
+            ("max_concurrent", json!(0)),
+            ("max_concurrent", json!(1.5)),
+            ("ready_timeout", json!("5M")),
+            ("ready_url", json!("ftp://web-1/")),
+            ("ready_command", json!([])),
+            ("if_off", json!("ignore")),
+            ("ack_timeout", json!("soon")),
+        ] {
+            let error = format!("{:#}", read(json!({ name: value })).unwrap_err());
+            assert!(error.contains(&format!("`{name}`")), "{error}");
+        }
+    }
+
+    #[test]
+    fn flags_of_the_gate_are_kept_apart() {
+        let gate = read(json!({"server_id": "a", "mailbox": "openstack", "keep": true, "then": "hold"})).unwrap();
+        assert!(gate.keep && gate.probes());
+        assert_eq!(Value::Object(gate.options), json!({"then": "hold"}));
+    }
+}

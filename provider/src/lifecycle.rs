@@ -1,0 +1,133 @@
+//! What creating, changing and deleting a gate do.
+
+use lameduck::config::Period;
+use lameduck::gate::{Conclusion, Grade, Options, Session, Target, Then, Verdict};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::gate::Gate;
+use crate::groups::{Groups, Member};
+use crate::plugin::messages::Diagnostic;
+use crate::settings::{RELEASE_VARIABLE, Settings};
+use crate::{flags, readiness};
+
+const READY_TIMEOUT: Period = Period::seconds(10 * 60);
+
+/// A warning, if any, or the error that stops the change.
+pub type Outcome = Result<Option<Diagnostic>, Diagnostic>;
+
+pub struct Lifecycle<'a> {
+    pub gate: &'a Gate,
+    pub settings: &'a Settings,
+    pub groups: &'a Groups,
+    pub stop: &'a CancellationToken,
+}
+
+impl Lifecycle<'_> {
+    pub async fn create(&self) -> Outcome {
+        if !self.gate.is_enabled() {
+            return Ok(None);
+        }
+        let member = self.member(false);
+        member.iter().for_each(Member::join);
+        let limit = self.gate.ready_timeout.unwrap_or(READY_TIMEOUT);
+        let deadline = Instant::now() + limit.0;
+        let warning = self.probe().await?;
+        let ready = self.stop.run_until_cancelled(readiness::wait(self.gate, deadline)).await;
+        ready.ok_or_else(|| self.error("is not ready", "Interrupted."))?.map_err(|error| {
+            self.error("is not ready", format!("The `ready_timeout` of {limit} ran out: {error:#}"))
+        })?;
+        member.into_iter().for_each(Member::succeed);
+        Ok(warning)
+    }
+
+    /// Probes again if the last probe no longer proves that the delete will work.
+    pub async fn update(&self, before: &Gate) -> Outcome {
+        if before.probes() && before.address == self.gate.address { Ok(None) } else { self.probe().await }
+    }
+
+    /// `begun` says whether any apply has asked the machine to drain.
+    pub async fn delete(&self, begun: &mut bool) -> Outcome {
+        if !self.gate.is_enabled() {
+            return Ok(None);
+        }
+        let (target, mut options) = self.prepare("was not drained")?;
+        let kept = self.gate.keep && !self.settings.releases([&self.gate.server_id, target.name()]);
+        if kept {
+            options.then = Then::Hold;
+        }
+        // Like fleet slots, turns protect a cluster that is meant to live on.
+        let member = if options.teardown { None } else { self.member(*begun) };
+        if let Some(member) = &member {
+            self.take_turn(member).await?;
+        }
+        *begun = true;
+        let conclusion = self.run(&target, &options, "was not drained").await?;
+        if kept && conclusion.verdict != Verdict::Gone {
+            let advice = format!(
+                "The gate has `keep = true`. To let the delete go ahead, run again with {RELEASE_VARIABLE}={}, or add that \
+                 to the provider's `release`. To put the machine back in service, use `lameduck gate --cancel`.",
+                self.gate.server_id
+            );
+            return Err(self.error("is kept", format!("{}.\n\n{advice}", conclusion.message)));
+        }
+        member.into_iter().for_each(Member::succeed);
+        Ok(self.warning(conclusion))
+    }
+
+    async fn take_turn(&self, member: &Member) -> Result<(), Diagnostic> {
+        let reason = match self.stop.run_until_cancelled(member.take_turn()).await {
+            Some(Ok(())) => return Ok(()),
+            Some(Err(failed)) => format!("Its group has stopped at {failed}."),
+            None => "Interrupted while waiting for its turn.".to_owned(),
+        };
+        Err(self.error("was not asked to drain", reason))
+    }
+
+    async fn probe(&self) -> Outcome {
+        if !self.gate.probes() {
+            return Ok(None);
+        }
+        let (target, options) = self.prepare("failed its probe")?;
+        // `ack_timeout` and `timeout` are meant for a drain, and a probe has to outwait the first boot.
+        let ack_timeout = Some(self.gate.ready_timeout.unwrap_or(READY_TIMEOUT));
+        let options = Options { probe: true, ack_timeout, timeout: None, ..options };
+        Ok(self.warning(self.run(&target, &options, "failed its probe").await?))
+    }
+
+    fn prepare(&self, failure: &str) -> Result<(Target, Options), Diagnostic> {
+        let prepared = self.settings.target(self.gate).and_then(|target| Ok((target, flags::options(self.gate)?)));
+        prepared.map_err(|error| self.error(failure, format!("{}: {error:#}", self.gate.address.mailbox)))
+    }
+
+    /// A conclusion that does not pass is an error.
+    async fn run(&self, target: &Target, options: &Options, failure: &str) -> Result<Conclusion, Diagnostic> {
+        if self.stop.is_cancelled() {
+            return Err(self.error(failure, "Interrupted before it was asked."));
+        }
+        let progress = |line: &str| crate::log(format_args!("{}: {line}", self.name()));
+        let session = Session { options, progress: &progress, stop: self.stop.clone() };
+        let conclusion = target.run(&session).await.map_err(|error| self.error(failure, format!("{error:#}")))?;
+        progress(&conclusion.message);
+        if conclusion.grade.passes() { Ok(conclusion) } else { Err(self.error(failure, conclusion.message)) }
+    }
+
+    fn member(&self, resumed: bool) -> Option<Member> {
+        let group = self.gate.address.group.as_deref().unwrap_or_default();
+        Some(self.groups.member(group, self.name(), self.gate.max_concurrent?, resumed))
+    }
+
+    fn name(&self) -> &str {
+        self.gate.address.name.as_deref().unwrap_or(&self.gate.server_id)
+    }
+
+    fn error(&self, what: &str, detail: impl Into<String>) -> Diagnostic {
+        Diagnostic::error(format!("Machine {} {what}", self.name()), detail)
+    }
+
+    /// "Gone" is shown too: it is also what the wrong region says.
+    fn warning(&self, conclusion: Conclusion) -> Option<Diagnostic> {
+        let unproven = conclusion.grade == Grade::Waived || conclusion.verdict == Verdict::Gone;
+        unproven.then(|| Diagnostic::warning(format!("Machine {} was let through", self.name()), conclusion.message))
+    }
+}

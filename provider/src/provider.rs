@@ -1,0 +1,127 @@
+//! Terraform's calls, answered.
+
+use std::cell::OnceCell;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use prost::Message;
+use serde_json::{Map, Value};
+use tokio_util::sync::CancellationToken;
+
+use crate::gate::{self, Gate, SERVER_ID};
+use crate::groups::Groups;
+use crate::lifecycle::{Lifecycle, Outcome};
+use crate::plugin::messages::*;
+use crate::plugin::schema::Schema;
+use crate::plugin::{Call, Values};
+use crate::settings::{self, Settings};
+
+/// The private state of a gate whose delete asked for a drain and did not finish.
+const BEGUN: &[u8] = br#"{"begun":true}"#;
+
+#[derive(Default)]
+pub struct Provider {
+    settings: OnceCell<Settings>,
+    groups: Groups,
+    stop: CancellationToken,
+}
+
+impl Provider {
+    /// The encoded reply, or `None` for a method that is not implemented.
+    pub async fn answer(&self, method: &str, call: Call) -> Result<Option<Vec<u8>>> {
+        Ok(Some(match method {
+            "GetProviderSchema" => schemas().encode_to_vec(),
+            "ValidateProviderConfig" | "GetResourceIdentitySchemas" => Vec::new(),
+            "ValidateResourceConfig" => checked(read_gate(&call.read::<ConfigRequest>().await?.config).map(drop)),
+            "ConfigureProvider" => checked(self.configure(&call.read().await?)),
+            "UpgradeResourceState" => upgrade(&call.read().await?)?.encode_to_vec(),
+            "ReadResource" => {
+                // A gate is not something that the cloud holds, so it cannot drift.
+                let ReadRequest { current_state, private } = call.read().await?;
+                ReadResponse { new_state: current_state, private }.encode_to_vec()
+            }
+            "PlanResourceChange" => plan(call.read().await?)?.encode_to_vec(),
+            "ApplyResourceChange" => self.apply(call.read().await?).await?.encode_to_vec(),
+            "ImportResourceState" => {
+                let advice = "Apply it instead: creating a gate for a running server only probes that server.";
+                let diagnostics = vec![Diagnostic::error("A gate cannot be imported", advice)];
+                ImportResponse { diagnostics }.encode_to_vec()
+            }
+            "StopProvider" => {
+                self.stop();
+                Vec::new()
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    /// Ends every call in progress with an error, which keeps its state.
+    pub fn stop(&self) {
+        self.stop.cancel();
+    }
+
+    fn configure(&self, request: &ConfigRequest) -> Result<()> {
+        let settings = Settings::read(Values::decode(&request.config)?.unwrap_or_default())?;
+        ensure!(self.settings.get().is_none(), "the provider is configured already");
+        // SAFETY: only a gate's name lookups and file reads start threads, and no gate runs before this.
+        unsafe { settings.export() };
+        self.settings.set(settings).map_err(|_| anyhow!("the provider is configured already"))
+    }
+
+    async fn apply(&self, request: ChangeRequest) -> Result<ApplyResponse> {
+        let mut begun = request.private == BEGUN;
+        let (before, after) = (read_gate(&request.prior_state)?, read_gate(&request.new_state)?);
+        let outcome = self.change(before.as_ref(), after.as_ref(), &mut begun).await?;
+        // After a failed create this is null. A gate left tainted would drain its server when it is replaced.
+        let new_state = if outcome.is_ok() { request.new_state } else { request.prior_state };
+        let private = if begun && before.is_some() { BEGUN.to_vec() } else { Vec::new() };
+        Ok(ApplyResponse { new_state, private, diagnostics: outcome.unwrap_or_else(Some).into_iter().collect() })
+    }
+
+    async fn change(&self, before: Option<&Gate>, after: Option<&Gate>, begun: &mut bool) -> Result<Outcome> {
+        let settings = self.settings.get().context("the provider is not configured")?;
+        let of = |gate| Lifecycle { gate, settings, groups: &self.groups, stop: &self.stop };
+        Ok(match (before, after) {
+            (None, None) => Ok(None),
+            (None, Some(gate)) => of(gate).create().await,
+            (Some(before), Some(gate)) => of(gate).update(before).await,
+            (Some(gate), None) => of(gate).delete(begun).await,
+        })
+    }
+}
+
+fn schemas() -> SchemaResponse {
+    let resource_schemas = [(gate::TYPE.to_owned(), Schema { block: gate::schema() })].into();
+    SchemaResponse { provider: Schema { block: settings::schema() }, resource_schemas }
+}
+
+fn read_gate(value: &DynamicValue) -> Result<Option<Gate>> {
+    Values::decode(value)?.as_ref().map(Gate::read).transpose()
+}
+
+fn invalid(error: anyhow::Error) -> Diagnostic {
+    Diagnostic::error("Invalid lameduck argument", format!("{error:#}"))
+}
+
+fn checked(result: Result<()>) -> Vec<u8> {
+    ConfigResponse { diagnostics: result.err().map(invalid).into_iter().collect() }.encode_to_vec()
+}
+
+/// Terraform reads a missing attribute as null, and refuses one that another release added.
+fn upgrade(request: &UpgradeRequest) -> Result<UpgradeResponse> {
+    let mut state: Map<String, Value> = serde_json::from_slice(&request.raw_state.json)?;
+    let attributes = gate::schema().attributes;
+    state.retain(|name, _| attributes.iter().any(|attribute| attribute.name == *name));
+    Ok(UpgradeResponse { upgraded_state: DynamicValue { msgpack: Vec::new(), json: serde_json::to_vec(&state)? } })
+}
+
+fn plan(request: ChangeRequest) -> Result<PlanResponse> {
+    let (before, after) = (Values::decode(&request.prior_state)?, Values::decode(&request.new_state)?);
+    let another_server =
+        before.zip(after).is_some_and(|(old, new)| old.known.get(SERVER_ID) != new.known.get(SERVER_ID));
+    Ok(PlanResponse {
+        requires_replace: another_server.then(|| AttributePath::to(SERVER_ID)).into_iter().collect(),
+        diagnostics: read_gate(&request.new_state).err().map(invalid).into_iter().collect(),
+        planned_state: request.new_state,
+        planned_private: request.private,
+    })
+}
