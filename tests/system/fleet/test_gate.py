@@ -1,0 +1,113 @@
+"""`lameduck gate etcd` and `lameduck gate consul`, against real agents."""
+
+import json
+import signal
+
+from rig.process import free_port
+from rig.wait import until
+
+
+def gate(fleet, name, *args):
+    place = ["--address", ",".join(fleet.urls), "--group", fleet.group, "--name", name]
+    return fleet.lameduck.spawn("gate", fleet.product, *place, *args)
+
+
+def test_gates_take_turns_and_hear_of_drained_only_after_the_release(fleet):
+    fleet.agent("a")
+    fleet.agent("b")
+    first = gate(fleet, "a")
+    until(fleet.started)
+    second = gate(fleet, "b")
+    second.wait_for_log("waiting: slot held by a since")
+
+    fleet.let_finish("a")
+    assert first.wait() == 0
+    assert "a" not in fleet.holders()
+    second.wait_for_log("draining: work")
+    fleet.let_finish("b")
+    assert second.wait() == 0
+    assert fleet.marks() == [("start", "a"), ("end", "a"), ("start", "b"), ("end", "b")]
+    assert [key for key in fleet.stored() if key.endswith("/request") or key.startswith("slots/")] == []
+    status = gate(fleet, "a", "--status")
+    assert status.wait() == 0 and "drained" in status.stdout()
+
+
+def test_a_failure_names_the_step_and_a_second_gate_resumes(fleet):
+    fleet.agent("a")
+    fleet.make_fail("a")
+    failed = gate(fleet, "a")
+    assert failed.wait() == 1 and "work" in failed.log() and "the disk is on fire" in failed.log()
+    assert fleet.holders() == ["a"]
+    (fleet.directory / "fail-a").unlink()
+    assert gate(fleet, "a").wait() == 0
+    assert fleet.holders() == []
+
+
+def test_cancel_restores_the_machine_and_frees_its_slot(fleet):
+    agent = fleet.agent("a")
+    interrupted = gate(fleet, "a")
+    until(fleet.started)
+    interrupted.signal(signal.SIGINT)
+    assert interrupted.wait() == 3
+    assert gate(fleet, "a", "--cancel").wait() == 0
+    assert agent.status()["run"]["state"] == "restored"
+    fleet.wait_for("holders", lambda holders: holders == [])
+
+
+def test_teardown_does_not_wait_for_a_slot(fleet):
+    fleet.holder("stuck")
+    fleet.agent("a")
+    fleet.let_finish("a")
+    assert gate(fleet, "a", "--teardown").wait() == 0
+    assert fleet.holders() == ["stuck"]
+
+
+def test_a_probe_drains_nothing_and_takes_the_products_variables(fleet):
+    agent = fleet.agent("a")
+    env = {"ETCDCTL_ENDPOINTS": ",".join(fleet.urls), "CONSUL_HTTP_ADDR": fleet.urls[0], "LAMEDUCK_ADDRESS": ""}
+    env |= {"LAMEDUCK_GROUP": fleet.group, "LAMEDUCK_NAME": "a"}
+    probe = fleet.lameduck.run("gate", fleet.product, "--probe", "--json", env=env, check=True)
+    assert json.loads(probe.stdout)["answer"]["facts"]["steps"] == 1
+    assert agent.status()["run"] is None
+
+
+def test_nothing_from_before_counts(fleet):
+    """Neither a `drained` that was left in the store, nor a request that was left there."""
+    agent = fleet.agent("a")
+    fleet.let_finish()
+    assert gate(fleet, "a").wait() == 0
+    agent.kill9()
+    silent = gate(fleet, "a", "--ack-timeout", "2s")
+    assert silent.wait() == 3 and "lameduck fleet status" in silent.log()
+
+    request = {"v": 1, "id": "old", "at": "2020-01-01T00:00:00Z", "do": "drain", "kind": "terminate"}
+    fleet.put("mail/b/request", json.dumps(request))
+    successor = fleet.agent("b")
+    successor.process.wait_for_log("ignored request old")
+    assert successor.status()["run"] is None
+
+
+def test_a_machine_may_take_no_requests(fleet):
+    agent = fleet.agent("a", keys="requests = false")
+    fleet.wait_for_member("a", None)
+    assert gate(fleet, "a", "--ack-timeout", "2s").wait() == 3
+    assert agent.status()["run"] is None
+
+
+def test_an_unreachable_store_lets_no_machine_through(fleet):
+    fleet.urls = [f"http://127.0.0.1:{free_port()}"]
+    unreachable = gate(fleet, "a", "--ack-timeout", "1s", "--if-silent", "proceed")
+    assert unreachable.wait() == 3 and "cannot reach" in unreachable.log()
+
+
+def test_a_gate_outlasts_the_etcd_members_that_it_and_the_agent_use(etcd, fleet_on):
+    fleet = fleet_on(etcd)
+    fleet.agent("a")
+    waiting = gate(fleet, "a")
+    until(fleet.started)
+    for member in etcd.members:
+        member.kill()
+        member.start()
+        etcd.wait_ready()
+    fleet.let_finish()
+    assert waiting.wait() == 0

@@ -1,0 +1,156 @@
+"""Stores that are down, locked or wrongly named."""
+
+import json
+
+import pytest
+
+from rig.http import Reply, Server
+from rig.process import free_port
+from rig.servers.consul import Consul
+from rig.servers.etcd import Etcd
+
+PASSWORD = "correct horse"
+
+
+@pytest.fixture(params=["etcd", "consul"])
+def own_store(request, tmp_path, cleanup):
+    """A store that the test may stop, and its one server."""
+    if request.param == "etcd":
+        store = cleanup.enter_context(Etcd(tmp_path / "store"))
+        return store, store.members[0]
+    store = cleanup.enter_context(Consul(tmp_path / "store"))
+    return store, store.servers[0]
+
+
+def test_with_the_store_down_only_a_drain_that_can_wait_waits(own_store, fleet_on):
+    store, server = own_store
+    fleet = fleet_on(store)
+    leaving = fleet.holder("leaving", "--kind", "terminate")
+    server.kill()
+    fleet.let_finish()
+
+    assert fleet.wait_for_detail(leaving, f"cannot reach {store.url}")["state"] == "draining"
+    patient = fleet.agent("patient")
+    patient.cli("drain", "--no-wait", check=True)
+    assert fleet.wait_for_detail(patient, f"cannot reach {store.url}")["state"] == "waiting"
+    assert fleet.cli("status").returncode == 3
+
+    spot = fleet.run("spot", "--deadline", "5s")
+    assert spot.wait() == 0
+    report = json.loads(spot.stdout())
+    assert report["state"] == "drained" and "the fleet slot is still held" in report["detail"]
+    assert fleet.started() == ["leaving", "spot"]
+
+    server.start()
+    leaving.wait_for_state("drained")
+    patient.wait_for_state("drained")
+    assert fleet.holders() == ["patient"]
+
+
+def test_etcd_with_tls_and_a_password(tmp_path, cleanup, authority, fleet_on):
+    store = cleanup.enter_context(Etcd(tmp_path / "store", authority=authority))
+    store.enable_auth("drains", PASSWORD, "lameduck/")
+    fleet, identity = fleet_on(store), authority.issue()
+    assert "TLS with" in fleet.cli("status").stderr
+    fleet.env = {"ETCDCTL_CACERT": str(authority.cert), "ETCDCTL_CERT": str(identity.cert)}
+    fleet.env["ETCDCTL_KEY"] = str(identity.key)
+    assert "refused the credentials" in fleet.cli("status").stderr
+    fleet.env["ETCDCTL_USER"] = f"drains:{PASSWORD}"
+
+    password = fleet.lameduck.write("password", "wrong pony\n", 0o600)
+    tls = f"{{ ca_file = '{authority.cert}', cert_file = '{identity.cert}', key_file = '{identity.key}' }}"
+    keys = f"user = 'drains'\npassword_file = '{password}'\ntls = {tls}"
+    first = fleet.agent("first", keys=keys)
+    first.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    assert fleet.wait_for_detail(first, "refused the credentials")["state"] == "waiting"
+    password.write_text(f"{PASSWORD}\r\n")
+    first.wait_for_state("draining")
+
+    second = fleet.waiter("second", keys=keys)
+    # A new password voids every token of that user.
+    store.api("/v3/auth/user/changepw", {"name": "drains", "password": PASSWORD})
+    fleet.let_finish()
+    second.wait_for_state("drained")
+    assert PASSWORD not in first.log() and "pony" not in first.log()
+
+
+def test_consul_with_tls_and_the_documented_policy(tmp_path, cleanup, authority, fleet_on):
+    store = cleanup.enter_context(Consul(tmp_path / "store", acl=True, authority=authority))
+    fleet, identity = fleet_on(store), authority.issue()
+    fleet.urls = [store.servers[0].https_url]
+    fleet.env = {"CONSUL_CACERT": str(authority.cert), "CONSUL_CLIENT_CERT": str(identity.cert)}
+    fleet.env["CONSUL_CLIENT_KEY"] = str(identity.key)
+    refused = fleet.cli("status")
+    assert refused.returncode == 3 and "refused the credentials" in refused.stderr
+
+    def policy(keys):
+        rules = (
+            f'key_prefix "lameduck/{fleet.group}/" {{ policy = "{keys}" }}\nsession_prefix "" {{ policy = "write" }}'
+        )
+        return store.create_token(rules)
+
+    reader, writer = policy("read"), policy("write")
+    token = fleet.lameduck.write("token", reader, 0o600)
+    options = {"keys": f"token_file = '{token}'", "env": dict(fleet.env)}
+    fleet.env["CONSUL_HTTP_TOKEN"] = reader
+    first = fleet.agent("first", **options)
+    first.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    assert fleet.wait_for_detail(first, "refused the credentials")["state"] == "waiting"
+    token.write_text(writer)
+    first.wait_for_state("draining")
+
+    second = fleet.waiter("second", **options)
+    assert fleet.cli("release", "first").returncode == 3
+    fleet.let_finish()
+    second.wait_for_state("drained")
+    assert reader not in first.log() and writer not in first.log()
+
+
+def test_a_step_that_leaves_consul_cuts_off_neither_the_report_nor_the_release(consul, fleet_on):
+    fleet, client = fleet_on(consul), consul.add_client()
+    leave = f"[[step]]\nname = 'leave'\nconsul = {{ action = 'leave', address = '{client.url}' }}"
+    config = fleet.lameduck.config(fleet.config("a", steps=leave, urls=[client.url]))
+    refused = fleet.lameduck.run("check", "-c", config)
+    assert refused.returncode == 2 and "add a server to `consul`" in refused.stderr
+
+    agent = fleet.holder("a", "--kind", "terminate", steps=leave, urls=[client.url, consul.url])
+    fleet.let_finish()
+    assert agent.wait_for_state("drained")["detail"] == ""
+    assert client.process.wait() == 0
+    fleet.wait_for_member("a", "drained")
+    assert fleet.holders() == []
+
+
+@pytest.mark.parametrize("product", ["etcd", "consul"])
+@pytest.mark.parametrize("reply", [Reply(404, b"no such page"), Reply(200, b"[]")], ids=["404", "200"])
+def test_another_kind_of_server_is_not_taken_for_an_empty_group(lameduck, cleanup, product, reply):
+    server = cleanup.enter_context(Server(lambda _: reply))
+    done = lameduck.run("fleet", "status", f"--{product}", server.url, "--group", "g")
+    assert done.returncode == 3 and "check the address" in done.stderr
+
+
+def test_the_commands_take_the_store_from_the_config(fleet):
+    dead = f"127.0.0.1:{free_port()}"
+    agent = fleet.holder("a", urls=[dead, fleet.urls[0].removeprefix("http://")])
+    assert "1 of 1 slots held" in agent.cli("fleet", "status", check=True).stdout
+    assert "released the slot of a" in agent.cli("fleet", "release", "a", check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("table", "complaint"),
+    [
+        ("group = 'g'", "name a store"),
+        ("group = 'g'\netcd = 'a:1'\nconsul = 'b:1'", "not both"),
+        ("group = 'g'\netcd = []", "is empty"),
+        ("group = 'a/b'\netcd = 'a:1'", "not a valid group"),
+        ("group = 'g'\netcd = 'a:1'\nname = ''", "not a valid name"),
+        ("group = 'g'\netcd = 'a:1'\nslots = 0", "at least 1"),
+        ("group = 'g'\netcd = 'a:1'\ntoken_file = 't'", "not a token"),
+        ("group = 'g'\netcd = 'a:1'\nuser = 'u'", "has no password"),
+        ("group = 'g'\netcd = 'http://u:secret@a:1'", "holds a password"),
+        ("group = 'g'\nconsul = 'a:1'\ntoken_file = 'missing'", "cannot read"),
+    ],
+)
+def test_a_table_that_cannot_work_is_refused(lameduck, table, complaint):
+    done = lameduck.run("check", "-c", lameduck.config(f"[fleet]\n{table}"))
+    assert done.returncode == 2 and complaint in done.stderr and "secret" not in done.stderr
