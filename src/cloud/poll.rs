@@ -1,5 +1,6 @@
 //! The loop of every watcher: it keeps its pace, backs off while a service fails, and never ends.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -14,6 +15,11 @@ pub const INTERVAL: Period = Period::seconds(1);
 /// Some notices last only 30 s, so a service that has come back must be found soon.
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
+/// All polls of a process keep one beat, since waking up costs more than a request does.
+static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+/// Machines that were started together each get a beat of their own.
+static PHASE: LazyLock<Duration> = LazyLock::new(|| Duration::from_millis(fastrand::u64(..3_600_000)));
+
 pub fn check_interval(interval: Period) -> Result<()> {
     ensure!(!interval.0.is_zero(), "`interval` must be more than zero");
     Ok(())
@@ -22,19 +28,35 @@ pub fn check_interval(interval: Period) -> Result<()> {
 /// Calls `poll` at least once in each `interval`, and shows what it returns as `health`.
 pub async fn forever(health: &Health, interval: Duration, mut poll: impl AsyncFnMut() -> Result<String>) -> ! {
     let mut backoff = Backoff::new(interval, interval.max(LONGEST_PAUSE));
+    let start = *START;
     loop {
         let began = Instant::now();
         match poll().await {
             Ok(detail) => {
                 health.ok(&detail);
                 backoff.reset();
-                // Jitter only ever shortens the pause, so `interval` bounds how late a notice is heard.
-                tokio::time::sleep_until(began + interval.mul_f64(1.0 - fastrand::f64() / 20.0)).await;
+                tokio::time::sleep_until(began + until_next_beat(began.duration_since(start) + *PHASE, interval)).await;
             }
             Err(error) => {
                 health.failing(&error);
                 backoff.pause_after(&error).await;
             }
         }
+    }
+}
+
+fn until_next_beat(elapsed: Duration, interval: Duration) -> Duration {
+    let past = elapsed.as_nanos().checked_rem(interval.as_nanos()).and_then(|nanos| u64::try_from(nanos).ok());
+    interval.saturating_sub(Duration::from_nanos(past.unwrap_or_default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_ends_on_the_beat_and_is_never_longer_than_the_interval() {
+        let pause = |millis| until_next_beat(Duration::from_millis(millis), INTERVAL.0).as_millis();
+        assert_eq!([0, 1, 7_250, 7_999].map(pause), [1000, 999, 750, 1]);
     }
 }

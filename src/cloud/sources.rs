@@ -72,12 +72,14 @@ pub struct Sources {
     announcer: RefCell<Announcer>,
     /// What each source said last; nothing until it has answered once.
     seen: RefCell<BTreeMap<&'static str, Option<Vec<Notice>>>>,
+    /// What the runner was told last. Nearly every poll finds the same, and need not wake it.
+    told: RefCell<Option<Vec<Notice>>>,
 }
 
 impl Sources {
     pub fn new(trigger: &'static str, link: Link, on_failure: OnFailure, rejoin_after: Duration) -> Self {
         let announcer = RefCell::new(Announcer::new(trigger, on_failure, rejoin_after));
-        Self { trigger, link, announcer, seen: RefCell::default() }
+        Self { trigger, link, announcer, seen: RefCell::default(), told: RefCell::default() }
     }
 
     /// Polls `source` for ever. Make the futures of all sources before awaiting any.
@@ -111,7 +113,11 @@ impl Sources {
         let notices = events.iter().map(|event| self.notice(source, event, &snapshot)).collect();
         self.seen.borrow_mut().insert(source, Some(notices));
         let all = self.announcer.borrow_mut().reconcile(self.all(&snapshot), &snapshot, clock::now());
-        self.link.runner.announce(self.trigger, all).await.map(drop)
+        if self.told.borrow().as_ref() != Some(&all) {
+            self.told.replace(Some(all.clone()));
+            self.link.runner.announce(self.trigger, all).await?;
+        }
+        Ok(())
     }
 
     fn notice(&self, source: &str, event: &Event, snapshot: &Snapshot) -> Notice {
