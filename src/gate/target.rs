@@ -13,7 +13,7 @@
 use anyhow::Result;
 
 use super::{Conclusion, Session};
-use crate::cloud::openstack;
+use crate::cloud::{aws, gcp, openstack};
 use crate::fleet::{self, Backend};
 
 #[derive(Debug, Clone, clap::Subcommand)]
@@ -21,6 +21,10 @@ pub enum Target {
     /// A server on OpenStack or Open Telekom Cloud
     Openstack(openstack::Target),
 
+    /// An EC2 instance
+    Aws(aws::Target),
+    /// A Compute Engine instance
+    Gcp(gcp::Target),
     /// A member of a fleet on etcd, on any platform
     Etcd(fleet::Target),
     /// A member of a fleet on Consul, on any platform
@@ -32,6 +36,8 @@ impl Target {
     pub fn name(&self) -> &str {
         match *self {
             Self::Openstack(ref target) => &target.server,
+            Self::Aws(ref target) => &target.instance,
+            Self::Gcp(ref target) => &target.instance,
             Self::Etcd(ref target) | Self::Consul(ref target) => &target.name,
         }
     }
@@ -46,6 +52,8 @@ impl Target {
         }
         match *self {
             Self::Openstack(ref target) => session.run(name, target.open()?).await,
+            Self::Aws(ref target) => session.run(name, target.open().await?).await,
+            Self::Gcp(ref target) => session.run(name, target.open()?).await,
             Self::Etcd(ref target) => session.run(name, target.open(Backend::Etcd)?).await,
             Self::Consul(ref target) => session.run(name, target.open(Backend::Consul)?).await,
         }

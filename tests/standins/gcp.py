@@ -37,6 +37,11 @@ class Metadata(Server):
         details = {"stopState": state, "targetState": target, "requestTimestamp": datetime.now(UTC).isoformat()}
         self.set("shutdown-details/", details | ({"maxDuration": str(seconds)} if state == "PENDING_STOP" else {}))
 
+    def reported_state(self) -> str | None:
+        """The state of the run in lameduck's guest attribute."""
+        found = re.search(r"^lameduck:\S+ (.*)", self.guest_attributes.get("lameduck/report", ""), re.MULTILINE)
+        return json.loads(found[1])["state"] if found else None
+
     def handle(self, request: Request) -> Reply:
         if request.headers.get("Metadata-Flavor") != "Google" or "X-Forwarded-For" in request.headers:
             return Reply(403, "Missing Metadata-Flavor:Google header.")

@@ -38,7 +38,7 @@ impl Access<'_> {
 
     /// The region that the environment or the profile names.
     pub async fn region(self) -> Result<Option<String>> {
-        Ok(self.shared_config().resolve_region(&Host::default().context()).await?)
+        Ok(self.shared_config().resolve_region(&Host::default().context()).await?.filter(|region| !region.is_empty()))
     }
 
     fn shared_config(self) -> SharedConfig {

@@ -6,6 +6,8 @@ mod auto_scaling;
 mod events;
 mod hook;
 pub mod imds;
+mod mailbox;
+mod requests;
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -19,13 +21,14 @@ use url::Url;
 
 use super::sources::{Event, Sources};
 use super::{OnFailure, REJOIN_AFTER, poll};
-use crate::config::Period;
+use crate::config::{ConfigPath, Period};
 use crate::runner::Link;
 use crate::text;
 use access::Access;
 use auto_scaling::{AutoScaling, Hook};
 use hook::Hold;
 use imds::{Identity, Imds};
+pub use mailbox::{Reports, Target};
 
 const TRIGGER: &str = "aws";
 const LIFECYCLE: &str = "auto scaling";
@@ -42,13 +45,19 @@ pub struct Settings {
     pub maintenance: bool,
     /// Drain when EC2 advises that a Spot instance is at risk.
     pub rebalance: bool,
+    /// Take a gate's requests from the instance's tags, if its metadata shows them.
+    pub gate: bool,
+    /// The serial console that answers to a gate are written to. Default: the first serial port.
+    pub console: Option<ConfigPath>,
+    /// Answer a gate in an instance tag instead of on the console. Needs ec2:CreateTags.
+    pub report_tag: bool,
     /// How often to look for a notice.
     pub interval: Period,
     /// How long a machine stays drained if its event has passed and it is still running.
     pub rejoin_after: Period,
     /// The instance metadata service. Default: AWS_EC2_METADATA_SERVICE_ENDPOINT, or http://169.254.169.254.
     pub metadata_url: Option<Url>,
-    /// The Auto Scaling API. Default: AWS_ENDPOINT_URL, or that of the instance's region.
+    /// The Auto Scaling and EC2 APIs. Default: AWS_ENDPOINT_URL, or that of the instance's region.
     pub endpoint_url: Option<Url>,
 }
 
@@ -59,6 +68,9 @@ impl Default for Settings {
             on_failure: OnFailure::default(),
             maintenance: true,
             rebalance: false,
+            gate: true,
+            console: None,
+            report_tag: false,
             interval: poll::INTERVAL,
             rejoin_after: REJOIN_AFTER,
             metadata_url: None,
@@ -71,6 +83,7 @@ impl Settings {
     /// Refuses values that cannot work anywhere.
     pub fn validate(&self) -> Result<()> {
         ensure!(!self.hook.is_empty(), "`hook` must name a lifecycle hook");
+        ensure!(self.gate || !self.report_tag, "`report_tag` answers a gate, so it needs `gate = true`");
         poll::check_interval(self.interval)?;
         self.access().validate()
     }
@@ -158,8 +171,9 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
     let maintenance = settings
         .maintenance
         .then(|| sources.watch("maintenance", interval * 10, async || events::maintenance(imds).await));
+    let requests = OptionFuture::from(settings.gate.then(|| requests::serve(watcher)));
     let polls = async {
-        tokio::join!(terminations, spot, OptionFuture::from(rebalance), OptionFuture::from(maintenance));
+        tokio::join!(terminations, spot, OptionFuture::from(rebalance), OptionFuture::from(maintenance), requests);
         Ok(())
     };
     tokio::try_join!(polls, hook::keep(watcher)).map(drop)

@@ -1,7 +1,10 @@
 //! `[gcp]`: graceful shutdown, preemption and host maintenance on Compute Engine.
 
+mod compute;
 mod events;
+mod mailbox;
 mod metadata;
+mod requests;
 
 use std::time::Duration;
 
@@ -17,6 +20,7 @@ use crate::drain::Cause;
 use crate::http;
 use crate::retry::Backoff;
 use crate::runner::{Link, Snapshot};
+pub use mailbox::Target;
 use metadata::Metadata;
 
 const TRIGGER: &str = "gcp";
@@ -31,6 +35,8 @@ pub struct Settings {
     pub preemption_notice: Period,
     /// The time from a maintenance notice to the stop. If set, the drain starts only when it has to.
     pub maintenance_notice: Option<Period>,
+    /// Take a gate's requests from the instance's metadata, if guest attributes are enabled.
+    pub gate: bool,
     /// How often to look for a notice that cannot be waited for.
     pub interval: Period,
     /// How long a machine stays drained if its event has passed and it is still running.
@@ -45,6 +51,7 @@ impl Default for Settings {
             on_failure: OnFailure::default(),
             preemption_notice: Period::seconds(30),
             maintenance_notice: None,
+            gate: true,
             interval: poll::INTERVAL,
             rejoin_after: REJOIN_AFTER,
             metadata_url: None,
@@ -84,8 +91,9 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
     });
     let mut host = events::Maintenance::new(settings.maintenance_notice);
     let maintenance = sources.watch("maintenance", interval, async || maintenance.next(|reply| host.read(reply)).await);
+    let requests = requests::serve(&metadata, &link, interval, settings.gate);
     let polls = async {
-        tokio::join!(identify(&metadata, &link), shutdowns, preemptions, maintenance);
+        tokio::join!(identify(&metadata, &link), shutdowns, preemptions, maintenance, requests);
         Ok(())
     };
     tokio::try_join!(polls, end_graceful_shutdown(settings.on_failure, &link)).map(drop)

@@ -70,3 +70,31 @@ def test_maintenance_with_a_known_notice_waits_unless_its_start_was_missed(start
     assert not agent.status()["run"]
     agent.restart()
     work.wait_for("stop")
+
+
+def test_guest_attributes_show_the_verdict_and_keep_to_the_rate_limit(start_agent, gce):
+    steps = "".join(f'[[step]]\nname = "s{number}"\nrun = "echo {number}; sleep 0.1"\n' for number in range(25))
+    start_agent(f'[gcp]\nmetadata_url = "{gce.url}"\n{steps}')
+    gce.set("preempted", "TRUE")
+    until(lambda: gce.reported_state() == "drained")
+    assert gce.throttled == 0
+
+
+def test_a_real_guest_drains_and_powers_off_to_end_a_graceful_shutdown(guest, gce):
+    guest.install_lameduck(f"""
+        [gcp]
+        metadata_url = "http://{guest.forward(gce.port)}"
+        on_failure = "hold"
+        [[step]]
+        name = "mark"
+        run = "test -e /root/ready && echo $LAMEDUCK_TRIGGER $LAMEDUCK_KIND >/dev/ttyS1"
+    """)
+
+    gce.shut_down(seconds=3600)
+    until(lambda: gce.reported_state() == "failed", timeout=120)
+    assert guest.run("systemctl is-system-running", check=False).stdout.strip() != "stopping"
+
+    guest.spawn("touch /root/ready; lameduck drain --no-wait")
+    guest.wait_off()
+    assert guest.evidence.texts() == ["gcp terminate"]
+    assert gce.reported_state() == "drained"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rig.servers.moto import Moto
+from rig.servers.moto import REGION, Moto
 from rig.wait import until
 from standins.aws_api import TARGET_STATE
 from standins.aws_imds import Imds
@@ -127,3 +127,22 @@ def test_the_watcher_finds_its_group_and_its_hooks_limit(moto, instance, cleanup
     agent = start_agent(f'timeout = "2h"\n[aws]\nmetadata_url = "{imds.url}"\nendpoint_url = "{moto.url}"\n{work.step}')
     agent.wait_for_state("draining")
     until(lambda: 2000 < agent.status()["run"]["seconds_left"] <= 100 * 30, interval=0.2)
+
+
+def test_a_gate_with_the_least_policy_posts_looks_and_tidies_up(moto, instance, lameduck):
+    actions = [f"ec2:{action}" for action in ("CreateTags", "DeleteTags", "DescribeInstances", "GetConsoleOutput")]
+    names = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
+    lameduck.env |= dict(zip(names, moto.credentials(*actions), strict=True))
+    lameduck.env |= {"AWS_ENDPOINT_URL": moto.url, "AWS_EC2_METADATA_DISABLED": "true", "LAMEDUCK_PACE": "100ms"}
+
+    def gate(name, *args):
+        return lameduck.run("gate", "aws", "--instance", name, "--region", REGION, "--ack-timeout", "1s", *args)
+
+    for reports in ("console", "tag"):
+        # No agent is there, and that is the only trouble that --if-silent lets through.
+        assert gate(instance, "--reports", reports, "--if-silent", "proceed").returncode == 0
+    assert gate(instance).returncode == 3
+    assert gate("i-0aaaaaaaaaaaaaaaa").returncode == 0
+    with moto.as_admin("ec2") as ec2:
+        tags = ec2.describe_tags(Filters=[{"Name": "resource-id", "Values": [instance]}])["Tags"]
+    assert tags and "lameduck.request" not in [tag["Key"] for tag in tags]

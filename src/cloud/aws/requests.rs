@@ -1,0 +1,71 @@
+//! The agent's side of `gate aws`: requests from an instance tag, answers on the console or in a tag.
+
+use std::path::Path;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::access::EC2;
+use super::api::Api;
+use super::{TRIGGER, Watcher};
+use crate::protocol::{Answer, Request};
+use crate::report::console;
+use crate::report::desk::Desk;
+
+/// When the report tag was written, by the machine's clock: a tag outlives the boot that it describes.
+pub const WRITTEN_KEY: &str = "lameduck.written";
+
+pub async fn serve(watcher: &Watcher) {
+    let Watcher { settings, link, imds, .. } = watcher;
+    wait_for_tags(watcher).await;
+    let desk = Desk::open(TRIGGER, link);
+    let path = format!("tags/instance/{}", Request::KEY);
+    let fetch = async || Ok(imds.get(&path).await?.map(|reply| reply.text().into_owned()));
+    let device = settings.console.as_deref().unwrap_or(Path::new(console::DEFAULT_DEVICE));
+    let publish = async {
+        if settings.report_tag {
+            let mut tagger = Tagger { watcher, api: None };
+            desk.publish("aws report tag", async |answers| tagger.write(answers).await).await
+        } else {
+            desk.publish("aws console", async |answers| console::write(device, answers).await).await
+        }
+    };
+    tokio::select! {
+        () = desk.poll("aws requests", settings.interval.0 * 2, fetch) => {}
+        () = publish => {}
+    }
+}
+
+/// Most instances keep their tags out of the metadata. No gate can reach those, so their console is left alone.
+async fn wait_for_tags(watcher: &Watcher) {
+    let health = watcher.link.health.part("aws requests");
+    // The other polls show any trouble with the service.
+    while !matches!(watcher.imds.get("tags/instance").await, Ok(Some(_))) {
+        health.ok("off until the instance's tags are allowed in its metadata");
+        tokio::time::sleep(watcher.settings.interval.0 * 10).await;
+    }
+}
+
+struct Tagger<'a> {
+    watcher: &'a Watcher,
+    api: Option<Api>,
+}
+
+impl Tagger<'_> {
+    async fn write(&mut self, answers: &[Answer]) -> Result<()> {
+        let identity = self.watcher.identity().await?;
+        let api = match &mut self.api {
+            Some(api) => api,
+            none => none.insert(Api::new(&EC2, &identity.region, self.watcher.settings.access()).await?),
+        };
+        let answer = answers.last().map(|answer| answer.encode(Answer::SHORT)).unwrap_or_default();
+        let parameters = [
+            ("ResourceId.1", identity.instance_id.as_str()),
+            ("Tag.1.Key", Answer::KEY),
+            ("Tag.1.Value", &answer),
+            ("Tag.2.Key", WRITTEN_KEY),
+            ("Tag.2.Value", &format!("{:.0}", Timestamp::now())),
+        ];
+        api.perform("CreateTags", &parameters).await
+    }
+}

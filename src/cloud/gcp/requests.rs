@@ -1,0 +1,109 @@
+//! The agent's side of `gate gcp`: requests from the instance's metadata, answers in a guest attribute.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::TRIGGER;
+use super::metadata::Metadata;
+use crate::protocol::{Answer, lines};
+use crate::report::desk::Desk;
+use crate::runner::Link;
+
+/// Compute Engine allows no dot in a key.
+pub const REQUEST_KEY: &str = "lameduck-request";
+/// Its first line says when it was written, since the attribute outlives the boot that it describes.
+pub const REPORT_KEY: &str = "lameduck/report";
+
+const WINDOW: Duration = Duration::from_secs(61);
+/// The limit is 10 a minute and 3 a second, for all programs on the machine.
+const MOST_QUERIES: usize = 9;
+const LEAST_GAP: Duration = Duration::from_millis(550);
+/// Mere progress takes no more than four of them, which leaves the rest for verdicts and replies.
+const PROGRESS_GAP: Duration = Duration::from_secs(16);
+
+pub async fn serve(metadata: &Metadata, link: &Link, interval: Duration, takes_requests: bool) {
+    wait_for_guest_attributes(metadata, link, interval).await;
+    let desk = Desk::open(TRIGGER, link);
+    let key = format!("attributes/{REQUEST_KEY}");
+    let fetch = async || Ok(metadata.get(&key).await?.map(|reply| reply.text().into_owned()));
+    let mut budget = Budget { queries: VecDeque::from([Instant::now()]), written: Vec::new() };
+    tokio::select! {
+        () = desk.poll("gcp requests", interval * 2, fetch), if takes_requests => {}
+        () = desk.publish("gcp reports", async |answers| budget.write(metadata, answers).await) => {}
+    }
+}
+
+/// A machine that cannot answer takes no requests either.
+async fn wait_for_guest_attributes(metadata: &Metadata, link: &Link, interval: Duration) {
+    let health = link.health.part("gcp reports");
+    // The other polls show any trouble with the server.
+    while metadata.get(&format!("guest-attributes/{REPORT_KEY}")).await.is_err() {
+        health.ok("off until the metadata has enable-guest-attributes=TRUE");
+        sleep(interval * 20).await;
+    }
+}
+
+struct Budget {
+    /// The latest, oldest first.
+    queries: VecDeque<Instant>,
+    written: Vec<Answer>,
+}
+
+impl Budget {
+    async fn write(&mut self, metadata: &Metadata, answers: &[Answer]) -> Result<()> {
+        if !self.is_worth_writing(answers, Instant::now()) {
+            return Ok(());
+        }
+        sleep_until(self.next_free()).await;
+        self.queries.push_back(Instant::now());
+        self.queries.drain(..self.queries.len().saturating_sub(MOST_QUERIES));
+        metadata.set_guest_attribute(REPORT_KEY, format!("{:.0}{}", Timestamp::now(), lines::encode(answers))).await?;
+        answers.clone_into(&mut self.written);
+        Ok(())
+    }
+
+    /// An attribute stays until it is replaced, so a repeat adds nothing.
+    fn is_worth_writing(&self, answers: &[Answer], now: Instant) -> bool {
+        let same = |a: &Answer, b: &Answer| {
+            (a.state, a.kind, &a.to, a.left.is_some()) == (b.state, b.kind, &b.to, b.left.is_some())
+        };
+        let news = answers.iter().any(|answer| !self.written.iter().any(|old| same(answer, old)));
+        let under_way = answers.iter().any(|answer| answer.left.is_some());
+        news || (under_way && self.queries.back().is_none_or(|last| now >= *last + PROGRESS_GAP))
+    }
+
+    fn next_free(&self) -> Instant {
+        let after_gap = self.queries.back().map(|last| *last + LEAST_GAP);
+        let after_window =
+            self.queries.front().filter(|_| self.queries.len() == MOST_QUERIES).map(|first| *first + WINDOW);
+        after_gap.max(after_window).unwrap_or_else(Instant::now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::AnswerState;
+
+    #[test]
+    fn a_verdict_is_written_at_once_and_progress_seldom() {
+        let start = Instant::now();
+        let draining =
+            |detail: &str| Answer { detail: detail.into(), left: Some(9), ..Answer::new(AnswerState::Draining) };
+        let budget = Budget { queries: VecDeque::from([start]), written: vec![draining("2 left")] };
+        assert!(!budget.is_worth_writing(&[draining("1 left")], start));
+        assert!(budget.is_worth_writing(&[draining("1 left")], start + PROGRESS_GAP));
+        assert!(budget.is_worth_writing(&[Answer::new(AnswerState::Drained)], start));
+    }
+
+    #[test]
+    fn a_full_minute_waits_for_its_first_query_to_age() {
+        let start = Instant::now();
+        let after = |count| Budget { queries: vec![start; count].into(), written: Vec::new() }.next_free() - start;
+        assert_eq!([after(MOST_QUERIES - 1), after(MOST_QUERIES)], [LEAST_GAP, WINDOW]);
+    }
+}

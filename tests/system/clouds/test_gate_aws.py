@@ -1,0 +1,150 @@
+"""`gate aws`, with a real agent behind stand-ins for EC2 and its metadata service."""
+
+import json
+
+import pytest
+
+from rig.http import Reply
+from rig.wait import until
+from standins.aws_ec2 import Ec2
+from standins.aws_imds import INSTANCE, REGION, iso
+
+REQUEST = "lameduck.request"
+
+
+@pytest.fixture
+def ec2(cleanup, imds, lameduck):
+    """The operator has the machine's credentials, which are the ones that the stand-in takes."""
+    ec2 = cleanup.enter_context(Ec2(imds))
+    lameduck.env |= {
+        "AWS_ENDPOINT_URL_EC2": ec2.url,
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT": imds.url,
+        "AWS_REGION": REGION,
+        "LAMEDUCK_INSTANCE": INSTANCE,
+        "LAMEDUCK_PACE": "100ms",
+    }
+    return ec2
+
+
+@pytest.fixture
+def start(start_agent, imds, ec2, work, tmp_path, condition):
+    console = tmp_path / "console"
+    console.touch()
+    ec2.console = console.read_text
+
+    def start(keys="", saying="watching"):
+        addresses = f'metadata_url = "{imds.url}"\nendpoint_url = "{ec2.url}"\nconsole = "{console}"'
+        agent = start_agent(f'[aws]\n{addresses}\ninterval = "100ms"\n{keys}\n{work.step}')
+        if saying:
+            condition(agent, "aws requests", saying=saying)
+        return agent
+
+    return start
+
+
+@pytest.mark.parametrize(("keys", "reports"), [("", "console"), ("report_tag = true", "tag")])
+def test_a_probe_a_drain_and_a_cancel(start, ec2, work, lameduck, keys, reports):
+    start(keys)
+    lameduck.env["LAMEDUCK_REPORTS"] = reports
+    lameduck.run("gate", "aws", "--probe", check=True)
+    assert work.history() == []
+
+    gate = lameduck.spawn("gate", "aws", "--then", "hold")
+    work.wait_for("terminate")
+    ec2.inject(Reply(503), times=2)
+    assert gate.running
+    work.finish()
+    assert gate.wait() == 0
+    assert REQUEST not in ec2.tags
+
+    lameduck.run("gate", "aws", "--cancel", check=True)
+    assert work.history() == ["terminate", "undone"]
+    assert bool(ec2.console()) == (reports == "console")
+
+
+def test_a_failed_drain_keeps_the_machine_and_names_the_step(start, work, lameduck):
+    work.finish(1)
+    start()
+    done = lameduck.run("gate", "aws")
+    assert done.returncode == 1 and "work" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("reports", ["console", "tag"])
+def test_a_stopped_instance_passes_only_if_it_drained_since_it_last_started(start, ec2, work, lameduck, reports):
+    work.finish()
+    agent = start(f"report_tag = {json.dumps(reports == 'tag')}")
+    lameduck.env["LAMEDUCK_REPORTS"] = reports
+    lameduck.run("gate", "aws", "--then", "hold", check=True)
+    agent.stop()
+    ec2.power = lambda: "stopped"
+    assert lameduck.run("gate", "aws").returncode == 0
+
+    before = ec2.console()
+    ec2.console, ec2.launch_time = lambda: before + "[    0.000000] Linux version 6.1.0\n", iso(5)
+    assert lameduck.run("gate", "aws").returncode == 3
+
+
+def test_only_ec2s_own_word_means_that_an_instance_is_gone(ec2, lameduck):
+    done = lameduck.run("gate", "aws", "--instance", "i-0aaaaaaaaaaaaaaaa")
+    assert done.returncode == 0 and REGION in done.stdout + done.stderr
+    ec2.power = lambda: "terminated"
+    assert lameduck.run("gate", "aws").returncode == 0
+    for reply in (Reply(404, "<html>Not found</html>"), Reply(200, "<html>Welcome</html>")):
+        ec2.heal()
+        ec2.inject(reply, times=None)
+        assert lameduck.run("gate", "aws").returncode == 3
+
+
+def test_another_gates_request_is_not_removed(ec2, lameduck):
+    gate = lameduck.spawn("gate", "aws")
+    until(lambda: ec2.calls("GetConsoleOutput"))
+    ec2.tags[REQUEST] = "another"
+    gate.signal(2)
+    assert gate.wait() != 0
+    assert ec2.calls("DeleteTags") and ec2.tags[REQUEST] == "another"
+
+
+def test_without_tags_in_the_metadata_the_console_is_left_alone_and_the_gate_says_why(start, imds, ec2, lameduck):
+    imds.inject(Reply(404), times=None, when=lambda request: "/tags/" in request.path)
+    start(saying="off until")
+    done = lameduck.run("gate", "aws", "--ack-timeout", "1s")
+    assert done.returncode == 3 and "not allowed in its metadata" in done.stdout + done.stderr
+    assert ec2.console() == ""
+
+
+def test_a_machine_can_refuse_all_gates(start, imds, polled):
+    start("gate = false", saying="")
+    polled(imds, "spot")
+    assert not any("/tags/" in request.path for request in imds.requests)
+
+
+def test_what_cannot_work_says_what_would(ec2, lameduck):
+    def said(*args, env=None):
+        done = lameduck.run("gate", "aws", *args, env=env)
+        return done.returncode, done.stdout + done.stderr
+
+    code, text = said("--instance", "web-1")
+    assert code == 2 and "not an instance id" in text
+    code, text = said(env={"AWS_REGION": ""})
+    assert code == 2 and "--region" in text
+    ec2.nitro = False
+    code, text = said()
+    assert code == 3 and "--reports tag" in text
+    ec2.denied = {"CreateTags"}
+    code, text = said()
+    assert code == 3 and "allow ec2:CreateTags" in text
+
+
+def test_a_real_guest_drains_and_powers_off(guest, imds, ec2, lameduck):
+    ec2.console, ec2.power = guest.console, lambda: "running" if guest.running else "stopped"
+    guest.install_lameduck(f"""
+        [aws]
+        metadata_url = "http://{guest.forward(imds.port)}"
+        endpoint_url = "http://{guest.forward(ec2.port)}"
+        [[step]]
+        name = "mark"
+        run = "echo $LAMEDUCK_TRIGGER $LAMEDUCK_KIND >/dev/ttyS1"
+    """)
+    lameduck.run("gate", "aws", check=True, timeout=240)
+    assert not guest.running
+    assert guest.evidence.texts() == ["gate terminate"]

@@ -1,0 +1,129 @@
+"""`gate gcp`, with a real agent behind stand-ins for Compute Engine and its metadata server."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from urllib.parse import parse_qs
+
+import pytest
+
+from rig.http import Reply, Server
+from standins.gcp import NAME
+from standins.gcp_compute import PROJECT, TOKEN, ZONE, Compute, problem
+
+
+@pytest.fixture
+def compute(cleanup, gce, lameduck):
+    compute = cleanup.enter_context(Compute(gce))
+    lameduck.env |= {
+        "GCE_METADATA_HOST": f"127.0.0.1:{gce.port}",
+        "GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN,
+        "LAMEDUCK_ENDPOINT_URL": compute.url,
+        "LAMEDUCK_PACE": "50ms",
+    }
+    return compute
+
+
+@pytest.fixture
+def gate(lameduck, compute):
+    def run(*args, instance=NAME, project=PROJECT):
+        done = lameduck.run("gate", "gcp", "--instance", instance, "--zone", ZONE, "--project", project, *args)
+        return done.returncode, done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture
+def start(start_agent, gce, work, condition):
+    def start(part="gcp requests", saying="watching"):
+        agent = start_agent(f'[gcp]\nmetadata_url = "{gce.url}"\ninterval = "100ms"\n{work.step}')
+        condition(agent, part, saying=saying)
+        return agent
+
+    return start
+
+
+def test_a_probe_a_drain_and_a_cancel_leave_the_other_metadata_as_it_was(start, gate, compute, gce, work):
+    before = dict(compute.items)
+    work.finish()
+    start()
+    assert gate("--probe")[0] == 0
+    assert work.history() == []
+
+    compute.inject(problem(412, "Supplied fingerprint does not match"), when=lambda request: request.method == "POST")
+    compute.inject(problem(403, "Rate Limit Exceeded", "rateLimitExceeded"))
+    assert gate("--then", "hold")[0] == 0
+    assert work.history() == ["terminate"]
+    assert gate("--cancel")[0] == 0
+    assert work.history() == ["terminate", "undone"]
+    assert compute.items == before and gce.throttled == 0
+
+
+def test_a_failed_drain_keeps_the_machine_and_names_the_step(start, gate, work):
+    work.finish(1)
+    start()
+    code, text = gate()
+    assert code == 1 and "work" in text
+
+
+def test_a_stopped_instance_passes_only_if_it_drained_since_it_last_started(start, gate, compute, work):
+    work.finish()
+    agent = start()
+    assert gate("--then", "hold")[0] == 0
+    agent.stop()
+    compute.power = lambda: "TERMINATED"
+    assert gate()[0] == 0
+    compute.started = datetime.now(UTC) + timedelta(seconds=5)
+    assert gate()[0] == 3
+
+
+def test_only_a_missing_instance_is_gone(gate, compute):
+    code, text = gate(instance="web-2")
+    assert code == 0 and ZONE in text and PROJECT in text
+    assert gate(project="shpo")[0] == 3
+    assert gate(instance=f"projects/{PROJECT}/zones/{ZONE}/instances/{NAME}")[0] == 2
+    compute.inject(Reply(404, f"<html>/instances/{NAME} was not found</html>"), times=None)
+    assert gate()[0] == 3
+
+
+def test_without_guest_attributes_nothing_drains_and_the_gate_says_why(start, gate, gce, work):
+    gce.guest_attributes_enabled = False
+    start("gcp reports", "off until")
+    code, text = gate("--ack-timeout", "1s")
+    assert code == 3 and "enable-guest-attributes" in text
+    assert work.history() == []
+
+
+def test_a_permission_that_only_the_operation_misses_is_named(gate, compute):
+    compute.failure = {"code": "SERVICE_ACCOUNT_ACCESS_DENIED", "message": "Ask for iam.serviceAccountUser"}
+    code, text = gate()
+    assert code == 3 and "iam.serviceAccountUser" in text
+
+
+def test_a_refused_token_is_not_shown(gate, lameduck):
+    lameduck.env["GOOGLE_OAUTH_ACCESS_TOKEN"] = "ya29.wrong"
+    code, text = gate()
+    assert code == 3 and "401" in text and "ya29" not in text
+
+
+def test_the_machines_own_account_is_used_unless_a_key_is_named(gate, gce, lameduck):
+    del lameduck.env["GOOGLE_OAUTH_ACCESS_TOKEN"]
+    gce.set("service-accounts/default/token", {"access_token": TOKEN, "expires_in": 3599, "token_type": "Bearer"})
+    assert gate(instance="web-2")[0] == 0
+    lameduck.env["GOOGLE_APPLICATION_CREDENTIALS"] = "missing.json"
+    code, text = gate(instance="web-2")
+    assert code == 3 and "missing.json" in text
+
+
+def test_a_federated_identity_is_exchanged_for_a_token(gate, lameduck, cleanup):
+    issued = {"access_token": TOKEN, "expires_in": 3599, "token_type": "Bearer"}
+    exchange = cleanup.enter_context(Server(lambda _: Reply.json(issued)))
+    account = {
+        "type": "external_account",
+        "audience": "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/ci/providers/ci",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": exchange.url,
+        "credential_source": {"file": str(lameduck.write("jwt", "a.b.c"))},
+    }
+    lameduck.env |= {"GOOGLE_OAUTH_ACCESS_TOKEN": "", "GOOGLE_CREDENTIALS": json.dumps(account)}
+    assert gate(instance="web-2")[0] == 0
+    assert parse_qs(exchange.requests[0].body.decode())["subject_token"] == ["a.b.c"]
