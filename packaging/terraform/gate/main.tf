@@ -1,0 +1,76 @@
+terraform {
+  required_version = ">= 1.4"
+}
+
+locals {
+  machine = {
+    openstack = { LAMEDUCK_SERVER = var.server_id, LAMEDUCK_REGION = var.region, LAMEDUCK_CLOUD = var.cloud }
+    aws       = { LAMEDUCK_INSTANCE = var.server_id, LAMEDUCK_REGION = var.region }
+    gcp       = { LAMEDUCK_INSTANCE = var.name, LAMEDUCK_ZONE = var.zone, LAMEDUCK_PROJECT = var.project }
+    etcd      = { LAMEDUCK_NAME = var.name, LAMEDUCK_GROUP = var.group }
+    consul    = { LAMEDUCK_NAME = var.name, LAMEDUCK_GROUP = var.group }
+  }
+
+  options = {
+    LAMEDUCK_KIND        = var.kind
+    LAMEDUCK_TEARDOWN    = var.teardown
+    LAMEDUCK_THEN        = var.then
+    LAMEDUCK_IF_OFF      = var.if_off
+    LAMEDUCK_IF_SILENT   = var.if_silent
+    LAMEDUCK_ACK_TIMEOUT = var.ack_timeout
+    LAMEDUCK_OFF_TIMEOUT = var.off_timeout
+    LAMEDUCK_TIMEOUT     = var.timeout
+
+    # Left over in a shell, one of these would let a destroy pass without a drain.
+    LAMEDUCK_PROBE  = false
+    LAMEDUCK_CANCEL = false
+    LAMEDUCK_STATUS = false
+  }
+
+  # What is null stays unset, so Terraform's own environment can supply it at destroy time.
+  environment = {
+    for name, value in merge(var.environment, local.options, local.machine[var.target]) :
+    name => tostring(value) if value != null
+  }
+}
+
+resource "terraform_data" "gate" {
+  # Only the machine belongs here: replacing the gate drains it.
+  triggers_replace = { lameduck_gate = var.server_id }
+
+  # A destroy-time provisioner can read nothing but `self`.
+  input = {
+    binary      = var.binary
+    target      = var.target
+    environment = local.environment
+  }
+
+  lifecycle {
+    precondition {
+      condition     = var.name != null || contains(["openstack", "aws"], var.target)
+      error_message = "The gcp, etcd and consul targets find a machine by `name`."
+    }
+  }
+
+  # No shell comes between, so no value is ever shell text, and Ctrl-C leaves no gate running.
+  provisioner "local-exec" {
+    when        = destroy
+    interpreter = [self.input.binary, "gate"]
+    command     = self.input.target
+    environment = self.input.environment
+    quiet       = true
+  }
+}
+
+# A failed provisioner taints its resource, and Terraform skips a tainted gate. So the probe is a resource of its own.
+resource "terraform_data" "probe" {
+  count            = var.probe ? 1 : 0
+  triggers_replace = terraform_data.gate.id
+
+  provisioner "local-exec" {
+    interpreter = [var.binary, "gate"]
+    command     = var.target
+    environment = merge(local.environment, { LAMEDUCK_PROBE = "true", LAMEDUCK_ACK_TIMEOUT = var.probe_timeout })
+    quiet       = true
+  }
+}
