@@ -1,0 +1,57 @@
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  build:
+    strategy:
+      matrix:
+        include:
+          - { arch: x86_64, runner: ubuntu-24.04 }
+          - { arch: aarch64, runner: ubuntu-24.04-arm }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Install the tools
+        run: |
+          rustup default 1.95
+          pip install -r packaging/requirements.txt
+          sudo apt-get update
+          sudo apt-get install -y --no-install-recommends rpm
+      - run: packaging/build --target ${{ matrix.arch }}-unknown-linux-gnu
+      - name: Check the version against the tag
+        run: test "$(dist/lameduck --version)" = "lameduck ${GITHUB_REF_NAME#v}"
+      - name: Give each file a name of its own
+        run: |
+          mv dist/lameduck dist/lameduck-${{ matrix.arch }}-linux
+          rm dist/SHA256SUMS
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.arch }}
+          path: dist
+
+  publish:
+    needs: build
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v5
+        with:
+          merge-multiple: true
+      - name: Draft the release
+        env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}
+        run: |
+          sha256sum lameduck* >SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes lameduck* SHA256SUMS

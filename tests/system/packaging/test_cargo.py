@@ -1,0 +1,41 @@
+"""Installing from source. Both ways use the last commit or the files that Cargo.toml includes, and nothing else."""
+
+import os
+import subprocess
+import tarfile
+
+import pytest
+
+from rig.paths import CACHE, PROJECT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+TARGET = CACHE / "cargo-install"
+
+
+def cargo(*arguments):
+    subprocess.run(
+        ["cargo", *arguments, "--locked"], cwd=PROJECT, env=os.environ | {"CARGO_TARGET_DIR": TARGET}, check=True
+    )
+
+
+def from_git(_):
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=PROJECT, text=True).strip()
+    return ["--git", PROJECT.as_uri(), "--rev", commit, "lameduck"]
+
+
+def from_archive(folder):
+    cargo("package", "--package", "lameduck", "--no-verify", "--allow-dirty")
+    with tarfile.open(max(TARGET.glob("package/*.crate"), key=os.path.getmtime)) as archive:
+        archive.extractall(folder, filter="data")
+    return ["--path", *folder.iterdir()]
+
+
+@pytest.mark.parametrize("source", [from_git, from_archive])
+def test_cargo_install_gives_a_working_install(source, tmp_path, request, protected):
+    cargo("install", "--debug", "--root", tmp_path, *source(tmp_path / "source"))
+
+    # Only now, so that no guest slot is held while it compiles.
+    guest = request.getfixturevalue("guest")
+    guest.copy_in(tmp_path / "bin/lameduck", "/root/lameduck")
+    guest.run("/root/lameduck install", timeout=200)
+    assert protected(guest)["protected"]

@@ -1,0 +1,78 @@
+"""The generated user_data on real guests."""
+
+import hashlib
+import shlex
+from email.mime.multipart import MIMEMultipart
+from email.mime.text import MIMEText
+
+import pytest
+import yaml
+
+from rig.http import Reply, Server
+
+CONFIG = '[[step]]\nname = "config"\nrun = "echo from the config >/dev/ttyS1"\n'
+SCRIPT = "#!/bin/sh\n# Grüße\necho from steps.d >/dev/ttyS1\n"
+WRONG_SUM = "0" * 64
+
+
+@pytest.fixture
+def downloads(cleanup, dist):
+    content = (dist / "lameduck").read_bytes()
+    return cleanup.enter_context(Server(lambda _: Reply(200, content)))
+
+
+@pytest.fixture
+def user_data(lameduck, downloads, dist):
+    def generate(guest, sha256=None):
+        lameduck.write("steps.d/10-script", SCRIPT, 0o755)
+        url = f"http://{guest.forward(downloads.port)}/lameduck?a=[1]&b=$x"
+        sha256 = sha256 or hashlib.sha256((dist / "lameduck").read_bytes()).hexdigest()
+        arguments = ["-c", lameduck.config(CONFIG), "--url", url, "--sha256", sha256]
+        return lameduck.run("cloud-init", *arguments, check=True).stdout
+
+    return generate
+
+
+@pytest.mark.timeout(600)
+def test_the_boot_finishes_and_the_power_button_drains(start_guest, user_data, downloads, protected):
+    guest = start_guest(cloud_init=True, boot=False)
+    parts = MIMEMultipart()
+    parts.attach(MIMEText("#cloud-config\nruncmd: ['echo own command >/dev/ttyS1']\n", "cloud-config"))
+    parts.attach(MIMEText(user_data(guest), "cloud-config"))
+    guest.seed(parts.as_string())
+    downloads.inject(Reply(503), times=1)
+    guest.boot()
+
+    assert yaml.safe_load(guest.read("/run/cloud-init/result.json"))["v1"]["errors"] == []
+    assert "schema" not in guest.run("grep WARNING /var/log/cloud-init.log", check=False).stdout
+    assert protected(guest)["run"] is None
+    assert guest.run("ls -A /usr/local/bin").stdout == "lameduck\n"
+
+    guest.press_power_button()
+    guest.wait_off()
+    assert guest.evidence.texts() == ["own command", "from the config", "from steps.d"]
+
+
+def test_a_wrong_checksum_installs_nothing_and_stops_the_commands(guest, user_data):
+    """Without cloud-init, which would cost a boot: its script is put together here as it would be there."""
+    document = yaml.safe_load(user_data(guest, WRONG_SUM))
+    installer = document["write_files"][-1]
+    guest.write(installer["path"], installer["content"])
+    lines = [line if isinstance(line, str) else shlex.join(line) for line in [*document["runcmd"], "true"]]
+
+    done = guest.run("\n".join(lines), check=False, timeout=200)
+    assert done.returncode == 1
+    assert f"NOT installed, and shutdowns will not drain: wrong checksum: expected {WRONG_SUM}" in done.stderr
+    assert guest.run("find /usr/local/bin /etc/systemd -name '*lameduck*'").stdout == ""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_cloud_init_reports_a_wrong_checksum(start_guest, user_data):
+    guest = start_guest(cloud_init=True, boot=False)
+    guest.seed(user_data(guest, WRONG_SUM))
+    guest.boot()
+
+    assert "status: error" in guest.run("cloud-init status", check=False).stdout
+    assert "wrong checksum" in guest.console()
+    assert guest.run("ls -A /usr/local/bin").stdout == ""
