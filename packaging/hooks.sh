@@ -23,11 +23,12 @@ after_install() {
             "To switch to the package, run: /usr/bin/lameduck install && rm /usr/local/bin/lameduck" >&2
         return
     fi
-    # Enabled even if the config is not usable yet: the scripts that it names may come later.
-    systemctl --quiet enable lameduck.service lameduck-guard.service || true
-    if may start && ! /usr/bin/lameduck install; then
+    if may start; then
+        /usr/bin/lameduck install && return
         echo "lameduck: shutdowns do NOT drain yet. Fix the error above, then run: lameduck install" >&2
     fi
+    # Even if the config is not usable yet: the scripts that it names may come before the next boot.
+    systemctl --quiet enable lameduck.service lameduck-guard.service || true
 }
 
 # The guard is left alone: it starts the new binary when it is needed.

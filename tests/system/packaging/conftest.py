@@ -48,6 +48,10 @@ def protected() -> Callable[[Guest], Any]:
             found = json.loads(guest.run("lameduck status --json", check=False).stdout or "null")
             return found if found and found["protection"]["lock"] and found["protection"]["guard"] else None
 
-        return until(status, what="the lock and the guard", interval=0.5)
+        try:
+            return until(status, what="the lock and the guard", interval=0.5)
+        except TimeoutError as error:
+            error.add_note(guest.run("lameduck status 2>&1; journalctl -n 40 -u 'lameduck*'", check=False).stdout)
+            raise
 
     return wait

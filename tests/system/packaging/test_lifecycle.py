@@ -32,6 +32,7 @@ def prepare(guest, debs):
 
 def dpkg(guest, arguments):
     done = guest.run(f"dpkg {arguments}", timeout=200)
+    print(done.stdout, done.stderr)
     return done.stdout + done.stderr
 
 
