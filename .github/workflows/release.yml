@@ -33,7 +33,8 @@ jobs:
       - name: Give each file a name of its own
         run: |
           mv dist/lameduck dist/lameduck-${{ matrix.arch }}-linux
-          rm dist/SHA256SUMS
+          mv dist/provider/registry/*.{zip,json} dist
+          rm -r dist/SHA256SUMS dist/provider
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.arch }}
@@ -54,4 +55,6 @@ jobs:
           GH_REPO: ${{ github.repository }}
         run: |
           sha256sum lameduck* >SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes lameduck* SHA256SUMS
+          provider=terraform-provider-lameduck_${GITHUB_REF_NAME#v}
+          sha256sum "$provider"_*.{zip,json} >"$provider"_SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes -- *

@@ -13,7 +13,7 @@ run = "echo first >/dev/ttyS1"
 
 [[step]]
 name = "held"
-run = "echo held >/dev/ttyS1; until test -e /run/go; do sleep 0.3; done; echo released >/dev/ttyS1"
+run = "echo held >/dev/ttyS1; cat /run/go; echo released >/dev/ttyS1"
 """
 LEFTOVERS = "find /etc /usr /var/lib /run -name '*lameduck*' -not -path '/run/systemd/units/*'"
 PID = "systemctl show --value -p MainPID lameduck"
@@ -38,6 +38,7 @@ def dpkg(guest, arguments):
 
 def test_an_upgrade_during_a_shutdown_keeps_the_lock_and_resumes_the_run(guest, debs, protected):
     prepare(guest, debs)
+    guest.run("mkfifo /run/go")
     dpkg(guest, "-i /root/old.deb")
     protected(guest)
     guest.press_power_button()
@@ -53,7 +54,7 @@ def test_an_upgrade_during_a_shutdown_keeps_the_lock_and_resumes_the_run(guest, 
     assert guest.run(f"readlink /proc/$({PID})/exe").stdout == "/usr/bin/lameduck\n"
     assert guest.read("/etc/lameduck/config.toml") == CONFIG
 
-    guest.spawn("touch /run/go")
+    guest.spawn(": >/run/go")
     guest.wait_off()
     assert guest.evidence.texts() == ["first", "held", "held", "released"]
 

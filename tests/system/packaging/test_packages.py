@@ -43,6 +43,11 @@ def test_the_checksums_cover_every_file(dist):
     assert sorted(checked) == sorted(one(dist, it).name for it in ["lameduck", "*.deb", "*.rpm", "*.tar.gz"])
 
 
+def test_the_provider_is_laid_out(dist):
+    assert one(dist, "provider/mirror/*/*/lameduck/*/linux_amd64/terraform-provider-lameduck_v*").is_file()
+    output("sha256sum", "--check", one(dist, "provider/registry/*_SHA256SUMS"), cwd=dist / "provider/registry")
+
+
 def test_the_binary_needs_only_glibc_2_28(dist):
     assert set(re.findall(r"NEEDED.*\[(.*?)\.so", output("readelf", "-d", dist / "lameduck"))) <= {
         *("libc", "libm", "libdl", "libpthread", "librt", "libutil", "ld-linux-x86-64")
