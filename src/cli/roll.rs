@@ -1,8 +1,99 @@
-use super::{Global, Outcome, usage};
+//! `lameduck roll`: replaces a scaling group's machines, a few at a time.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use url::Url;
+
+use super::{Exit, Global, Outcome, failed, no_verdict, usage};
+use crate::cloud::otc_scaling::access::Access;
+use crate::cloud::otc_scaling::api::AutoScaling;
+use crate::cloud::otc_scaling::roll::{Options, Roll, Stop};
+use crate::cloud::poll;
+use crate::config::Period;
+use crate::{retry, text};
+
+/// An address that never answers is more likely wrong than down.
+const FIRST_ANSWER: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    cloud: Cloud,
+}
 
-pub async fn run(_args: Args, _global: Global) -> Outcome {
-    Err(usage(anyhow::anyhow!("not built yet")))
+#[derive(Debug, clap::Subcommand)]
+enum Cloud {
+    /// An Open Telekom Cloud scaling group; credentials come from OS_* variables or clouds.yaml
+    OtcScaling(OtcScaling),
+}
+
+#[derive(Debug, clap::Args)]
+struct OtcScaling {
+    /// The group's name or id
+    #[arg(long, env = "LAMEDUCK_GROUP", value_name = "NAME")]
+    group: String,
+    /// How many machines to add at a time
+    #[arg(long, env = "LAMEDUCK_SURGE", value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..))]
+    surge: u16,
+    /// How long new machines must stay healthy before old ones go
+    #[arg(long, env = "LAMEDUCK_SETTLE", value_name = "DURATION", default_value = "0s")]
+    settle: Period,
+    /// The longest wait for any one stage
+    #[arg(long, value_name = "DURATION", default_value = "1h")]
+    timeout: Period,
+    /// How often to look at the group
+    #[arg(long, env = "LAMEDUCK_INTERVAL", value_name = "DURATION", default_value = "5s")]
+    interval: Period,
+    /// Roll a group that has no removal hook, so that its machines go undrained
+    #[arg(long)]
+    without_hook: bool,
+    /// List the old machines, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// The entry of clouds.yaml to use [default: OS_CLOUD, or else the OS_* variables alone]
+    #[arg(long, env = "LAMEDUCK_CLOUD", value_name = "NAME")]
+    cloud: Option<String>,
+    /// The group's region [default: OS_REGION_NAME, or that of the entry]
+    #[arg(long, env = "LAMEDUCK_REGION", value_name = "NAME")]
+    region: Option<String>,
+    /// The Auto Scaling service, without a path [default: the one in the catalog]
+    #[arg(long, env = "LAMEDUCK_ENDPOINT_URL", value_name = "URL")]
+    endpoint_url: Option<Url>,
+}
+
+pub async fn run(Args { cloud: Cloud::OtcScaling(args) }: Args, _global: Global) -> Outcome {
+    poll::check_interval(args.interval).map_err(usage)?;
+    if args.settle >= args.timeout {
+        return Err(usage(anyhow!("--timeout must be longer than --settle")));
+    }
+    let options = Options {
+        surge: args.surge.into(),
+        settle: args.settle.0,
+        timeout: args.timeout.0,
+        interval: args.interval.0,
+        without_hook: args.without_hook,
+    };
+    let show = |line: &str| say!("{}", text::one_line(line, 2000));
+    let access = Access::of_the_operator(args.cloud.as_deref(), args.region.as_deref(), args.endpoint_url);
+    let api = AutoScaling(access.map_err(usage)?);
+    let prepare = async || {
+        let mut roll = Roll::prepare(&api, &args.group, options, &show).await?;
+        show(&roll.survey().await?);
+        Ok(roll)
+    };
+    let prepared = retry::while_transient(prepare, |error| show(&format!("retrying: {error:#}")));
+    let limit = options.timeout.min(FIRST_ANSWER);
+    let prepared = tokio::time::timeout(limit, prepared).await;
+    let silent = |_| no_verdict(anyhow!("no answer in {}; check the network and the region", text::duration(limit)));
+    let mut roll = prepared.map_err(silent)?.map_err(failed)?;
+    if args.dry_run {
+        return Ok(Exit::Success);
+    }
+    match roll.run().await {
+        Ok(()) => show("no machine is on an old configuration"),
+        Err(Stop::Failed(error)) => return Err(failed(error)),
+        Err(Stop::TimedOut(error)) => return Err(no_verdict(error)),
+    }
+    Ok(Exit::Success)
 }

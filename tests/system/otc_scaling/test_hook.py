@@ -1,0 +1,214 @@
+"""`[otc_scaling]`, against a stand-in."""
+
+import time
+
+import pytest
+
+from rig.http import DROP, Reply
+from rig.last_step import example
+from rig.process import free_port
+from rig.wait import until
+from standins.otc_group import LAUNCH, REMOVAL, Group
+from standins.otc_scaling import SECRET_KEY, OtcScaling
+
+WATCHER = "otc_scaling hook"
+
+
+@pytest.fixture
+def cloud(cleanup):
+    return cleanup.enter_context(OtcScaling())
+
+
+def addresses(cloud):
+    return f'[otc_scaling]\nmetadata_url = "{cloud.url}"\nendpoint_url = "{cloud.url}"\ninterval = "50ms"\n'
+
+
+@pytest.fixture
+def start(start_agent, cloud, tmp_path):
+    """Starts an agent whose one step lasts until `finish`."""
+    work = f"""
+        [[step]]
+        name = "work"
+        run = "until [ -s {tmp_path}/exit ]; do sleep 0.1; done; exit $(cat {tmp_path}/exit)"
+    """
+    return lambda keys="": start_agent(f"{addresses(cloud)}{keys}\n{work}")
+
+
+@pytest.fixture
+def finish(tmp_path):
+    return lambda code=0: (tmp_path / "exit").write_text(str(code))
+
+
+def condition(agent, ok, saying="", part=WATCHER):
+    def found():
+        now = agent.status()["health"].get(part)
+        return now["detail"] if now and now["ok"] == ok and saying in now["detail"] else None
+
+    return until(found, what=f"{part} to say {saying!r}", interval=0.2)
+
+
+def polls(cloud, count=5):
+    start = len(cloud.requests)
+    until(lambda: sum("scaling_instance_hook" in request.path for request in cloud.requests[start:]) >= count)
+
+
+def test_the_example_drains_and_continues(start_agent, lameduck, cloud):
+    cloud.has_agency = False
+    file = lameduck.write("clouds.yaml", cloud.clouds_yaml(), 0o600)
+    changes = {"[otc_scaling]": f'[otc_scaling]\nmetadata_url = "{cloud.url}"', "/etc/lameduck/clouds.yaml": file}
+    agent = start_agent(example("otc-scaling.toml", {**changes, "8080": free_port()}))
+    condition(agent, True, "no notice")
+    cloud.scale_in()
+    report = agent.wait_for_state("drained")
+    assert (report["trigger"], report["kind"], report["instance"]) == ("otc_scaling", "terminate", cloud.me.id)
+    until(lambda: cloud.callbacks)
+    polls(cloud, 2)
+    assert cloud.callbacks == ["CONTINUE"]
+    assert agent.status()["run"]["state"] == "drained"
+    assert SECRET_KEY not in agent.log()
+
+
+def test_it_finds_its_group_among_many_and_answers_only_its_own_hook(start, finish, cloud):
+    cloud.groups[:0] = [Group(f"other-{number}", 0) for number in range(105)]
+    cloud.group.hooks["backup"] = (REMOVAL, 3600)
+    agent = start()
+    cloud.scale_in()
+    agent.wait_for_state("draining")
+    polls(cloud)
+    assert cloud.callbacks == []
+    finish()
+    until(lambda: cloud.callbacks)
+    assert {name: hold.status for name, hold in cloud.me.holds.items()} == {"lameduck": "CONTINUE", "backup": "HANGING"}
+
+
+def test_a_short_hook_is_extended_once_and_answered_after_a_crash(start, finish, cloud):
+    cloud.group.hooks["lameduck"] = (REMOVAL, 60)
+    agent = start()
+    cloud.scale_in()
+    until(lambda: cloud.callbacks)
+    polls(cloud)
+    assert cloud.callbacks == ["EXTEND"]
+    agent.kill9()
+    # As if the hour had nearly passed.
+    cloud.me.holds["lameduck"].end = time.time() + 120
+    agent.start()
+    until(lambda: len(cloud.callbacks) == 2)
+    cloud.inject(Reply(503), times=None, when=lambda request: request.method == "PUT")
+    finish()
+    condition(agent, False, "503", "otc_scaling answer")
+    agent.kill9()
+    cloud.heal()
+    agent.start()
+    until(lambda: len(cloud.callbacks) == 3)
+    assert cloud.callbacks == ["EXTEND", "EXTEND", "CONTINUE"]
+
+
+def test_a_hook_that_cannot_be_extended_is_the_deadline(start, cloud):
+    cloud.group.hooks["lameduck"], cloud.denied = (REMOVAL, 300), {"EXTEND"}
+    agent = start()
+    cloud.scale_in()
+    condition(agent, False, "as:instanceHooks:action", "otc_scaling answer")
+    until(lambda: agent.status()["run"]["seconds_left"] < 300, interval=0.2)
+
+
+@pytest.mark.parametrize(("keys", "callbacks"), [("", ["ABANDON"]), ('on_failure = "hold"', [])])
+def test_a_failed_drain_is_never_continued(start, finish, cloud, keys, callbacks):
+    finish(1)
+    agent = start(keys)
+    cloud.scale_in()
+    agent.wait_for_state("failed")
+    condition(agent, True, "ABANDON" if callbacks else "left to time out", "otc_scaling answer")
+    polls(cloud)
+    assert cloud.callbacks == callbacks
+
+
+def test_a_hook_that_someone_else_ends_does_not_undo_the_drain(start, cloud):
+    agent = start()
+    cloud.scale_in()
+    agent.wait_for_state("draining")
+    cloud.me.holds["lameduck"].status = "CONTINUE"
+    polls(cloud)
+    assert agent.status()["run"]["state"] == "draining"
+
+
+def test_a_machine_added_by_hand_is_not_terminated(start, cloud):
+    cloud.me.configuration = None
+    agent = start()
+    cloud.scale_in()
+    assert agent.wait_for_state("draining")["kind"] == "stop"
+
+
+def test_a_launch_hook_or_a_neighbours_removal_drains_nothing(start, cloud):
+    cloud.group.hooks["warm-up"] = (LAUNCH, 3600)
+    cloud.group.hang(cloud.me, LAUNCH)
+    cloud.group.hang(cloud.group.machines[1])
+    right, wrong = start(), start('hook = "warm-up"')
+    condition(wrong, False, "has no INSTANCE_TERMINATING hook `warm-up`")
+    condition(right, True, "no notice")
+    polls(cloud)
+    assert not right.status()["run"] and not wrong.status()["run"]
+
+
+def test_a_hook_that_is_created_later_is_found(start, cloud):
+    hooks, cloud.group.hooks = cloud.group.hooks, {}
+    agent = start()
+    condition(agent, False, "add one or correct `hook`")
+    cloud.group.hooks = hooks
+    cloud.scale_in()
+    agent.wait_for_state("draining")
+
+
+@pytest.mark.parametrize(
+    ("keys", "saying"),
+    [
+        ('group = "we"', 'no scaling group "we" in region eu-de'),
+        ('group = "web-canary"', "is not in the group web-canary; correct `group`"),
+    ],
+)
+def test_a_wrong_setting_shows_in_status(start, keys, saying):
+    condition(start(keys), False, saying)
+
+
+def test_refused_or_missing_keys_show_in_status(start, lameduck, cloud):
+    file = lameduck.write("clouds.yaml", cloud.clouds_yaml("wrong-secret"))
+    agent = start(f'clouds_file = "{file}"')
+    assert cloud.url in condition(agent, False, "refused the credentials")
+    lameduck.write("clouds.yaml", cloud.clouds_yaml())
+    condition(agent, True)
+    cloud.has_agency = False
+    condition(start(), False, "without `clouds_file`, the machine needs an agency")
+
+
+def test_the_watcher_outlasts_every_fault(start, finish, cloud):
+    agent = start()
+    for outcome, saying in [
+        (Reply(503, "try later"), "503"),
+        (Reply(200, "<html>HANGING</html>"), "unexpected reply"),
+        (Reply.json({"instance_hanging_info": [{"lifecycle_hook_status": "HANGING"}]}), "unexpected reply"),
+        (Reply(200, b"[" * (2 << 20)), "larger than the limit"),
+        (DROP, "cannot reach"),
+    ]:
+        condition(agent, True)
+        cloud.inject(outcome, times=None)
+        condition(agent, False, saying)
+        cloud.heal()
+    assert not agent.status()["run"]
+    assert agent.log().count("try later") == 1
+    cloud.rotate_agency_keys()
+    finish()
+    cloud.scale_in()
+    until(lambda: cloud.callbacks == ["CONTINUE"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ('hook = ""', "`hook` must name"),
+        ('cloud = "otc"', "`clouds_file`"),
+        ('auth_url = "ftp://127.0.0.1"', "http://"),
+    ],
+)
+def test_a_bad_value_is_refused(lameduck, cloud, keys, message):
+    done = lameduck.run("check", "-c", lameduck.config(addresses(cloud) + keys))
+    assert done.returncode == 2
+    assert message in done.stderr

@@ -1,0 +1,209 @@
+"""`lameduck roll otc-scaling`, against a stand-in that keeps state."""
+
+import re
+import subprocess
+
+import pytest
+
+from rig import binary, tools
+from rig.http import DROP, Reply
+from rig.paths import PROJECT as SOURCE
+from rig.wait import until
+from standins.otc_group import Machine
+from standins.otc_scaling import ACCESS_KEY, PROJECT, SECRET_KEY, OtcScaling
+
+ROLL = ("roll", "otc-scaling", "--group", "web")
+
+
+@pytest.fixture
+def cloud(cleanup, lameduck):
+    """Three machines on `v1`, in a group that has moved to `v2`. Their hooks are answered for them."""
+    cloud = cleanup.enter_context(OtcScaling())
+    cloud.group.configuration, cloud.group.answer = "v2", "CONTINUE"
+    lameduck.env |= {
+        "OS_ACCESS_KEY": ACCESS_KEY,
+        "OS_SECRET_KEY": SECRET_KEY,
+        "OS_PROJECT_ID": PROJECT,
+        "OS_AUTH_URL": f"{cloud.url}/v3",
+        "LAMEDUCK_INTERVAL": "20ms",
+    }
+    return cloud
+
+
+@pytest.fixture
+def group(cloud):
+    return cloud.group
+
+
+def changes(cloud):
+    return [request for request in cloud.requests if request.method != "GET"]
+
+
+def assert_restored(group, configurations, capacity=3):
+    assert [machine.configuration for machine in group.machines] == configurations
+    assert (group.min, group.desired, group.max, group.tags) == (1, capacity, capacity, {})
+    assert group.fewest_serving == capacity
+
+
+@pytest.mark.parametrize(("surge", "most"), [("1", 4), ("2", 5), ("9", 6)])
+def test_it_replaces_every_machine_within_the_surge(lameduck, cloud, group, surge, most):
+    done = lameduck.run(*ROLL, "--surge", surge, check=True)
+    assert_restored(group, ["v2"] * 3)
+    assert group.most_machines == most
+    assert "3 of 3 machines in web on an old configuration" in done.stdout and "removing web-2" in done.stdout
+    before = len(changes(cloud))
+    lameduck.run(*ROLL, check=True)
+    assert len(changes(cloud)) == before
+
+
+def test_it_waits_for_a_real_agent_to_drain(lameduck, start_agent, cloud, group, tmp_path):
+    group.answer = None
+    for machine in group.machines[1:]:
+        machine.configuration = "v2"
+    agent = start_agent(f"""
+        otc_scaling = {{ metadata_url = "{cloud.url}", endpoint_url = "{cloud.url}", interval = "100ms" }}
+        step = [{{ name = "work", wait_for = "test -e {tmp_path}/done", interval = "100ms" }}]
+    """)
+    roll = lameduck.spawn(*ROLL)
+    agent.wait_for_state("draining")
+    until(lambda: "waiting for web-1 to drain and go" in roll.stdout())
+    assert roll.running
+    (tmp_path / "done").touch()
+    assert roll.wait() == 0
+    assert cloud.callbacks == ["CONTINUE"]
+    assert_restored(group, ["v2"] * 3)
+
+
+def test_killed_after_every_change_it_still_ends_the_same(lameduck, cloud, group):
+    kills = 0
+    while True:
+        before = len(changes(cloud))
+        roll = lameduck.spawn(*ROLL)
+        until(lambda: len(changes(cloud)) > before or not roll.running, interval=0.005)  # noqa: B023
+        if not roll.running:
+            break
+        roll.kill9()
+        kills += 1
+    assert roll.wait() == 0
+    assert kills >= 3 and any("resuming" in process.stdout() for process in lameduck.spawned)
+    assert_restored(group, ["v2"] * 3)
+    assert (group.most_machines, len(group.gone)) == (4, 3)
+
+
+def test_outages_and_a_busy_group_are_waited_out(lameduck, cloud, group):
+    busy = Reply.json({"error": {"code": "AS.2047", "message": "The AS group is in active status."}}, 400)
+    cloud.inject(Reply(503), times=2)
+    cloud.inject(DROP, when=lambda request: request.method == "PUT")
+    cloud.inject(busy, when=lambda request: "scaling_group_instance" in request.path and request.method == "POST")
+    lameduck.run(*ROLL, check=True)
+    assert_restored(group, ["v2"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "value", "saying"),
+    [
+        ("new_health", "ERROR", "the new machine web-4 is unhealthy"),
+        ("sold_out", True, "failed: sold out"),
+        ("quota", 3, "AS.2045"),
+    ],
+)
+def test_a_machine_that_does_not_come_up_costs_no_old_one(lameduck, group, fault, value, saying):
+    healthy = getattr(group, fault)
+    setattr(group, fault, value)
+    done = lameduck.run(*ROLL)
+    assert done.returncode == 1
+    assert saying in done.stderr
+    assert_restored(group, ["v1"] * 3)
+    setattr(group, fault, healthy)
+    lameduck.run(*ROLL, check=True)
+    assert_restored(group, ["v2"] * 3)
+
+
+def test_a_failed_drain_stops_the_roll(lameduck, group):
+    group.answer = "ABANDON"
+    done = lameduck.run(*ROLL)
+    assert done.returncode == 1
+    assert f"{group.gone[0].name} did not drain" in done.stderr
+    assert_restored(group, ["v1", "v1", "v2"])
+
+
+def test_settle_catches_a_machine_that_turns_bad(lameduck, group):
+    roll = lameduck.spawn(*ROLL, "--settle", "10m")
+    until(lambda: "to stay healthy for 10m" in roll.stdout())
+    group.machines[-1].health = "ERROR"
+    assert roll.wait() == 1
+    assert_restored(group, ["v1"] * 3)
+
+
+def test_a_drain_that_never_ends_gives_no_verdict_and_resumes(lameduck, group):
+    group.answer = None
+    done = lameduck.run(*ROLL, "--timeout", "5s")
+    assert done.returncode == 3
+    assert "to drain and go. Run the roll again" in done.stderr
+    assert group.tags == {"lameduck-roll": "min-1-desired-3-max-3"}
+    group.answer = "CONTINUE"
+    lameduck.run(*ROLL, check=True)
+    assert_restored(group, ["v2"] * 3)
+
+
+def test_a_large_group_is_read_whole_and_a_machine_added_by_hand_stays(lameduck, group):
+    group.machines[:0] = [Machine("pet", None), *(Machine(f"new-{number}", "v2") for number in range(100))]
+    group.machines += [Machine(f"old-{number}", "v1") for number in range(9)]
+    group.desired = group.max = group.fewest_serving = 113
+    lameduck.run(*ROLL, "--surge", "12", check=True)
+    assert_restored(group, [None] + ["v2"] * 112, capacity=113)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "args", "code", "saying"),
+    [
+        (lambda group: None, ["--dry-run"], 0, "web-1, web-2, web-3"),
+        (lambda group: group.hooks.clear(), [], 1, "pass --without-hook"),
+        (lambda group: setattr(group, "name", "web-2"), [], 1, 'no scaling group "web"'),
+        (lambda group: setattr(group, "status", "PAUSED"), [], 1, "the group is PAUSED"),
+        (lambda group: setattr(group.machines[2], "protected", True), [], 1, "web-3 is protected"),
+        (lambda group: None, ["--surge", "0"], 2, "--surge"),
+    ],
+)
+def test_what_changes_nothing(lameduck, cloud, group, prepare, args, code, saying):
+    prepare(group)
+    done = lameduck.run(*ROLL, *args)
+    assert (done.returncode, changes(cloud)) == (code, [])
+    assert saying in done.stdout + done.stderr
+
+
+def test_two_groups_of_one_name_need_an_id(lameduck, cloud, group):
+    cloud.groups[0].name = "web"
+    assert group.id in lameduck.run(*ROLL).stderr
+    assert changes(cloud) == []
+    lameduck.run(*ROLL[:-1], group.id, "--endpoint-url", cloud.url, "--surge", "3", check=True)
+    assert_restored(group, ["v2"] * 3)
+
+
+def test_a_refused_key_fails_at_once(lameduck, cloud):
+    done = lameduck.run(*ROLL, env={"OS_SECRET_KEY": "wrong-secret"})
+    assert done.returncode == 1
+    assert f"{cloud.url} refused the credentials" in done.stderr and "wrong-secret" not in done.stderr
+
+
+@pytest.mark.parametrize("program", ["terraform", "tofu"])
+def test_the_examples_resource_rolls_when_the_configuration_changes(lameduck, cloud, group, tmp_path, program):
+    """OTC's provider is not at hand, so variables stand for its resources."""
+    example = SOURCE / "packaging/terraform/examples/otc-scaling"
+    text = (example / "roll.tf").read_text()
+    text = re.sub(r"(?m)^ *depends_on.*$", "", text).replace("opentelekomcloud_as_group_v1.web", "var.group")
+    lameduck.write("main.tf", text + 'variable "group" { type = map(string) }\n')
+    env = lameduck.env | tools.environment(tmp_path) | {"PATH": f"{binary.path().parent}:{tools.PATH}"}
+
+    def terraform(*args):
+        done = subprocess.run([program, *args], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    terraform("fmt", "-check", example)
+    terraform("init")
+    for configuration in ["v1", "v2"]:
+        group.configuration = configuration
+        terraform(
+            "apply", "-auto-approve", f'-var=group={{id="{group.id}",scaling_configuration_id="{configuration}"}}'
+        )
+        assert_restored(group, [configuration] * 3)
