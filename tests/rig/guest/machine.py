@@ -133,8 +133,11 @@ class Guest:
     ) -> subprocess.CompletedProcess[str]:
         """Runs a shell command as root. For one that shuts the guest down, use `spawn`."""
         pid = self._machine.agent.call("guest-exec", _shell(command, stdin, capture=True))["pid"]
+        began = time.monotonic()
 
         def finished() -> Any:
+            # The guest logs each question, which on a busy host leaves it no time for the command.
+            time.sleep(min((time.monotonic() - began) / 10, 2))
             status = self._machine.agent.call("guest-exec-status", {"pid": pid})
             return status if status["exited"] else None
 
