@@ -8,7 +8,7 @@ use crate::systemd::Manager;
 use crate::{agent, clock, logging, retry};
 
 /// Long enough for PID 1 to come back from a `daemon-reexec`.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {}

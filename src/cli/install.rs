@@ -10,7 +10,7 @@ use crate::systemd::install::{self, Root, Started};
 use crate::text;
 
 /// Longer than systemd's own limits for stopping and starting the agent.
-const PATIENCE: Duration = Duration::from_secs(200);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

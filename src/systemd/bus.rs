@@ -7,15 +7,17 @@ use futures_util::StreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zbus::connection::Builder;
-use zbus::{Connection, Message, MessageStream, Type, as_variant};
+use zbus::{Connection, DBusError, Message, MessageStream, Type, as_variant};
 
 use crate::{paths, retry, text};
 
 /// The same as systemd's own clients.
-const PATIENCE: Duration = Duration::from_secs(25);
+const BUS_PATIENCE: Duration = Duration::from_secs(25);
+/// PID 1 answers nobody during a `daemon-reload`, which is slow on a busy machine.
+const PRIVATE_PATIENCE: Duration = Duration::from_secs(90);
 
 pub async fn system() -> Result<Connection> {
-    connect(Builder::system()).await.context("cannot reach the system bus")
+    connect(Builder::system(), BUS_PATIENCE).await.context("cannot reach the system bus")
 }
 
 /// Root's own line to PID 1. It carries a signal for every change of every unit, so it is not one to idle on.
@@ -23,14 +25,14 @@ pub async fn private() -> Result<Connection> {
     let path = paths::systemd_socket();
     let open = async {
         let stream = tokio::net::UnixStream::connect(&path).await.map_err(retry::transient)?;
-        connect(Builder::socket(super::private::socket(stream)).p2p()).await
+        connect(Builder::socket(super::private::socket(stream)).p2p(), PRIVATE_PATIENCE).await
     };
     open.await.with_context(|| format!("cannot reach systemd at {}", path.display()))
 }
 
-async fn connect(builder: Builder<'_>) -> Result<Connection> {
-    let built = tokio::time::timeout(PATIENCE, builder.method_timeout(PATIENCE).build()).await;
-    built.map_err(|_| retry::transient(anyhow!("no answer in {}", text::duration(PATIENCE))))?.map_err(classify)
+async fn connect(builder: Builder<'_>, patience: Duration) -> Result<Connection> {
+    let built = tokio::time::timeout(patience, builder.method_timeout(patience).build()).await;
+    built.map_err(|_| retry::transient(anyhow!("no answer in {}", text::duration(patience))))?.map_err(classify)
 }
 
 /// An error that the other side replied with.
@@ -55,11 +57,14 @@ pub fn is_refusal(error: &anyhow::Error, name: &str) -> bool {
 
 /// A lost connection is transient: `daemon-reexec` closes all of PID 1's.
 fn classify(error: zbus::Error) -> anyhow::Error {
-    match error {
-        zbus::Error::MethodError(name, message, _) if !name.ends_with(".NoReply") => {
-            Refusal { name: name.to_string(), message: message.unwrap_or_default() }.into()
-        }
-        other => retry::transient(anyhow!("{other}")),
+    let name = match &error {
+        zbus::Error::MethodError(name, ..) => Some(name.to_string()),
+        zbus::Error::FDO(standard) => Some(standard.name().to_string()),
+        _ => None,
+    };
+    match name.filter(|name| !name.ends_with(".NoReply")) {
+        Some(name) => Refusal { name, message: error.description().unwrap_or_default().to_owned() }.into(),
+        None => retry::transient(anyhow!("{error}")),
     }
 }
 

@@ -132,6 +132,7 @@ impl Hold<'_> {
         let limit = logind.limit().await?;
         self.limit = Some(limit);
         self.shortfall = cause.filter(|_| limit < needed);
+        self.shortfall.iter().for_each(|cause| tracing::warn!("logind's limit can cut a drain short: {cause}"));
         Ok(())
     }
 

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 pub use button::power_buttons;
 pub use lock::{Inherited, inherit};
 pub use manager::{Manager, Shutdown};
-pub use protection::Protection;
+pub use protection::{GUARD_PART, LOCK_PART, Protection};
 pub use unit::{Unit, UnitName};
 
 use crate::protocol::Kind;
@@ -45,7 +45,7 @@ pub async fn serve(inherited: Inherited, link: Link, protection: watch::Sender<P
         ended = hold::serve(&lock, &link, &findings) => ended,
         ended = power::serve(&link.runner) => ended,
         ended = protection::watch_guard(&findings) => ended,
-        ended = notify::publish(findings.subscribe(), &link.runner, protection) => ended,
+        ended = notify::publish(findings.subscribe(), &link, protection) => ended,
         ended = notify::feed_watchdog() => ended,
     }
 }

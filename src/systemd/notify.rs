@@ -8,9 +8,9 @@ use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 
 use super::Protection;
-use super::protection::Findings;
+use super::protection::{Findings, GUARD_PART, LOCK_PART};
 use crate::protocol::RunState;
-use crate::runner::{Handle, Snapshot};
+use crate::runner::{Link, Snapshot};
 use crate::text;
 
 /// A logind that hangs must not hold up the boot.
@@ -26,7 +26,7 @@ pub fn is_supervised() -> bool {
 /// Keeps `protection` and the status line current. The agent is ready once it has tried both hooks.
 pub async fn publish(
     mut findings: watch::Receiver<Findings>,
-    runner: &Handle,
+    link: &Link,
     protection: watch::Sender<Protection>,
 ) -> Result<()> {
     protection.send_replace(findings.borrow().protection());
@@ -34,11 +34,12 @@ pub async fn publish(
     let _ = tokio::time::timeout(LONGEST_START, tried).await;
 
     let protections = protection.subscribe();
+    let (lock, guard) = (link.health.part(LOCK_PART), link.health.part(GUARD_PART));
     let follow = async {
         loop {
             let now = findings.borrow_and_update().protection();
-            if is_supervised() && now != *protection.borrow() {
-                tracing::info!("{}", describe(&now));
+            if is_supervised() {
+                findings.borrow().show(&lock, &guard);
             }
             protection.send_if_modified(|before| std::mem::replace(before, now) != *before);
             findings.changed().await?;
@@ -47,7 +48,7 @@ pub async fn publish(
     tokio::select! {
         biased;
         ended = follow => ended,
-        ended = keep_status_line(protections, runner.watch()), if is_supervised() => ended,
+        ended = keep_status_line(protections, link.runner.watch()), if is_supervised() => ended,
     }
 }
 

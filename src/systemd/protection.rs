@@ -3,14 +3,19 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::bus::{self, Signals};
 use super::{GUARD_UNIT, Manager, manager, notify};
+use crate::health::Health;
 use crate::retry::Backoff;
 use crate::text;
+
+/// The hooks' names on the health board.
+pub const LOCK_PART: &str = "lock";
+pub const GUARD_PART: &str = "guard";
 
 /// How a shutdown would be held right now.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -46,6 +51,22 @@ pub struct LockFinding {
 }
 
 impl Findings {
+    pub fn show(&self, lock: &Health, guard: &Health) {
+        match &self.lock {
+            Some(Ok(LockFinding { limit: Some(limit), .. })) => {
+                lock.ok(&format!("held; logind waits up to {}", text::duration(*limit)));
+            }
+            Some(Ok(_)) => lock.ok("held"),
+            Some(Err(why)) => lock.failing(&anyhow!("{why}")),
+            None => {}
+        }
+        match &self.guard {
+            Some(Ok(())) => guard.ok("active"),
+            Some(Err(why)) => guard.failing(&anyhow!("{why}")),
+            None => {}
+        }
+    }
+
     pub fn protection(&self) -> Protection {
         let lock = self.lock.clone().unwrap_or_else(|| Err("logind has not answered yet".to_owned()));
         let guard = self.guard.clone().unwrap_or_else(|| Err("systemd has not answered yet".to_owned()));

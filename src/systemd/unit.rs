@@ -46,6 +46,11 @@ impl Unit {
         Self { name: name.to_owned(), object }
     }
 
+    /// Its own name, where `name` is an alias.
+    pub async fn id(&self) -> Result<String> {
+        self.object.get("Id").await
+    }
+
     /// `active`, `reloading`, `activating`, `deactivating`, `inactive` or `failed`.
     pub async fn state(&self) -> Result<String> {
         self.object.get("ActiveState").await

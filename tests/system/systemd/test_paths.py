@@ -118,4 +118,4 @@ def test_the_agent_powers_the_machine_off_itself(guest):
     guest.install_lameduck(STEPS)
     guest.spawn("lameduck drain --then poweroff")
     guest.wait_off()
-    assert guest.evidence.texts() == ["first cli stop", "second"]
+    assert guest.evidence.texts() == ["first drain stop", "second"]

@@ -41,11 +41,12 @@ def test_failures_are_named_and_undo_starts_only_what_was_stopped(guest, add_ser
     def states():
         return guest.run("systemctl is-active app part idle stubborn", check=False).stdout.split()
 
-    add_service(guest, "app")
+    guest.write("/etc/systemd/system/all.target", "[Unit]\nDescription=All of the app\n")
+    add_service(guest, "app", unit="PartOf=all.target")
     add_service(guest, "part", unit="PartOf=app.service", service="ExecStop=/bin/sleep 2")
     add_service(guest, "idle")
     add_service(guest, "stubborn", service="KillSignal=SIGCONT\nTimeoutStopSec=3")
-    guest.run("systemctl stop idle")
+    guest.run("systemctl stop idle && systemctl start all.target")
     guest.install_lameduck()
 
     step = drain("app", "ap")
@@ -53,8 +54,8 @@ def test_failures_are_named_and_undo_starts_only_what_was_stopped(guest, add_ser
     assert states() == ["active", "active", "inactive", "active"]
     guest.run("lameduck undrain")
 
-    step = drain("app", "idle")
-    assert (step["state"], step["detail"]) == ("done", "stopped part.service, app.service")
+    step = drain("all.target", "idle")
+    assert (step["state"], step["detail"]) == ("done", "stopped part.service, app.service, all.target")
     assert states() == ["inactive", "inactive", "inactive", "active"]
     guest.run("lameduck undrain")
     assert states() == ["active", "active", "inactive", "active"]
