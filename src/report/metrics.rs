@@ -1,27 +1,183 @@
-use anyhow::{Result, bail};
+//! `[metrics]`: Prometheus text for node_exporter's textfile collector, written when something changes.
+
+use std::fmt::Write;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::config::ConfigPath;
+use crate::drain::Plan;
+use crate::files;
+use crate::health::Conditions;
+use crate::protocol::{Report, RunState, StepReport};
+use crate::retry::Backoff;
 use crate::runner::Link;
+use crate::systemd::{GUARD_PART, LOCK_PART};
+
+/// A run changes far more often than anything scrapes it.
+const PAUSE: Duration = Duration::from_millis(500);
+const MODE: u32 = 0o644;
+const STATES: [RunState; 7] = {
+    use RunState::*;
+    [Waiting, Draining, Drained, Failed, TimedOut, Cancelled, Restored]
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Metrics")]
-pub struct Settings {}
+pub struct Settings {
+    /// The file to write: one ending in `.prom`, in the folder of node_exporter's textfile collector.
+    pub file: ConfigPath,
+}
 
 impl Settings {
     /// Refuses values that cannot work anywhere.
     pub fn validate(&self) -> Result<()> {
-        bail!("not built yet")
+        let is_read = self.file.extension().is_some_and(|ending| ending == "prom");
+        ensure!(is_read, "node_exporter reads only files that end in .prom, which {} does not", self.file);
+        Ok(())
     }
 
-    /// Reaches every endpoint with its credentials, once, changing nothing. Says what it found.
+    /// Shows that the agent has written the file.
     pub async fn probe(&self) -> Result<String> {
-        bail!("not built yet")
+        let metadata = self.file.metadata().with_context(|| format!("{} has not been written", self.file))?;
+        ensure!(metadata.is_file(), "{} is not a file", self.file);
+        Ok(format!("{} is in place", self.file))
     }
 }
 
-/// Runs for as long as the table is configured. After an error it is started again, with backoff.
-pub async fn serve(_settings: Settings, _link: Link) -> Result<()> {
-    bail!("not built yet")
+/// Runs for as long as the table is configured.
+pub async fn serve(settings: Settings, link: Link) -> Result<()> {
+    let health = link.health.part("metrics");
+    let (mut run, mut parts, mut config) = (link.runner.watch(), link.health.watch(), link.config.clone());
+    let file = File { settings: &settings, link: &link, closed: Arc::default() };
+    let (mut written, mut backoff) = (String::new(), Backoff::new(PAUSE, Duration::from_secs(60)));
+    loop {
+        let report = run.borrow_and_update().report.clone();
+        let text = render(Some(&parts.borrow_and_update()), &config.borrow_and_update().plan, report.as_deref());
+        if text != written {
+            if let Err(error) = file.write(text.clone()).await {
+                health.failing(&error);
+                backoff.pause_after(&error).await;
+                continue;
+            }
+            health.ok(&format!("writing {}", settings.file));
+            backoff.reset();
+            written = text;
+            tokio::time::sleep(PAUSE).await;
+        }
+        tokio::select! {
+            changed = run.changed() => changed?,
+            changed = parts.changed() => changed?,
+            changed = config.changed() => changed?,
+        }
+    }
+}
+
+struct File<'a> {
+    settings: &'a Settings,
+    link: &'a Link,
+    /// Keeps a write that is still on its way from landing after the last one.
+    closed: Arc<Mutex<bool>>,
+}
+
+impl File<'_> {
+    async fn write(&self, text: String) -> Result<()> {
+        let (path, closed) = (self.settings.file.clone(), self.closed.clone());
+        let write = move || {
+            let closed = closed.lock().unwrap_or_else(PoisonError::into_inner);
+            if *closed { Ok(()) } else { files::write_atomically(&path, text.as_bytes(), MODE) }
+        };
+        tokio::task::spawn_blocking(write).await?
+    }
+}
+
+/// The file outlives the agent, and must not go on saying that the machine is protected.
+impl Drop for File<'_> {
+    fn drop(&mut self) {
+        *self.closed.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        let config = self.link.config.borrow();
+        if config.settings.metrics.as_ref() == Some(self.settings) {
+            let text = render(None, &config.plan, self.link.runner.snapshot().report.as_deref());
+            let _ = files::write_atomically(&self.settings.file, text.as_bytes(), MODE);
+        } else {
+            let _ = std::fs::remove_file(&*self.settings.file);
+        }
+    }
+}
+
+/// `parts` is `None` once the agent has stopped.
+fn render(parts: Option<&Conditions>, plan: &Plan, report: Option<&Report>) -> String {
+    let mut page = Page::default();
+    let version = labels(&[("version", env!("CARGO_PKG_VERSION"))]);
+    page.gauges("build_info", "The agent's version.", [(version, 1.0)]);
+    page.gauge("agent_up", "0 once the agent has stopped.", parts.is_some());
+    if let Some(parts) = parts {
+        let protected = [LOCK_PART, GUARD_PART].iter().any(|name| parts.get(*name).is_some_and(|part| part.ok));
+        page.gauge("protected", "Whether the lock or the guard would hold a shutdown.", protected);
+        let healthy = parts.iter().map(|(name, part)| (labels(&[("part", name)]), part.ok.into()));
+        page.gauges("part_healthy", "Whether a hook, watcher or reporter works.", healthy);
+    }
+    page.gauge("timeout_seconds", "The limit for a whole run.", plan.timeout.as_secs_f64());
+    page.gauge("worst_case_seconds", "The longest that the plan can take.", plan.worst_case().as_secs_f64());
+    if let Some(report) = report {
+        render_run(&mut page, report);
+    }
+    page.0
+}
+
+fn render_run(page: &mut Page, report: &Report) {
+    let cause = labels(&[("trigger", &report.trigger), ("kind", &report.kind.to_string())]);
+    page.gauges("run_info", "What began the last run.", [(cause, 1.0)]);
+    let states = STATES.map(|state| (labels(&[("state", &state.to_string())]), (state == report.state).into()));
+    page.gauges("run_state", "1 for the state of the last run.", states);
+    page.gauge("run_earlier_boot", "Whether the machine has started again since the last run.", report.earlier_boot);
+    page.gauge("run_start_timestamp_seconds", "When the last run began.", report.started.as_second() as f64);
+    page.gauge("run_duration_seconds", "How long the last run took.", report.seconds);
+
+    let steps = || report.steps.iter();
+    let name = |step: &StepReport| labels(&[("step", &step.name)]);
+    let states = steps().map(|step| (labels(&[("step", &step.name), ("state", &step.state.to_string())]), 1.0));
+    page.gauges("step_state", "The state of each step of the last run.", states);
+    page.gauges("step_duration_seconds", "How long each step took.", steps().map(|step| (name(step), step.seconds)));
+    page.gauges(
+        "step_attempts",
+        "How often each step was tried.",
+        steps().map(|step| (name(step), step.attempts.into())),
+    );
+}
+
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let escape = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let pairs: Vec<_> = pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn gauge(&mut self, name: &str, help: &str, value: impl Into<f64>) {
+        self.gauges(name, help, [(String::new(), value.into())]);
+    }
+
+    fn gauges(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, f64)>) {
+        let _ = writeln!(self.0, "# HELP lameduck_{name} {help}\n# TYPE lameduck_{name} gauge");
+        for (labels, value) in samples {
+            let _ = writeln!(self.0, "lameduck_{name}{labels} {value}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_stays_text() {
+        assert_eq!(labels(&[("a", "\"}\n\\"), ("b", "é")]), r#"{a="\"}\n\\",b="é"}"#);
+    }
 }

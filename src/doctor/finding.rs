@@ -1,0 +1,45 @@
+//! The result of one check.
+
+use serde::Serialize;
+
+use crate::text;
+
+const TEXT_LIMIT: usize = 600;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Ok,
+    /// Some drains would go wrong.
+    Warning,
+    /// The next drain is likely to be skipped, cut short or to fail.
+    Problem,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub name: String,
+    pub level: Level,
+    pub detail: String,
+    /// Empty only when all is well.
+    pub fix: String,
+}
+
+impl Finding {
+    pub fn new(level: Level, name: &str, detail: impl AsRef<str>, fix: impl AsRef<str>) -> Self {
+        let [name, detail, fix] = [name, detail.as_ref(), fix.as_ref()].map(|text| text::one_line(text, TEXT_LIMIT));
+        Self { name, level, detail, fix }
+    }
+
+    pub fn ok(name: &str, detail: impl AsRef<str>) -> Self {
+        Self::new(Level::Ok, name, detail, "")
+    }
+
+    pub fn warning(name: &str, detail: impl AsRef<str>, fix: impl AsRef<str>) -> Self {
+        Self::new(Level::Warning, name, detail, fix)
+    }
+
+    pub fn problem(name: &str, detail: impl AsRef<str>, fix: impl AsRef<str>) -> Self {
+        Self::new(Level::Problem, name, detail, fix)
+    }
+}

@@ -1,0 +1,94 @@
+//! Finds `systemctl stop` in steps. In the stop phase its job waits for the guard, which waits for the step.
+
+use std::path::Path;
+
+use super::Finding;
+use crate::config::Config;
+use crate::steps::{Action, CommandLine, Step};
+use crate::{files, process};
+
+const FIX: &str = "use a `stop_units` step, or add --job-mode=ignore-dependencies";
+/// With one of these, the command does not wait for the guard.
+const SAFE_OPTIONS: [&str; 5] = ["--no-block", "ignore-dependencies", "--user", "--host", "--machine"];
+
+pub fn systemctl_traps(config: &Config) -> Vec<Finding> {
+    let warn = |step: &Step, place: String| {
+        let detail = format!("{place} stops a unit, which hangs in a shutdown that bypasses logind");
+        Finding::warning(&format!("step {}", step.name), detail, FIX)
+    };
+    config.steps.iter().filter_map(|step| Some(warn(step, trap_in(step)?))).collect()
+}
+
+/// Where the step stops a unit. The line itself is not quoted, as it may hold a secret.
+fn trap_in(step: &Step) -> Option<String> {
+    let command: &CommandLine = match &step.action {
+        Action::Run(run) => &run.0,
+        Action::WaitFor(wait) => &wait.0,
+        _ => return None,
+    };
+    let text = command.text();
+    if line_with_trap(&text).is_some() {
+        return Some("its command".to_owned());
+    }
+    let words = match command {
+        CommandLine::Argv(words) => words.iter().map(String::as_str).collect(),
+        CommandLine::Shell(script) => words(script),
+    };
+    // The first two, for `bash /opt/script`.
+    let mut scripts = words.into_iter().take(2).filter_map(|word| {
+        process::find_program(word.as_ref(), &step.environment.dir, None).filter(|path| path.is_file())
+    });
+    scripts.find_map(|path| Some(format!("{}:{}", path.display(), line_of_file(&path)?)))
+}
+
+fn line_of_file(path: &Path) -> Option<usize> {
+    line_with_trap(&files::read_text(path).ok()?)
+}
+
+fn line_with_trap(script: &str) -> Option<usize> {
+    let has_trap = |line: &str| {
+        let code = line.split(" #").next().filter(|code| !code.trim_start().starts_with('#'));
+        code.is_some_and(|code| code.split([';', '&', '|']).any(stops_a_unit))
+    };
+    script.lines().position(has_trap).map(|index| index + 1)
+}
+
+fn stops_a_unit(command: &str) -> bool {
+    let is_tool = |word: &&str| matches!(word.rsplit('/').next(), Some("systemctl" | "service"));
+    let arguments: Vec<&str> = words(command).into_iter().skip_while(|word| !is_tool(word)).collect();
+    let stops = arguments.contains(&"stop") || ["disable", "--now"].iter().all(|word| arguments.contains(word));
+    stops && !SAFE_OPTIONS.iter().any(|option| command.contains(option))
+}
+
+fn words(command: &str) -> Vec<&str> {
+    command.split(|c: char| c.is_whitespace() || "\"'`(),[];".contains(c)).filter(|word| !word.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stops_that_wait_are_found() {
+        for script in [
+            "#!/bin/sh\nsudo /bin/systemctl -q stop app",
+            "a\nb && service app stop",
+            "\nrun(['systemctl', 'stop', name])",
+            "\nsystemctl disable --now app # for good",
+        ] {
+            assert_eq!(line_with_trap(script), Some(2), "{script}");
+        }
+    }
+
+    #[test]
+    fn other_commands_are_left_alone() {
+        for script in [
+            "  # systemctl stop app",
+            "systemctl stop --no-block app",
+            "systemctl --job-mode=ignore-dependencies stop app",
+            "systemctl is-active app && docker stop app",
+        ] {
+            assert_eq!(line_with_trap(script), None, "{script}");
+        }
+    }
+}

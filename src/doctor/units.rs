@@ -1,0 +1,62 @@
+//! The units that `stop_units` steps name.
+
+use std::collections::{BTreeSet, HashSet};
+
+use anyhow::Result;
+
+use super::machine::Machine;
+use super::{Finding, Limit};
+use crate::config::Config;
+use crate::steps::Action;
+use crate::systemd::{GUARD_UNIT, Manager};
+
+pub async fn examine(config: &Config, machine: &Machine) -> (Vec<Limit>, Vec<Finding>) {
+    let named = config.steps.iter().flat_map(|step| match &step.action {
+        Action::StopUnits(units) => units.names(),
+        _ => Vec::new(),
+    });
+    let names: BTreeSet<String> = named.collect();
+    // The step's own probe reports a missing systemd or unit.
+    let (Ok(manager), false) = (&machine.manager, names.is_empty()) else { return Default::default() };
+    inspect(manager, &names).await.unwrap_or_else(|error| {
+        (Vec::new(), vec![Finding::warning("stop_units", format!("{error:#}"), "run doctor again, as root")])
+    })
+}
+
+async fn inspect(manager: &Manager, names: &BTreeSet<String>) -> Result<(Vec<Limit>, Vec<Finding>)> {
+    let (mut limits, mut findings) = (Vec::new(), Vec::new());
+    let held = held_by_guard(manager).await?;
+    for name in names {
+        let unit = manager.unit(name).await?;
+        if !unit.exists().await? {
+            continue;
+        }
+        if let Some(span) = unit.stop_timeout().await? {
+            limits.push(Limit::new(name, Some(span), "its TimeoutStopSec=, for this unit alone", ""));
+        }
+        if !held.is_empty() && !held.contains(&unit.id().await?) {
+            let detail = "it is not ordered before the guard, so a shutdown that bypasses logind stops it at once";
+            let fix = format!("enable it, or add After={name} under [Unit] with `systemctl edit {GUARD_UNIT}`");
+            findings.push(Finding::warning(name, detail, fix));
+        }
+        for trigger in unit.related("TriggeredBy").await? {
+            if !names.contains(&trigger) && manager.unit(&trigger).await?.is_active().await? {
+                let fix = format!("list {trigger} before it in `stop_units`");
+                findings.push(Finding::warning(name, format!("{trigger} can start it again"), fix));
+            }
+        }
+    }
+    Ok((limits, findings))
+}
+
+/// The units whose stop waits for the guard's. Order passes on only through units that are running.
+async fn held_by_guard(manager: &Manager) -> Result<HashSet<String>> {
+    let (mut held, mut unvisited) = (HashSet::new(), vec![GUARD_UNIT.to_owned()]);
+    while let Some(name) = unvisited.pop() {
+        let unit = manager.unit(&name).await?;
+        if unit.is_active().await? {
+            unvisited.extend(unit.related("After").await?.into_iter().filter(|earlier| held.insert(earlier.clone())));
+        }
+    }
+    Ok(held)
+}
