@@ -1,0 +1,22 @@
+"""What the steps for services cost an idle agent."""
+
+import time
+from pathlib import Path
+
+
+def test_idle_memory(start_agent, record):
+    """The resident set of an agent, without systemd, two seconds after it has loaded one step of each kind.
+
+    `active_directory` is left out, since it needs adcli installed.
+    """
+    agent = start_agent("""
+        step = [
+            { name = "a", haproxy = { socket = "admin.sock" } },
+            { name = "b", connections = { port = 8080 } },
+            { name = "c", chef = { config_file = "client.rb" } },
+            { name = "d", digitalocean_snapshot = { droplet = 1, api_url = "http://127.0.0.1:1" } },
+        ]
+    """)
+    time.sleep(2)
+    resident = int(Path(f"/proc/{agent.process.pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+    record("Idle memory with the HAProxy, connections, Chef and snapshot steps", resident, "MiB", at_most=8)
