@@ -10,16 +10,18 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::Settings;
 use super::group::{Folder, Group};
 use super::members::{self, Member};
+use super::reason::Reason;
 use super::slots::Claimant;
 use super::store::Change;
-use crate::drain::{Slot, SlotNews, SlotWish};
+use crate::drain::{Slot, SlotWish};
 use crate::protocol::Report;
 use crate::retry::{self, Backoff};
 use crate::runner::{Feed, Link};
-use crate::text;
 
 /// Within one state, reports this close together share a write.
 const PACE: Duration = Duration::from_secs(1);
+/// Every member retries, so a store that is down or slow must not be asked often.
+pub const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 
 pub struct Keeper<'a> {
     pub group: &'a Group,
@@ -43,34 +45,22 @@ impl Keeper<'_> {
 
     /// Answers a wish, and then waits to be dropped.
     async fn fulfil(&self, claimant: &Claimant<'_>, slot: Slot) {
+        let reason = Reason::new(&self.link.runner, slot);
+        let news = match slot.wish {
+            SlotWish::None | SlotWish::Held => return std::future::pending().await,
+            SlotWish::Wait => reason.persist(async || claimant.take(&reason).await).await,
+            SlotWish::Force => reason.persist(async || claimant.force().await).await,
+            SlotWish::Release => reason.persist(async || claimant.release().await).await,
+        };
         // The runner refuses news only when it is stopping, which `keep_slot` sees too.
-        let answer = async |news| drop(self.link.runner.slot_news(slot, news).await);
-        let tell = async |why: String| answer(SlotNews::Pending(text::one_line(&why, 600))).await;
-        // Short pauses, since a ticket lapses unless it is renewed.
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
-        loop {
-            let attempt = match slot.wish {
-                SlotWish::None | SlotWish::Held => break,
-                SlotWish::Wait => claimant.take(&tell).await,
-                SlotWish::Force => claimant.force().await,
-                SlotWish::Release => claimant.release().await,
-            };
-            match attempt {
-                Ok(news) => break answer(news).await,
-                // Even refused credentials: they can be put right, and giving up could let the machine go uncounted.
-                Err(error) => {
-                    tell(format!("{error:#}")).await;
-                    backoff.pause_after(&error).await;
-                }
-            }
-        }
+        let _ = self.link.runner.slot_news(slot, news).await;
         std::future::pending().await
     }
 
     pub async fn publish(&self, mut feed: Feed) -> Result<()> {
         let health = self.link.health.part("fleet");
         let mut report = self.link.runner.snapshot().report;
-        let mut backoff = Backoff::default();
+        let mut backoff = Backoff::new(Duration::from_millis(250), LONGEST_BACKOFF);
         loop {
             let pause = match self.write(report.as_deref()).await {
                 Ok(()) => {
@@ -95,7 +85,9 @@ impl Keeper<'_> {
                     backoff.next_pause()
                 }
             };
-            wait_for_news(&mut feed, &mut report, pause).await;
+            if wait_for_news(&mut feed, &mut report, pause).await {
+                backoff.reset();
+            }
         }
     }
 
@@ -116,19 +108,19 @@ impl Keeper<'_> {
     }
 }
 
-/// Keeps `report` the newest, and returns when it is time to write it.
-async fn wait_for_news(feed: &mut Feed, report: &mut Option<Arc<Report>>, pause: Duration) {
+/// Keeps `report` the newest, and returns when it is time to write it. Says whether its state is new.
+async fn wait_for_news(feed: &mut Feed, report: &mut Option<Arc<Report>>, pause: Duration) -> bool {
     let (written, mut due) = (Instant::now(), Instant::now() + pause);
     loop {
         let next = tokio::select! {
             next = feed.newest() => next,
-            () = sleep_until(due) => return,
+            () = sleep_until(due) => return false,
         };
         let may_wait = next.ended.is_none()
             && report.as_ref().is_some_and(|last| (last.state, &last.request) == (next.state, &next.request));
         *report = Some(next);
         if !may_wait {
-            return;
+            return true;
         }
         due = due.min(written + PACE);
     }

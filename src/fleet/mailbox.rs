@@ -8,6 +8,7 @@ use futures_util::stream::{self, LocalBoxStream, StreamExt};
 use tokio::time::timeout;
 
 use super::group::{Folder, Group, check_name};
+use super::keeper::LONGEST_BACKOFF;
 use super::store::{Access, Backend, Change, Credentials, Entry, Scope, Watch};
 use crate::gate::{Mailbox, Traits};
 use crate::protocol::{Answer, Request};
@@ -108,7 +109,7 @@ impl Mailbox for StoreMailbox {
 
 /// Takes the requests for `name`, and answers them.
 ///
-/// The two keys share a folder for Consul's sake: a watch on a missing key wakes whenever its nearest neighbour changes.
+/// The two keys share a folder for Consul's sake: a watch on a missing key wakes when its nearest neighbour changes.
 pub(super) async fn attend(group: &Group, name: &str, link: &Link) -> Result<()> {
     let desk = Desk::open("fleet", link);
     let key = |letter| group.key(Folder::Mail, &[name, letter]);
@@ -119,7 +120,8 @@ pub(super) async fn attend(group: &Group, name: &str, link: &Link) -> Result<()>
     };
     let listen = async {
         let health = link.health.part("fleet requests");
-        let (mut watch, mut backoff) = (Watch::new(Scope::Key(key(REQUEST))), Backoff::default());
+        let mut watch = Watch::new(Scope::Key(key(REQUEST)));
+        let mut backoff = Backoff::new(Duration::from_millis(250), LONGEST_BACKOFF);
         loop {
             match watch.next(&group.store).await {
                 Ok(found) => {

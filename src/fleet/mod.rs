@@ -5,6 +5,7 @@ mod keeper;
 mod mailbox;
 mod members;
 mod overview;
+mod reason;
 mod rules;
 mod settings;
 mod slots;

@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Settings;
 use super::group::{Folder, Group, member_of};
+use super::reason::Reason;
 use super::rules::{self, Holder, Verdict};
 use super::store::{Change, Check, Entry, Scope, Store, Watch};
 use crate::drain::SlotNews;
@@ -47,7 +48,7 @@ impl<'a> Claimant<'a> {
     }
 
     /// Queues until the slot is taken or refused, and meanwhile tells why it waits.
-    pub async fn take(&self, tell: &impl AsyncFn(String)) -> Result<SlotNews> {
+    pub async fn take(&self, reason: &Reason<'_>) -> Result<SlotNews> {
         loop {
             if let Some(held) = self.store.get(&self.slot_key).await?
                 && !read_holder(&held)?.has_expired(Timestamp::now())
@@ -60,8 +61,8 @@ impl<'a> Claimant<'a> {
             }
             let ticket = self.ticket().await?;
             let news = tokio::select! {
-                news = self.queue(&ticket, tell) => news?,
-                lapsed = self.keep_alive(&ticket) => lapsed.map(|()| None)?,
+                news = self.queue(&ticket, reason) => news?,
+                () = self.keep_alive(&ticket, reason) => None,
             };
             if let Some(news) = news {
                 return Ok(news);
@@ -123,41 +124,43 @@ impl<'a> Claimant<'a> {
     }
 
     /// Returns once the ticket has lapsed.
-    async fn keep_alive(&self, ticket: &Entry) -> Result<()> {
+    async fn keep_alive(&self, ticket: &Entry, reason: &Reason<'_>) {
         loop {
             sleep(retry::jitter(RENEWAL)).await;
-            if !self.renew(ticket).await? {
-                return Ok(());
+            if !reason.persist(async || self.renew(ticket).await).await {
+                return;
             }
         }
     }
 
     /// `None` means that the ticket is gone.
-    async fn queue(&self, ticket: &Entry, tell: &impl AsyncFn(String)) -> Result<Option<SlotNews>> {
+    ///
+    /// Further back, a call that fails is repeated by itself: a fresh start by every waiter would swamp a slow store.
+    async fn queue(&self, ticket: &Entry, reason: &Reason<'_>) -> Result<Option<SlotNews>> {
         let (queue, slots) = (self.group.scope(Folder::Queue, &[]), self.group.scope(Folder::Slots, &[]));
-        while let (Some(ahead), waiting) = self.store.before(&queue, ticket).await? {
-            let holders = read_holders(&self.store.read(&slots).await?)?;
+        while let (Some(ahead), waiting) = reason.persist(async || self.store.before(&queue, ticket).await).await {
+            let holders = reason.persist(async || read_holders(&self.store.read(&slots).await?)).await;
             if let Verdict::Refuse(why) = rules::judge(self.settings.slots, &holders, false, Timestamp::now()) {
                 return Ok(Some(SlotNews::Refused(why)));
             }
-            tell(rules::describe_wait(&holders, Some((&member_of(&ahead), waiting)))).await;
-            timeout(retry::jitter(rules::refresh_period(waiting)), self.until_gone(&ahead)).await.unwrap_or(Ok(()))?;
+            reason.queued(rules::describe_wait(&holders, Some((&member_of(&ahead), waiting))), waiting).await;
+            let _ = timeout(retry::jitter(rules::refresh_period(waiting)), self.until_gone(&ahead, reason)).await;
         }
-        self.lead(ticket, Watch::new(slots), tell).await
+        self.lead(ticket, Watch::new(slots), reason).await
     }
 
-    async fn until_gone(&self, ticket: &Entry) -> Result<()> {
+    async fn until_gone(&self, ticket: &Entry, reason: &Reason<'_>) {
         let mut watch = Watch::new(Scope::Key(ticket.key.clone()));
-        while watch.next(self.store).await?.first().is_some_and(|entry| entry.created == ticket.created) {}
-        Ok(())
+        let is_there = |entries: Vec<Entry>| entries.iter().any(|entry| entry.created == ticket.created);
+        while is_there(reason.persist(async || watch.next(self.store).await).await) {}
     }
 
     /// Waits at the head of the queue.
-    async fn lead(&self, ticket: &Entry, mut slots: Watch, tell: &impl AsyncFn(String)) -> Result<Option<SlotNews>> {
+    async fn lead(&self, ticket: &Entry, mut slots: Watch, reason: &Reason<'_>) -> Result<Option<SlotNews>> {
         let mut wake = None;
         loop {
             let entries = tokio::select! {
-                entries = slots.next(self.store) => entries?,
+                entries = reason.persist(async || slots.next(self.store).await) => entries,
                 () = clock::sleep_until(wake.take()) => continue,
             };
             let holders = read_holders(&entries)?;
@@ -173,7 +176,7 @@ impl<'a> Claimant<'a> {
                 }
                 Verdict::Wait { until } => {
                     wake = until.map(clock::moment_of);
-                    tell(rules::describe_wait(&holders, None)).await;
+                    reason.queued(rules::describe_wait(&holders, None), 0).await;
                 }
                 Verdict::Refuse(why) => return Ok(Some(SlotNews::Refused(why))),
             }

@@ -1,6 +1,7 @@
 """Stores that are down, locked or wrongly named."""
 
 import json
+import signal
 
 import pytest
 
@@ -45,6 +46,22 @@ def test_with_the_store_down_only_a_drain_that_can_wait_waits(own_store, fleet_o
     leaving.wait_for_state("drained")
     patient.wait_for_state("drained")
     assert fleet.holders() == ["patient"]
+
+
+def test_waiters_outlast_a_store_that_hangs(own_store, fleet_on):
+    store, server = own_store
+    fleet = fleet_on(store)
+    fleet.holder("holder", "--kind", "terminate")
+    first, second = fleet.waiter("first"), fleet.waiter("second")
+    fleet.wait_for_detail(first, "slot held by holder")
+    server.process.signal(signal.SIGSTOP)
+    fleet.wait_for_detail(first, "did not answer in time")
+    server.process.signal(signal.SIGCONT)
+    fleet.wait_for_detail(first, "slot held by holder")
+    fleet.let_finish()
+    first.wait_for_state("drained")
+    second.wait_for_state("drained")
+    assert [event for event, _ in fleet.marks()] == ["start", "end"] * 3
 
 
 def test_etcd_with_tls_and_a_password(tmp_path, cleanup, authority, fleet_on):
