@@ -62,7 +62,8 @@ def test_notice_to_first_step(name, cleanup, start_agent, record):
         cloud, target = stand_in(name, cleanup), cleanup.enter_context(Server())
         agent = start_agent(cloud.config() + f'[[step]]\nname = "first"\nhttp = {{ url = "{target.url}" }}')
         polled = {"aws": "instance-action", "azure": "scheduledevents", "gcp": "shutdown-details"}[name]
-        until(lambda: any(polled in seen.path for seen in cloud.server.requests), interval=0.002)  # noqa: B023
+        # The pause after the first poll is a short one.
+        until(lambda: sum(polled in seen.path for seen in cloud.server.requests) >= 2, interval=0.002)  # noqa: B023
         time.sleep(random.random() if sample else 0.005)
         given = time.monotonic()
         cloud.give_notice()
