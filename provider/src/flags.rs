@@ -26,6 +26,12 @@ pub fn mailboxes() -> Vec<String> {
     targets().get_subcommands().map(|target| target.get_name().to_owned()).collect()
 }
 
+pub fn has_flag(mailbox: &str, name: &str) -> bool {
+    targets()
+        .find_subcommand(mailbox)
+        .is_some_and(|target| target.get_arguments().any(|flag| attribute_name(flag) == name))
+}
+
 fn attribute_name(flag: &Arg) -> String {
     flag.get_long().unwrap_or_default().replace('-', "_")
 }
@@ -145,6 +151,18 @@ mod tests {
             assert_eq!(naming.count(), 1, "{}", target.get_name());
         }
         assert_eq!(option_attributes().len(), OPTIONS.len());
+    }
+
+    #[test]
+    fn a_resource_outranks_the_provider_block() {
+        let target = |gate, block| target(&serde_json::from_value(gate).unwrap(), Some(&block)).unwrap();
+        let gate = json!({"mailbox": "gcp", "server_id": "projects/shop/zones/z-1/instances/web"});
+        let Target::Gcp(gcp) = target(gate, json!({"zone": "z-2"})) else { panic!() };
+        assert_eq!([gcp.project, gcp.zone, gcp.instance], ["shop", "z-1", "web"]);
+
+        let gate = json!({"mailbox": "aws", "server_id": "i-0a", "region": "r-1", "group": "web"});
+        let Target::Aws(aws) = target(gate, json!({"region": "r-2", "profile": "ops"})) else { panic!() };
+        assert_eq!([aws.instance, aws.region.unwrap(), aws.profile.unwrap()], ["i-0a", "r-1", "ops"]);
     }
 
     #[test]

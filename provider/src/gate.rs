@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use lameduck::config::Period;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -85,8 +85,16 @@ impl Gate {
         }
         let gate = Self::deserialize(&values.known)?;
         let (mailbox, mailboxes) = (&gate.address.mailbox, flags::mailboxes());
-        if values.known.contains_key("mailbox") && !mailboxes.contains(mailbox) {
-            bail!("`mailbox` is {mailbox:?}; it must be one of {}", mailboxes.join(", "));
+        if values.known.contains_key("mailbox") {
+            ensure!(
+                mailboxes.contains(mailbox),
+                "`mailbox` is {mailbox:?}; it must be one of {}",
+                mailboxes.join(", ")
+            );
+            // If it were ignored, the gate would look in another place, and could take the machine for gone.
+            for name in ["region", "zone", "project"].into_iter().filter(|name| values.known.contains_key(*name)) {
+                ensure!(flags::has_flag(mailbox, name), "the {mailbox} mailbox takes no `{name}`");
+            }
         }
         flags::check_options(&gate.options)?;
         gate.ready_url.as_ref().map(lameduck::http::check_scheme).transpose().context("`ready_url`")?;
@@ -129,6 +137,13 @@ mod tests {
             let error = format!("{:#}", read(json!({ name: value })).unwrap_err());
             assert!(error.contains(&format!("`{name}`")), "{error}");
         }
+    }
+
+    #[test]
+    fn a_place_that_the_mailbox_would_ignore_is_refused() {
+        assert!(read(json!({"mailbox": "openstack", "region": "eu-de"})).is_ok());
+        let error = read(json!({"mailbox": "openstack", "project": "shop"})).unwrap_err();
+        assert_eq!(error.to_string(), "the openstack mailbox takes no `project`");
     }
 
     #[test]

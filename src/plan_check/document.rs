@@ -66,7 +66,6 @@ pub(super) struct StateResource {
     pub mode: String,
     #[serde(rename = "type")]
     pub kind: String,
-    pub name: String,
     pub values: Value,
     pub depends_on: Vec<String>,
     pub tainted: bool,

@@ -75,8 +75,7 @@ pub fn among<'a>(objects: &'a [Object<'a>], options: &Options) -> Vec<Gate<'a>> 
 fn recognise<'a>(object: &'a Object) -> Option<(Form, &'a str)> {
     match (object.state.mode.as_str(), object.state.kind.as_str()) {
         ("managed", "lameduck_gate") => Some((Form::Provider, object.text("server_id")?)),
-        // The module's probe has the same variables, and drains nothing.
-        ("managed", "terraform_data") if object.state.name != "probe" => {
+        ("managed", "terraform_data") => {
             let values = &object.state.values;
             let marked = values["triggers_replace"]["lameduck_gate"].as_str();
             Some((Form::Module, marked.or_else(|| machine_in(&values["input"]))?))
@@ -113,8 +112,12 @@ impl<'a> Index<'a> {
     fn of(objects: &'a [Object<'a>]) -> Self {
         let mut index = HashMap::<_, Vec<_>>::new();
         for object in objects.iter().filter(|object| recognise(object).is_none()) {
-            for key in ["id", "name"].into_iter().filter_map(|attribute| Some((attribute, object.text(attribute)?))) {
-                index.entry(key).or_default().push(object);
+            // On Compute Engine only `instance_id` changes with the machine. Elsewhere it points at another resource.
+            let instance_id = object.text("instance_id").filter(|_| is_server(object));
+            for (key, value) in [("id", object.text("id")), ("id", instance_id), ("name", object.text("name"))] {
+                if let Some(value) = value {
+                    index.entry((key, value)).or_default().push(object);
+                }
             }
         }
         Self(index)

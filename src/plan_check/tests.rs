@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-/// An object of `kind` named `name`, its values, what it depends on, and its actions.
+/// An object's address, its values, what it depends on, and its actions.
 type Entry<'a> = (&'a str, Value, &'a [&'a str], &'a [&'a str]);
 
 fn rules_broken(entries: &[Entry]) -> Vec<(&'static str, String)> {
@@ -47,6 +47,15 @@ fn a_server_is_found_by_name_and_in_a_data_source() {
         found,
         [("not_replaced", "google_compute_instance.a".into()), ("server_stays", "lameduck_gate.b".into())]
     );
+}
+
+#[test]
+fn the_module_names_a_compute_engine_server_by_instance_id() {
+    let found = rules_broken(&[
+        ("google_compute_instance.a", json!({"id": "p/a", "instance_id": "42"}), &[], &["delete"]),
+        ("terraform_data.gate", json!({"triggers_replace": {"lameduck_gate": "42"}}), &[], &["no-op"]),
+    ]);
+    assert_eq!(found, [("not_replaced", "google_compute_instance.a".into())]);
 }
 
 #[test]
