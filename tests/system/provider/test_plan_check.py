@@ -1,0 +1,119 @@
+"""`lameduck plan-check` as a pipeline uses it: its input, output and exit codes."""
+
+import json
+import subprocess
+
+import pytest
+
+from rig import binary
+
+
+def cluster(gate="", server_id="terraform_data.web[each.key].id"):
+    return f"""
+        resource "terraform_data" "web" {{ for_each = toset(["a]\\"", "b", "c"]) }}
+        resource "lameduck_gate" "web" {{
+          for_each  = toset(["a]\\"", "b", "c"])
+          server_id = {server_id}
+          mailbox   = "etcd"
+          probe     = false
+          {gate}
+        }}
+    """
+
+
+@pytest.fixture(scope="module")
+def planned(open_site):
+    """A site whose plan replaces one server behind its gate's back."""
+    with open_site("terraform") as site:
+        site.configure(cluster())
+        site.apply()
+        site.plan('-target=terraform_data.web["b"]', '-replace=terraform_data.web["b"]')
+        yield site
+
+
+def test_a_finding_names_the_address_and_the_fix(planned, lameduck):
+    done = lameduck.run("plan-check", planned.directory / "plan.json")
+    assert done.returncode == 1
+    assert done.stdout.splitlines() == [
+        'error: terraform_data.web["b"]: is replaced undrained: '
+        'its gate lameduck_gate.web["b"] is left out of the plan',
+        """  fix: plan without -target, or add -target='lameduck_gate.web["b"]'""",
+        "failed: 3 gates in the state; none will run",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("address", "code"),
+    [
+        ('terraform_data.web["b"]', 0),
+        ("lameduck_gate.web", 0),
+        ('terraform_data.web["c"]', 1),
+        ("terraform_data.we", 1),
+    ],
+)
+def test_allow_covers_only_what_it_names(planned, lameduck, address, code):
+    done = lameduck.run("plan-check", planned.directory / "plan.json", "--allow", address)
+    assert done.returncode == code and "is left out of the plan" in done.stdout
+
+
+def test_the_plan_as_people_save_and_pass_it(planned, lameduck):
+    text = (planned.directory / "plan.json").read_text()
+    expected = lameduck.run("plan-check", planned.directory / "plan.json").stdout
+    windows = "\ufeff" + json.dumps(json.loads(text), indent=2).replace("\n", "\r\n")
+    assert lameduck.run("plan-check", lameduck.write("windows.json", windows)).stdout == expected
+    assert lameduck.run("plan-check", "-", stdin=text).stdout == expected
+    piped = ["bash", "-c", '"$0" plan-check <(sleep 0.3; cat plan.json)', binary.path()]
+    assert subprocess.run(piped, cwd=planned.directory, capture_output=True, text=True).stdout == expected
+
+
+def test_anything_but_a_plan_is_refused_by_name(planned, lameduck):
+    text = (planned.directory / "plan.json").read_text()
+    mistakes = {
+        "binary plan": (planned.directory / "tfplan").read_bytes(),
+        "state file": (planned.directory / "terraform.tfstate").read_bytes(),
+        "shows a state": planned.run("show", "-json").stdout.encode(),
+        "log of `terraform plan -json`": planned.run("plan", "-json").stdout.encode(),
+        "does not begin with a JSON object": planned.run("show", "tfplan").stdout.encode(),
+        "UTF-16": text.encode("utf-16"),
+        "empty": b"\n",
+        "cut short": text[:500].encode(),
+        "not valid JSON": (text + text).encode(),
+        "not a Terraform plan": b"{}",
+        "failed while planning": json.dumps({**json.loads(text), "errored": True}).encode(),
+        "reads 1.x": json.dumps({**json.loads(text), "format_version": "2.0"}).encode(),
+    }
+    file = lameduck.directory / "mistake"
+    for cause, content in mistakes.items():
+        file.write_bytes(content)
+        done = lameduck.run("plan-check", file)
+        assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr, done.stderr
+    assert "No such file" in lameduck.run("plan-check", "missing.json").stderr
+
+
+def test_gates_without_a_limit_all_count(site):
+    site.configure(cluster())
+    site.apply()
+    site.plan("-destroy")
+    assert site.check("--max-unavailable", "3")["passed"]
+    [finding] = site.check("--max-unavailable", "2")["findings"]
+    assert finding["rule"] == "too_many" and "3 machines" in finding["message"]
+
+    # A limit that this very apply brings is not one that its deletes see.
+    replace = [f"-replace=terraform_data.web[{json.dumps(key)}]" for key in "bc"]
+    site.configure(cluster("max_concurrent = 1"))
+    site.plan(*replace)
+    assert site.check()["at_once"] == 2
+    site.apply()
+    site.plan(*replace)
+    review = site.check("--max-unavailable", "1")
+    assert review["passed"] and [finding["rule"] for finding in review["findings"]] == ["all_out"]
+
+
+def test_a_gate_with_a_pasted_id_does_not_hold_its_server(site):
+    site.configure('resource "terraform_data" "web" {}')
+    site.apply()
+    pasted = f'server_id = "{site.state("terraform_data")[0]["id"]}"\nmailbox = "etcd"\nprobe = false'
+    site.configure(f'resource "terraform_data" "web" {{}}\nresource "lameduck_gate" "web" {{\n{pasted}\n}}')
+    site.apply()
+    site.plan("-destroy")
+    assert [finding["rule"] for finding in site.check()["findings"]] == ["unordered"]
