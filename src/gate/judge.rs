@@ -112,7 +112,6 @@ impl Judge {
         match self.power {
             Some(Power::Gone) => Some(Verdict::Gone),
             _ if self.goal == Goal::Status => self.read.map(|_| Verdict::Status(self.power, self.last.clone())),
-            Some(Power::Off) if self.round.action == Action::Poweroff => Some(Verdict::DrainedAndOff),
             Some(Power::Off) => self.read.map(|_| {
                 // What the agent told this gate outranks whatever else lies in the mailbox.
                 match self.report().or(self.last.as_ref()) {
@@ -154,8 +153,11 @@ impl Judge {
         self.round.post_at = Some(now + self.traits.round_trip);
     }
 
-    pub fn saw(&mut self, power: Power) {
-        if self.power.replace(power) != Some(power) && power == Power::Off {
+    /// A machine that has gone off has its answers read once more, unless they said `drained` a moment ago.
+    pub fn saw(&mut self, power: Power, now: Duration) {
+        let fresh = self.read.is_some_and(|read| now.saturating_sub(read) < TURNS * self.traits.pace);
+        let expected = self.round.action == Action::Poweroff && fresh;
+        if self.power.replace(power) != Some(power) && power == Power::Off && !expected {
             self.read = None;
         }
     }
@@ -166,7 +168,7 @@ impl Judge {
         let own: Vec<_> = answers.iter().filter_map(|answer| Some((self.newest_id_in(answer)?, answer))).collect();
         self.heard |= !own.is_empty();
 
-        // `seq` starts again with a boot, but an answer to a later id is always the later answer.
+        // `seq` starts again if the agent loses its state, but an answer to a later id is always the later answer.
         let reports = own.iter().filter(|(index, answer)| !answer.state.is_reply() && *index >= self.first_valid);
         let newest = reports.max_by_key(|(index, answer)| (*index, answer.seq));
         let known = self.best.as_ref().map(|(index, answer)| (*index, answer.seq));

@@ -6,6 +6,8 @@ mod judge;
 mod mailbox;
 mod options;
 mod session;
+#[cfg(test)]
+mod simulation;
 mod target;
 mod verdict;
 

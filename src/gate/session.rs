@@ -19,6 +19,8 @@ use crate::text;
 const REMINDER: Duration = Duration::from_secs(25);
 /// After this long without a post, calls come half as often.
 const LONG_WAIT: Duration = Duration::from_secs(30);
+/// Keeps gates that start together from calling in step.
+const JITTER: f64 = 0.1;
 const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -100,7 +102,7 @@ impl Session<'_> {
             }
             let rested = course.borrow().rested;
             sleep_until(if long_wait { rested + pace } else { rested }).await;
-            course.borrow_mut().rested = Instant::now() + retry::jitter(pace);
+            course.borrow_mut().rested = Instant::now() + pace.mul_f64(1.0 + fastrand::f64() * JITTER);
             let result = self.call(&next, mailbox, course).await;
             let posting = matches!(next, Next::Post(_));
             if posting {
@@ -142,7 +144,7 @@ impl Session<'_> {
             }
             Next::ReadPower => {
                 let power = bounded(mailbox.power()).await?;
-                course.borrow_mut().judge.saw(power);
+                course.borrow_mut().judge.saw(power, started.elapsed());
             }
             Next::ReadAnswers => {
                 let answers = bounded(mailbox.answers()).await?;

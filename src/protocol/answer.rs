@@ -77,7 +77,7 @@ pub struct Answer {
     /// The ids of the requests that this answers, oldest first. Empty for a run that no gate has joined.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub to: Vec<String>,
-    /// Rises with every answer of one boot, repeats included.
+    /// Rises with every answer, repeats included.
     pub seq: u64,
     pub state: AnswerState,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -2,6 +2,8 @@
 
 mod answer;
 pub mod lines;
+#[cfg(test)]
+mod properties;
 mod report;
 mod request;
 

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 use super::ledger::{Admission, Ledger};
 use crate::drain::{Cause, Moment, Notice};
-use crate::protocol::{Action, Answer, AnswerState, Facts, Report, Request};
+use crate::protocol::{Action, Answer, AnswerState, Facts, Report, Request, RunState};
 use crate::retry::{self, Backoff};
 use crate::runner::{Link, Snapshot};
 use crate::{clock, files, text};
@@ -32,6 +32,8 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 const LINGER: Duration = Duration::from_secs(60);
 /// A step's detail may change far more often than is worth publishing.
 const DETAIL_PAUSE: Duration = Duration::from_secs(1);
+/// How long polls come faster after a drain. Neutron's rate limit, where it is on, allows no more.
+const EAGER: Duration = Duration::from_secs(4);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const MOST_REPLIES: usize = 3;
 
@@ -84,6 +86,7 @@ impl Desk {
                     health.ok("watching for a gate's request");
                     backoff.reset();
                     self.take(text.as_deref()).await;
+                    let interval = if self.expects_poweroff() { interval / 3 } else { interval };
                     // The jitter shortens the pause, so that `interval` is the longest that a request waits.
                     tokio::time::sleep(retry::jitter(interval.mul_f64(0.8))).await;
                 }
@@ -93,6 +96,13 @@ impl Desk {
                 }
             }
         }
+    }
+
+    /// A gate that has just read `drained` is about to ask again.
+    fn expects_poweroff(&self) -> bool {
+        let snapshot = self.link.runner.snapshot();
+        let drained = |report: &Report| report.state == RunState::Drained && report.request.is_some();
+        current(&snapshot).is_some_and(drained) && clock::now().since(snapshot.reported_at) < EAGER
     }
 
     /// Takes what the mailbox holds, for a cloud that has a loop or a watch of its own.
@@ -253,9 +263,10 @@ impl Desk {
             answers.extend(fresh.map(|(_, reply)| reply.clone()));
         }
         for answer in &mut answers {
-            // The time since boot keeps rising through a crash, with no need of a disk.
+            // The report's `seq` keeps rising through a boot, and the time since boot through a crash.
+            let changes = snapshot.report.as_ref().map_or(0, |report| report.seq);
             let tenths = now.since(Moment::default()).as_millis() as u64 / 100;
-            answer.seq = tenths.max(self.seq.get() + 1);
+            answer.seq = changes.saturating_mul(1_000_000_000).saturating_add(tenths).max(self.seq.get().saturating_add(1));
             self.seq.set(answer.seq);
         }
         answers

@@ -16,14 +16,20 @@ USER, DOMAIN, PASSWORD = "operator", "Shop", "007e10"
 CREDENTIAL_ID, CREDENTIAL_SECRET = "credential-1", "credential-secret"
 ACCESS_KEY, SECRET_KEY = "OPERATORKEY", "operator-secret-key"
 AGENCY = {"access": "AGENCYKEY", "secret": "agency-secret-key", "securitytoken": "agency-security-token"}
-UNAUTHORIZED = Reply.json({"error": {"code": 401, "message": "The request you have made requires authentication."}}, 401)
+UNAUTHORIZED = Reply.json(
+    {"error": {"code": 401, "message": "The request you have made requires authentication."}}, 401
+)
 SIGNED = re.compile(r"SDK-HMAC-SHA256 Credential=(\w+)/(\S+), SignedHeaders=(\S+), Signature=(\w+)")
 
 
 class Keystone:
     def __init__(self, url: str) -> None:
         self.tokens: set[str] = set()
-        self.services = {"compute": f"{url}/compute/v2.1/{PROJECT}", "image": f"{url}/image", "network": f"{url}/network"}
+        self.services = {
+            "compute": f"{url}/compute/v2.1/{PROJECT}",
+            "image": f"{url}/image",
+            "network": f"{url}/network",
+        }
         self.regions = [REGION]
 
     def issue(self) -> str:

@@ -9,17 +9,19 @@ terraform {
 # Credentials come from OS_CLOUD or the OS_* variables, where the gate finds them too.
 provider "openstack" {}
 
+module "user_data" {
+  source = "../../user-data"
+  config = file("${path.module}/lameduck.toml")
+  url    = var.lameduck_url
+  sha256 = var.lameduck_sha256
+}
+
 resource "openstack_compute_instance_v2" "member" {
   count     = var.members
   name      = "member-${count.index}"
   image_id  = var.image_id
   flavor_id = var.flavor_id
-
-  user_data = templatefile("${path.module}/cloud-init.yaml.tftpl", {
-    config = file("${path.module}/lameduck.toml")
-    url    = var.lameduck_url
-    sha256 = var.lameduck_sha256
-  })
+  user_data = module.user_data.cloud_config
 
   network {
     uuid = var.network_id

@@ -10,17 +10,19 @@ terraform {
 # The gate finds them there too.
 provider "opentelekomcloud" {}
 
+module "user_data" {
+  source = "../../user-data"
+  config = file("${path.module}/lameduck.toml")
+  url    = var.lameduck_url
+  sha256 = var.lameduck_sha256
+}
+
 resource "opentelekomcloud_compute_instance_v2" "member" {
   count     = var.members
   name      = "member-${count.index}"
   image_id  = var.image_id
   flavor_id = var.flavor_id
-
-  user_data = templatefile("${path.module}/cloud-init.yaml.tftpl", {
-    config = file("${path.module}/lameduck.toml")
-    url    = var.lameduck_url
-    sha256 = var.lameduck_sha256
-  })
+  user_data = module.user_data.cloud_config
 
   network {
     uuid = var.network_id

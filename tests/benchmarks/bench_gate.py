@@ -1,0 +1,35 @@
+"""What the gate adds to a drain, and what it asks of the cloud."""
+
+import statistics
+import time
+
+import pytest
+
+from standins.openstack import Cloud, HostMachine, Times
+
+ROUNDS = 3
+
+
+@pytest.mark.parametrize("drain", [0, 4])
+def test_the_gates_own_time(lameduck, start_agent, tmp_path, record, drain):
+    """Runs the whole gate, power-off included, against a cloud with no delays and one step that sleeps.
+
+    The agent polls at its default 2 s, and the machine is off the moment the agent takes that request. The figure is
+    the gate's run time less the step's, as the median of three; the rate counts calls about the server.
+    """
+    seconds, rates = [], []
+    with Cloud(Times(cache=0, notice_off=0)) as cloud:
+        for index in range(ROUNDS):
+            server = cloud.add(machine := HostMachine(tmp_path / f"tty{index}"))
+            config = f'[openstack]\nmetadata_url = "{server.service.url}"\nconsole = "{machine.device}"'
+            machine.agent = start_agent(f'{config}\n[[step]]\nname = "work"\nrun = "sleep {drain}"')
+            server.service.wait_for_request()
+            # Spreads the rounds over the agent's polling period.
+            time.sleep(2 * index / ROUNDS)
+            started = time.monotonic()
+            lameduck.run("gate", "openstack", "--server", server.id, env=cloud.variables(), check=True)
+            seconds.append(time.monotonic() - started - drain)
+            calls = cloud.calls_for(server)
+            rates.append((len(calls) - 1) / (calls[-1].at - calls[0].at))
+    record(f"Time that the gate adds to a drain of {drain} s", statistics.median(seconds), "s", at_most=5)
+    record(f"Its API calls during a drain of {drain} s", max(rates), "a second", at_most=1)
