@@ -129,11 +129,12 @@ fn of_platform(config: &Config) -> Option<Limit> {
 async fn of_hooks(config: &Config) -> Vec<Limit> {
     let settings = &config.settings;
     let aws = async { patiently(settings.aws.as_ref()?.hook_limit()).await.ok()? };
-    let aws = aws.await;
+    let otc = async { patiently(settings.otc_scaling.as_ref()?.hook_limit()).await.ok()? };
+    let (aws, otc) = tokio::join!(aws, otc);
     let hook = |(span, source): (Option<Duration>, &str)| {
         Some(Limit::new("lifecycle hook", Some(span?), source, "raise the hook's timeout, or lower `timeout`"))
     };
-    [(aws, "the Auto Scaling group")].into_iter().filter_map(hook).collect()
+    [(aws, "the Auto Scaling group"), (otc, "the scaling group")].into_iter().filter_map(hook).collect()
 }
 
 /// Sorts them, tightest first.
