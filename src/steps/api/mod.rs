@@ -40,7 +40,7 @@ pub struct Endpoint {
 impl Endpoint {
     /// Checks the TLS files without building a client, which would cost an idle agent memory.
     pub fn verify(&self) -> Result<()> {
-        self.address.builder(&self.tls).map(drop)
+        if self.tls == Tls::default() { Ok(()) } else { self.address.builder(&self.tls).map(drop) }
     }
 
     pub fn open(self) -> Result<Api> {
