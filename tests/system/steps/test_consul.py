@@ -162,3 +162,12 @@ def test_a_unix_socket(lameduck, consul):
     text = step(f'consul = {{ address = "unix://{path}" }}')
     assert run(lameduck, text, env={"CONSUL_HTTP_TOKEN": consul.token}) == ("done", "on-socket in maintenance")
     assert set(flags(consul, node)) == {""}
+
+
+def test_doctor_finds_a_mistyped_service(lameduck, node, env):
+    def doctor(service):
+        text = step(f'consul = {{ action = "deregister", service = "{service}" }}')
+        return " ".join(lameduck.run("doctor", "-c", lameduck.config(text), env=env).stdout.split())
+
+    assert f"{node.name} at {node.url} has web-a, web-b" in doctor("web")
+    assert "has no service `webb`" in doctor("webb")

@@ -93,6 +93,14 @@ def test_it_says_why_shards_stay_and_undoes_only_its_own_entry(start_agent, clus
 
 
 @slow
+def test_doctor_counts_shards_and_changes_nothing(lameduck, cluster):
+    add_index(cluster, 1, 2)
+    found = lameduck.run("doctor", "-c", lameduck.config(config(cluster.url))).stdout
+    assert f"a at {cluster.url}: 1 shard to move" in " ".join(found.split())
+    assert excluded(cluster) == []
+
+
+@slow
 def test_an_operators_exclusion_stays(start_agent, cluster):
     cluster.api("PUT", "/_cluster/settings", {"persistent": {KEY: cluster.ids()["b"]}})
     agent = start_agent(config(cluster.urls["b"]))

@@ -68,6 +68,13 @@ def test_a_teardown_waits_for_no_job(lameduck, nomad, env):
     assert run(lameduck, step(f'nomad = {{ node = "{nomad.node_id[:8]}" }}'), env=env)[0] == "done"
 
 
+def test_doctor_counts_allocations_and_changes_nothing(lameduck, nomad, env):
+    nomad.run_job("web")
+    found = lameduck.run("doctor", "-c", lameduck.config(step("nomad = {}")), env=env).stdout
+    assert f"{NAME} at {nomad.url}: 1 allocation to drain" in " ".join(found.split())
+    assert eligible(nomad)
+
+
 def test_an_operators_ineligibility_stays(start_agent, nomad, env):
     nomad.api("POST", f"/v1/node/{nomad.node_id}/eligibility", {"Eligibility": "ineligible"})
     agent = start_agent(step("nomad = {}"), env)

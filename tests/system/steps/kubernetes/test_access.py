@@ -136,6 +136,19 @@ def test_a_plugin_that_gives_nothing(lameduck, cluster, script, state, text):
     assert outcome[0] == state and text in outcome[1] and "hunter2" not in outcome[1]
 
 
+def test_doctor_finds_what_a_drain_would_meet_and_changes_nothing(lameduck, cluster, site):
+    def doctor(more=""):
+        text = config(cluster.kubelet_kubeconfig(site.name), site.name, more)
+        return " ".join(lameduck.run("doctor", "-c", lameduck.config(text)).stdout.split())
+
+    site.add_pod("web-1")
+    assert f"{site.name} at {cluster.url}: 1 pod to evict" in doctor(', delete_after = "5m"')
+    assert "may not delete nodes" in doctor(", delete_node = true")
+    site.add_pod("bare", owner=False)
+    assert "set `force = true`" in doctor()
+    assert (site.cordoned(), len(site.pods())) == (False, 2)
+
+
 @pytest.mark.parametrize(
     ("table", "text"),
     [

@@ -102,3 +102,10 @@ def test_a_mistake_deletes_nothing(lameduck, cluster, site, admin, env):
     state, detail = run(lameduck, config(site, "cm/first"), "--kind", "terminate", env=env)
     assert state == "failed" and f"{cluster.url} refused" in detail and "RBAC" in detail
     assert "deletionTimestamp" not in cluster.get(f"{site.core}/configmaps/first")["metadata"]
+
+
+def test_doctor_finds_a_mistyped_name_and_deletes_nothing(lameduck, cluster, site, admin):
+    cluster.create(f"{site.core}/configmaps", "first")
+    found = lameduck.run("doctor", "-c", lameduck.config(config(site, "cm/first", "cm/typo")), env=admin).stdout
+    assert f"1 object to delete at {cluster.url}; not found: cm/typo" in " ".join(found.split())
+    assert "deletionTimestamp" not in cluster.get(f"{site.core}/configmaps/first")["metadata"]
