@@ -15,6 +15,7 @@ const PROBE_ACK_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const TURNS: u32 = 4;
 
 #[derive(Debug, Clone, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "one is made each second, and none is kept")]
 pub enum Next {
     Post(Action),
     ReadAnswers,

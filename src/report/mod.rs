@@ -3,5 +3,4 @@
 pub mod callback;
 pub mod console;
 pub mod desk;
-mod ledger;
 pub mod metrics;
