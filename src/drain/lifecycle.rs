@@ -5,8 +5,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::claims::Claims;
+use super::head::{Flush, Phase};
 use super::progress::{Activity, Interruption};
-use super::run::{Flush, Phase};
 use super::{Cause, MARGIN, Moment, Notice, Power, Refusal, Run};
 use crate::protocol::{Kind, StepState};
 

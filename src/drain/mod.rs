@@ -2,6 +2,7 @@
 
 mod claims;
 mod event;
+mod head;
 mod lifecycle;
 mod moment;
 mod notice;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::run::{Flush, Phase};
+use super::head::{Flush, Phase};
 use super::{Moment, Notice, Plan, Power, Run, Slot};
 use crate::protocol::{Kind, Report, RunState, StepReport, StepState, VERSION};
 

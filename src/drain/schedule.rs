@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::head::Phase;
 use super::progress::{Activity, Interruption};
-use super::run::Phase;
 use super::{Action, GRACE, Job, Moment, Run, Start};
 use crate::protocol::StepState;
 

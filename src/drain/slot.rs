@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::run::Phase;
+use super::head::Phase;
 use super::{Moment, Run};
 use crate::protocol::Kind;
 

@@ -1,7 +1,7 @@
 //! Undoing the steps that began, one at a time, the latest first.
 
+use super::head::Phase;
 use super::progress::{Activity, Interruption};
-use super::run::Phase;
 use super::{Moment, Run};
 use crate::protocol::StepState;
 

@@ -117,8 +117,10 @@ fn the_guard_does_not_retry_what_failed_in_the_delay() {
     world.notice_within("logind", Cause::ShutdownDelay, Stop, 1000);
     world.finish(false);
     world.send(Event::Delivered);
+    let reported = world.report();
     world.notice_within("guard", Cause::StopPhase, Stop, 1800);
     assert!(world.run().is_settled());
+    assert_eq!(world.report(), reported, "there is nothing to report again");
     assert_eq!(world.started, ["a"]);
 }
 
