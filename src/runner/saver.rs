@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
@@ -15,6 +15,7 @@ use crate::protocol::Report;
 
 /// How long a drain waits for its disk.
 const PATIENCE: Duration = Duration::from_secs(1);
+const DISK_RETRY: Duration = Duration::from_secs(10);
 /// Past this many appended bytes, the file is written afresh.
 const LONGEST_TAIL: usize = 8 << 20;
 
@@ -31,6 +32,7 @@ pub struct Saver {
 struct Tail {
     run: String,
     in_fallback: bool,
+    created: Instant,
     length: usize,
 }
 
@@ -83,10 +85,10 @@ impl Saver {
     }
 
     async fn save_run(&mut self, work: &Work, changes: &Changes) -> Result<()> {
-        // A run that has ended gets another try at the disk, which is what outlives a boot.
-        let usable = |tail: &Tail| {
-            tail.run == work.run.id() && tail.length < LONGEST_TAIL && !(tail.in_fallback && work.run.awaits_delivery())
-        };
+        // Only the disk outlives a boot, so it gets another try now and then, and when the run ends.
+        let try_disk =
+            |tail: &Tail| tail.in_fallback && (work.run.awaits_delivery() || tail.created.elapsed() > DISK_RETRY);
+        let usable = |tail: &Tail| tail.run == work.run.id() && tail.length < LONGEST_TAIL && !try_disk(tail);
         if let Some(tail) = self.tail.take().filter(usable) {
             let (path, line) = (self.file(tail.in_fallback), state_file::line(changes)?);
             let length = tail.length + line.len();
@@ -113,7 +115,12 @@ impl Saver {
                     .failing(&anyhow!("{error:#}; the run is kept in memory, and may not be undone after a boot"));
             }
         }
-        self.tail = Some(Tail { run: work.run.id().to_owned(), in_fallback: on_disk.is_err(), length: 0 });
+        self.tail = Some(Tail {
+            run: work.run.id().to_owned(),
+            in_fallback: on_disk.is_err(),
+            created: Instant::now(),
+            length: 0,
+        });
         Ok(())
     }
 
