@@ -157,6 +157,14 @@ impl Reply {
         self.classify(anyhow!("{} answered {}", self.origin, self.status))
     }
 
+    /// Takes `secret` out of an error reply, since a server may echo the request that it refuses.
+    pub fn masking(mut self, secret: &str) -> Self {
+        if !self.status.is_success() && !secret.is_empty() {
+            self.body = self.text().replace(secret, "[secret]").into_bytes();
+        }
+        self
+    }
+
     fn classify(&self, error: anyhow::Error) -> anyhow::Error {
         if !is_transient_status(self.status) {
             return error;

@@ -112,7 +112,7 @@ impl Etcd {
             && let Some((name, password)) = self.servers.access.login()?
         {
             let login = post(&["v3", "auth", "authenticate"], &json!({ "name": name, "password": password }))?;
-            let granted = answer(api, api.send_unchecked(login).await?)?;
+            let granted = answer(api, api.send_unchecked(login).await?.masking(&password))?;
             let mut value = HeaderValue::try_from(granted["token"].as_str().context("etcd gave no token")?)?;
             value.set_sensitive(true);
             token = Some(value);

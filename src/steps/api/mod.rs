@@ -123,10 +123,7 @@ impl Api {
             }
         })?;
         reply.origin = self.address.to_string();
-        if let Some(secret) = self.secret().filter(|_| !reply.status.is_success()) {
-            reply.body = reply.text().replace(secret, "[secret]").into_bytes();
-        }
-        Ok(reply)
+        Ok(reply.masking(self.secret().unwrap_or_default()))
     }
 
     pub fn unless_refused(&self, reply: Reply) -> Result<Reply> {
