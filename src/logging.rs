@@ -33,9 +33,11 @@ pub fn for_command(level: Level) {
     to_stderr(own_messages(level));
 }
 
-/// `lameduck run` shows its own progress, so only what steps print is logged, at `output`.
+/// `lameduck run` shows its own progress, so it logs only the config's warnings and, at `output`, what steps print.
 pub fn for_foreground_run(output: LevelFilter) {
-    to_stderr(own_messages(LevelFilter::OFF).with_target(STEP_OUTPUT, output));
+    to_stderr(
+        own_messages(LevelFilter::OFF).with_target("lameduck::config", Level::WARN).with_target(STEP_OUTPUT, output),
+    );
 }
 
 fn to_stderr(filter: Targets) {

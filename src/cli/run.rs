@@ -40,6 +40,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, global: Global) -> Outcome {
+    let mut live = Live::new(args.json);
+    logging::for_foreground_run(if live.redraws() { LevelFilter::OFF } else { LevelFilter::INFO });
     let mut config = Config::load(&global.config, Trust::Person).map_err(usage)?;
     if let Some(rules) = &mut config.plan.fleet {
         rules.release_when_drained = true;
@@ -54,10 +56,8 @@ pub async fn run(args: Args, global: Global) -> Outcome {
     }
 
     let mut signals = Signals::catch().map_err(failed)?;
-    let mut live = Live::new(args.json);
     let commands = config.steps.iter().filter(|step| matches!(step.action, Action::Run(_) | Action::WaitFor(_)));
     live.logged = commands.map(|step| step.name.clone()).collect();
-    logging::for_foreground_run(if live.redraws() { LevelFilter::OFF } else { LevelFilter::INFO });
     let config = Arc::new(config);
     let (runner, handle) = Runner::new(config.clone(), None);
     let (health, config) = (Board::default(), watch::Sender::new(config));

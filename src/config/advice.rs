@@ -11,12 +11,23 @@ pub fn for_value(message: &str, other_keys: &[&str]) -> String {
         suggestion
     } else if message.ends_with("expected a sequence") {
         r#"this takes a list; write it in brackets, as in ["a"]"#.to_owned()
+    } else if let Some((_, expected)) =
+        message.strip_prefix("invalid type: string ").and_then(|rest| rest.rsplit_once("\", "))
+    {
+        // The string is not quoted back: it may be a secret.
+        format!("{}, not text in quotes", in_plain_words(expected))
     } else if let Some((fault, _url)) = message.split_once(": \"") {
         // The URL parser quotes its input, which may hold a secret.
         format!("not a URL ({fault}); write one such as \"https://host/path\"")
     } else {
-        message.replace("missing field", "missing key").replace("expected u32", "expected a whole number")
+        in_plain_words(message)
     }
+}
+
+fn in_plain_words(message: &str) -> String {
+    let words =
+        [("missing field", "missing key"), ("u32", "a whole number"), ("u16", "a whole number"), ("a map", "a table")];
+    words.iter().fold(message.to_owned(), |message, (jargon, plain)| message.replace(jargon, plain))
 }
 
 /// The line itself is never quoted: it may hold a secret.
@@ -29,6 +40,8 @@ pub fn for_syntax(line: &str) -> &'static str {
         "; the file looks like UTF-16, so save it as UTF-8"
     } else if line.contains('\r') {
         "; its lines end in CR alone, so save the file with LF or CRLF endings"
+    } else if line.starts_with("```") {
+        "; remove the Markdown fence"
     } else if line.contains(':') && !line.contains('=') {
         "; this is TOML, so write `key = value`"
     } else {

@@ -60,12 +60,13 @@ impl Config {
         if path != Path::new(DEFAULT_PATH) || path.symlink_metadata().is_ok() {
             files.push(path.to_owned());
         }
-        let drop_ins = folders::list(&beside.join("conf.d"), trust)?;
-        files.extend(
-            drop_ins
-                .into_iter()
-                .filter(|file| file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"))),
-        );
+        for file in folders::list(&beside.join("conf.d"), trust)? {
+            if file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) {
+                files.push(file);
+            } else {
+                tracing::warn!("{} is not read, since its name does not end in .toml", file.display());
+            }
+        }
         let read = |file: &PathBuf| trust.check(file, None).and_then(|()| Source::read(file));
         let sources = files.iter().map(read).collect::<Result<Vec<_>>>()?;
 

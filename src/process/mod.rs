@@ -72,7 +72,7 @@ impl Process {
         for name in SERVICE_VARIABLES {
             command.env_remove(name);
         }
-        let account = user.map(Account::of).transpose()?.filter(|account| account.user.uid != unistd::geteuid());
+        let account = user.filter(|user| user.uid != unistd::geteuid()).map(Account::of).transpose()?;
         // SAFETY: `enter` makes system calls only, on values that were prepared before the fork.
         unsafe { command.pre_exec(move || enter(account.as_ref())) };
         let mut command = tokio::process::Command::from(command);
@@ -106,6 +106,9 @@ struct Account {
 
 impl Account {
     fn of(user: User) -> Result<Self> {
+        if !unistd::geteuid().is_root() {
+            bail!("only root can run a command as {}", user.name);
+        }
         let groups = unistd::getgrouplist(&std::ffi::CString::new(user.name.as_str())?, user.gid)
             .with_context(|| format!("cannot list the groups of {}", user.name))?;
         Ok(Self { user, groups })

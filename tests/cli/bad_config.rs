@@ -51,6 +51,8 @@ fn a_wrong_shape_says_what_to_write() {
         r#":4: this takes a list; write it in brackets, as in ["a"]"#,
     );
     refused("timeout = \"soon\"", r#":1: "soon" is not a duration; write a duration such as "90s""#);
+    refused(&format!("{STEP}run = \"a\"\nretries = \"2\""), ":4: expected a whole number, not text in quotes");
+    refused("```toml\ntimeout = 5\n```", "remove the Markdown fence");
     refused("timeout = 5m", ":1: ");
     refused("timeout = 0", ":1: `timeout`: a time limit must be more than zero");
     refused("timeout = “5m”", "typographic quotes");

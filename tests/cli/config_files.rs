@@ -47,6 +47,13 @@ fn drop_ins_and_scripts_follow_in_name_order_and_leftovers_are_ignored() {
 }
 
 #[test]
+fn a_drop_in_with_another_ending_is_not_passed_over_in_silence() {
+    let finished = Sandbox::new("").write("conf.d/flush.toml.txt", step("a"), 0o644).run();
+    assert!(finished.steps("name").is_empty());
+    assert!(finished.stderr.contains("conf.d/flush.toml.txt is not read"), "{}", finished.stderr);
+}
+
+#[test]
 fn an_error_in_a_drop_in_names_that_file() {
     let sandbox = Sandbox::new(format!("timeout = 60\n{}", step("a")));
     sandbox
