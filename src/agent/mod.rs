@@ -1,6 +1,7 @@
 //! The daemon: wires notices, reporters and the control socket to the runner.
 
 pub mod control;
+mod footprint;
 mod parts;
 mod server;
 mod takeover;
@@ -88,6 +89,7 @@ impl Agent {
     /// Runs until SIGTERM, which drains nothing.
     pub async fn serve(mut self, inherited: systemd::Inherited, signals: &mut Signals) -> Result<()> {
         let protection = watch::Sender::default();
+        spawn_local(footprint::keep_small(self.link.clone(), protection.subscribe()));
         spawn_local(server::listen(self.link.clone(), protection.subscribe())?);
         let mut holding = spawn_local(systemd::serve(inherited, self.link.clone(), protection));
         let mut runner = self.link.runner.watch();
