@@ -63,12 +63,14 @@ class ConsulAgent:
         """Waits until there is a leader, and it counts this node as alive."""
 
         def alive() -> bool:
+            # Consul 1.7 with ACLs now and then crashes as it starts on a busy machine.
+            if not self.process.running and "monitorACLMode" in self.process.log():
+                self.start()
             with suppress(OSError):
                 checks = self.api("GET", f"/v1/health/node/{self.name}")
                 return any(check["CheckID"] == "serfHealth" and check["Status"] == "passing" for check in checks)
             return False
 
-        self.process.wait_listening(self.port)
         until(alive, what=f"Consul's {self.name} to join", interval=0.1)
 
     def api(self, method: str, path: str, body: Any = None) -> Any:
