@@ -1,10 +1,12 @@
 """The generated user_data on real guests."""
 
 import hashlib
+import json
 import shlex
 from email.mime.multipart import MIMEMultipart
 from email.mime.text import MIMEText
 
+import jsonschema
 import pytest
 import yaml
 
@@ -13,6 +15,7 @@ from rig.http import Reply, Server
 CONFIG = '[[step]]\nname = "config"\nrun = "echo from the config >/dev/ttyS1"\n'
 SCRIPT = "#!/bin/sh\n# Grüße\necho from steps.d >/dev/ttyS1\n"
 WRONG_SUM = "0" * 64
+SCHEMA = "/usr/lib/python3/dist-packages/cloudinit/config/schemas/schema-cloud-config-v1.json"
 
 
 @pytest.fixture
@@ -38,13 +41,14 @@ def test_the_boot_finishes_and_the_power_button_drains(start_guest, user_data, d
     guest = start_guest(cloud_init=True, boot=False)
     parts = MIMEMultipart()
     parts.attach(MIMEText("#cloud-config\nruncmd: ['echo own command >/dev/ttyS1']\n", "cloud-config"))
-    parts.attach(MIMEText(user_data(guest), "cloud-config"))
+    ours = user_data(guest)
+    parts.attach(MIMEText(ours, "cloud-config"))
     guest.seed(parts.as_string())
     downloads.inject(Reply(503), times=1)
     guest.boot()
 
     assert yaml.safe_load(guest.read("/run/cloud-init/result.json"))["v1"]["errors"] == []
-    assert "schema" not in guest.run("grep WARNING /var/log/cloud-init.log", check=False).stdout
+    jsonschema.Draft4Validator(json.loads(guest.read(SCHEMA))).validate(yaml.safe_load(ours))
     assert protected(guest)["run"] is None
     assert guest.run("ls -A /usr/local/bin").stdout == "lameduck\n"
 

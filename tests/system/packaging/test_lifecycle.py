@@ -17,6 +17,8 @@ run = "echo held >/dev/ttyS1; cat /run/go; echo released >/dev/ttyS1"
 """
 LEFTOVERS = "find /etc /usr /var/lib /run -name '*lameduck*' -not -path '/run/systemd/units/*'"
 PID = "systemctl show --value -p MainPID lameduck"
+# Each install, upgrade and removal has systemd read its units again, which is slow under emulation.
+pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="session")
