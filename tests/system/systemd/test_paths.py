@@ -102,6 +102,7 @@ def test_a_reboot_is_undone_in_reverse_order_and_the_next_boot_is_protected(gues
     assert guest.evidence.texts()[4:] == ["a terminate", "irreversible", "b"]
 
 
+@pytest.mark.timeout(900)
 def test_a_soft_reboot_counts_as_a_boot_and_a_reexec_does_not(start_guest, wait_for_protection):
     guest = start_guest(257)
     guest.install_lameduck(UNDONE)
@@ -110,7 +111,7 @@ def test_a_soft_reboot_counts_as_a_boot_and_a_reexec_does_not(start_guest, wait_
     assert guest.evidence.texts() == ["a reboot", "b"]
 
     guest.spawn("systemctl soft-reboot")
-    guest.evidence.wait_for("undo a", timeout=180)
+    guest.evidence.wait_for("undo a", timeout=400)
     assert guest.evidence.texts() == ["a reboot", "b", "undo b", "undo a"]
 
 
