@@ -95,12 +95,11 @@ impl Oracle {
             }
             Event::PowerOff { even_if_failed } => self.power_despite_failure |= even_if_failed,
             Event::Ended { job, succeeded, .. } => {
-                if self.jobs.remove(job) == Some(false) && *succeeded {
-                    if job.undo {
-                        self.began.retain(|step| *step != job.step);
-                    } else {
-                        self.succeeded.insert(job.step);
-                    }
+                let counts = self.jobs.remove(job) == Some(false) && *succeeded;
+                if counts && job.undo {
+                    self.began.retain(|step| *step != job.step);
+                } else if counts {
+                    self.succeeded.insert(job.step);
                 }
             }
             Event::Slot { news: SlotNews::Taken, .. } => self.has_slot |= run.slot().wish == SlotWish::Held,

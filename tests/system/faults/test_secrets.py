@@ -30,7 +30,7 @@ def config(url, directory):
         f'nomad = {{ address = "{url}", token_file = "secret" }}',
         f'elasticsearch = {{ address = "{url}", user = "u", password_file = "secret" }}',
         f'digitalocean_snapshot = {{ droplet = 1, api_url = "{url}", metadata_url = "{url}", token_file = "secret" }}',
-        f'aws_target_group = {{ arn = "{ARN}", target = "i-1", endpoint_url = "{url}", metadata_url = "{url}" }}\n{aws}',
+        f'aws_target_group = {{ arn = "{ARN}", target = "i", endpoint_url = "{url}", metadata_url = "{url}" }}\n{aws}',
         'kubernetes = { kubeconfig = "kubeconfig", node = "n" }',
     ]
     rules = 'after = []\ntimeout = 3\nwhen = ["terminate"]'
