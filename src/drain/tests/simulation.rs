@@ -164,9 +164,8 @@ fn apply(world: &mut World, happening: Happening, past: &[Job]) {
 }
 
 fn config() -> Config {
-    let cases = std::env::var("PROPTEST_CASES").map_or(2000, |cases| cases.parse().unwrap());
     Config {
-        cases,
+        cases: 2000,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         max_shrink_iters: 20_000,

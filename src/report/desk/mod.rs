@@ -2,7 +2,7 @@
 //!
 //! A cloud supplies only the fetching and the publishing:
 //!
-//! ```ignore
+//! ```text
 //! let desk = Desk::open("aws", &link);
 //! tokio::select! {
 //!     never = desk.poll("aws requests", interval, async || fetch_the_tag().await) => never,

@@ -1,0 +1,98 @@
+"""What only a real machine can do to a drain."""
+
+import json
+
+from rig.wait import until
+
+CONFIG = """
+timeout = "10m"
+[[step]]
+name = "first"
+run = "echo first >/dev/ttyS1"
+undo = "echo -first >/dev/ttyS1"
+[[step]]
+name = "held"
+run = "echo held >/dev/ttyS1; until test -e /run/go; do sleep 0.5; done"
+undo = "echo -held >/dev/ttyS1"
+[[step]]
+name = "last"
+run = "echo last >/dev/ttyS1"
+"""
+
+
+def status(guest):
+    return json.loads(until(lambda: guest.run("lameduck status --json", check=False).stdout, interval=0.5))
+
+
+def test_a_stepped_clock_and_a_stop_phase_in_the_delay_do_not_disturb_a_drain(guest):
+    guest.install_lameduck(CONFIG)
+    guest.press_power_button()
+    guest.evidence.wait_for("held")
+    before = status(guest)["run"]
+    for shift in ["+1 hour", "-2 hours"]:
+        # A new agent has only the saved state and the clocks to go by.
+        guest.run(f"date -s '{shift}' && systemctl restart lameduck")
+        run = status(guest)["run"]
+        assert (run["state"], run["deadline"]) == ("draining", before["deadline"])
+        assert 300 < run["seconds_left"] < before["seconds_left"]
+    guest.evidence.wait_for("held", count=3)
+
+    # The guest agent goes in the stop phase, so a process outside every service lets the step end.
+    waits = "until systemctl list-jobs lameduck-guard.service | grep -q running; do sleep 0.5; done"
+    guest.run(f"systemd-run -p DefaultDependencies=no sh -c '{waits}; sleep 3; echo go >/dev/ttyS1; touch /run/go'")
+    guest.spawn("systemctl start poweroff.target")
+    guest.wait_off()
+    assert guest.evidence.texts() == ["first", "held", "held", "held", "go", "last"]
+
+
+def test_a_full_and_a_read_only_disk_stop_no_drain_and_an_ordinary_user_starts_none(guest):
+    guest.install_lameduck(CONFIG)
+    guest.run("touch /run/go; useradd eve; mount -t tmpfs -o size=64k,mode=700 none /var/lib/lameduck")
+    for fault, cause in [
+        ("cat /dev/zero >/var/lib/lameduck/filler || true", "No space left"),
+        ("rm /var/lib/lameduck/filler; mount -o remount,ro /var/lib/lameduck", "Read-only file system"),
+    ]:
+        guest.run(f"{fault}; lameduck drain && systemctl restart lameduck")
+        assert status(guest)["run"]["state"] == "drained"
+        guest.run("lameduck undrain")
+        assert cause in status(guest)["health"]["state"]["detail"]
+    expected = ["first", "held", "last", "-held", "-first"] * 2
+    assert guest.evidence.texts() == expected
+
+    def as_eve(command):
+        return guest.run(f"setpriv --reuid eve --regid eve --clear-groups {command}", check=False)
+
+    for command in ["drain", "undrain", "status"]:
+        refused = as_eve(f"lameduck {command}")
+        assert refused.returncode == 3 and "only root may use" in refused.stderr
+    for command in ["ls /var/lib/lameduck", "cat /run/lameduck/run.jsonl", "touch /etc/lameduck/steps.d"]:
+        assert "Permission denied" in as_eve(command).stderr
+    assert "lameduck" not in guest.run("ss --listening --tcp --udp --processes").stdout
+
+    guest.write("/etc/lameduck/steps.d/hers", "#!/bin/sh\n", 0o755)
+    for change, back, cause in [
+        ("chown eve steps.d/hers", "chown root steps.d/hers", "steps.d/hers belongs to another user"),
+        ("chgrp eve . && chmod g+w .", "chmod g-w .", "other users can write /etc/lameduck;"),
+    ]:
+        refused = guest.run(f"cd /etc/lameduck && {change} && lameduck check; code=$?; {back}; exit $code", check=False)
+        assert refused.returncode == 2 and cause in refused.stderr
+    assert guest.evidence.texts() == expected
+
+    guest.write("/tmp/as-eve.toml", '[[step]]\nname = "who"\nuser = "eve"\nrun = "echo $(id -un; id -Gn) $HOME"')
+    report = json.loads(guest.run("lameduck run --json -c /tmp/as-eve.toml").stdout)
+    assert report["steps"][0]["detail"] == "eve eve /home/eve"
+
+
+def test_a_power_cut_is_undone_by_the_machine_and_not_by_its_clone(guest, start_guest):
+    guest.install_lameduck(CONFIG)
+    guest.run("sync; lameduck drain --no-wait")
+    guest.evidence.wait_for("held")
+    guest.cut_power()
+
+    clone = start_guest(clone_of=guest)
+    assert (status(clone)["run"], clone.evidence.texts()) == (None, [])
+    clone.cut_power()
+
+    guest.boot()
+    until(lambda: status(guest)["run"]["state"] == "restored")
+    assert guest.evidence.texts() == ["first", "held", "-held", "-first"]
