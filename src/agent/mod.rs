@@ -6,12 +6,15 @@ mod parts;
 mod server;
 mod takeover;
 
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{DirBuilder, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::libc;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
@@ -45,10 +48,12 @@ impl Seat {
         let take = || {
             DirBuilder::new().recursive(true).mode(0o700).create(paths::runtime_dir())?;
             let lock = File::create(&path)?;
-            match lock.try_lock() {
-                Ok(()) => Ok(Some(Self { _lock: lock })),
-                Err(TryLockError::WouldBlock) => Ok(None),
-                Err(TryLockError::Error(error)) => Err(error),
+            // Unlike flock, this kind is not shared with a step between its fork and its exec.
+            // SAFETY: the descriptor is open.
+            match Errno::result(unsafe { libc::lockf(lock.as_raw_fd(), libc::F_TLOCK, 0) }) {
+                Ok(_) => Ok(Some(Self { _lock: lock })),
+                Err(Errno::EAGAIN | Errno::EACCES) => Ok(None),
+                Err(error) => Err(std::io::Error::from(error)),
             }
         };
         take().with_context(|| format!("cannot lock {}; the agent runs as root", path.display()))

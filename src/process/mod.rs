@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use nix::unistd::{self, Gid, User};
+use nix::unistd::{self, Gid, Pid, User};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 
@@ -73,8 +73,9 @@ impl Process {
             command.env_remove(name);
         }
         let account = user.filter(|user| user.uid != unistd::geteuid()).map(Account::of).transpose()?;
+        let parent = unistd::getpid();
         // SAFETY: `enter` makes system calls only, on values that were prepared before the fork.
-        unsafe { command.pre_exec(move || enter(account.as_ref())) };
+        unsafe { command.pre_exec(move || enter(account.as_ref(), parent)) };
         let mut command = tokio::process::Command::from(command);
         command.spawn().map_err(|error| program::explain(command.as_std(), error))
     }
@@ -116,7 +117,7 @@ impl Account {
 }
 
 /// Runs in the child, between fork and exec.
-fn enter(account: Option<&Account>) -> std::io::Result<()> {
+fn enter(account: Option<&Account>, parent: Pid) -> std::io::Result<()> {
     unistd::setsid()?;
     // Orphans then stay below the program, where `Tree` finds them.
     prctl::set_child_subreaper(true)?;
@@ -133,7 +134,7 @@ fn enter(account: Option<&Account>) -> std::io::Result<()> {
     }
     // A restarted agent runs the step again, and must not find it still running. `setuid` clears this.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    Ok(())
+    if unistd::getppid() == parent { Ok(()) } else { Err(std::io::ErrorKind::Interrupted.into()) }
 }
 
 /// `exit status 3`, `killed by SIGKILL`.

@@ -38,6 +38,8 @@ def test_200_kills_at_random_moments_repeat_no_finished_step(start_agent):
             agent.kill9()
             kills += 1
             agent.start()
+        # For a moment, the socket may still be that of the agent before, held by a step that it had just forked.
+        until(lambda: agent.cli("status").returncode == 0)
         report = agent.wait_for_state("drained")
 
         ran = log(agent)
