@@ -4,11 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::drain::{Action, Cause, Event, Job, Moment, Notice, Plan, Run, SlotNews, SlotWish};
+use crate::drain::{Action, Cause, Event, Job, Moment, Notice, Plan, Run, SlotNews, SlotWish, StepRules};
 use crate::protocol::{Kind, Report, RunState, StepState};
 
 /// A kill that is due at once takes a turn of the loop.
 const SLACK: Duration = Duration::from_millis(5);
+
+/// Said again here, since a check that asks the core would share its mistakes.
+fn is_for(step: &StepRules, kind: Kind) -> bool {
+    step.when.iter().any(|listed| *listed == kind || (*listed, kind) == (Kind::Reboot, Kind::Unknown))
+}
 
 pub struct Oracle {
     plan: Arc<Plan>,
@@ -79,7 +84,9 @@ impl Oracle {
             Event::Notice(notice) => {
                 let same = self.standing.iter_mut().filter(|other| other.is(&notice.trigger, &notice.event));
                 same.for_each(|other| other.limit = notice.limit);
-                self.standing.push(Notice { kind: self.plan.kind_for(notice.kind), ..notice.clone() });
+                let is_final = self.plan.poweroff_is_final && notice.kind == Kind::Stop;
+                self.standing
+                    .push(Notice { kind: if is_final { Kind::Terminate } else { notice.kind }, ..notice.clone() });
                 self.disturbed = now;
             }
             Event::Withdraw { trigger, event } => {
@@ -128,7 +135,7 @@ impl Oracle {
         let asked_for = self.standing.iter().filter(|notice| !notice.cause.is_shutdown()).map(|notice| notice.kind);
         let teardown = self.standing.iter().any(|notice| notice.teardown);
         !(rules.optional || (rules.skip_on_teardown && teardown))
-            && asked_for.chain([report.kind]).any(|kind| rules.runs_for(kind))
+            && asked_for.chain([report.kind]).any(|kind| is_for(rules, kind))
     }
 
     fn all_before(&self, index: usize) -> BTreeSet<usize> {
@@ -142,7 +149,7 @@ impl Oracle {
     fn check_start(&mut self, job: Job, report: &Report) {
         let rules = &self.plan.steps[job.step];
         assert!(
-            self.standing.iter().any(|notice| rules.runs_for(notice.kind)),
+            self.standing.iter().any(|notice| is_for(rules, notice.kind)),
             "a step ran for a kind that nobody gave"
         );
         assert!(!self.succeeded.contains(&job.step), "a finished step ran again");

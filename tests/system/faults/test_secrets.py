@@ -21,6 +21,7 @@ clouds:
 
 def config(url, directory):
     aws = f'env = {{ AWS_ACCESS_KEY_ID = "id", AWS_SECRET_ACCESS_KEY = "{SECRET}", AWS_SESSION_TOKEN = "{SECRET}" }}'
+    aws_urls = f'endpoint_url = "{url}", metadata_url = "{url}"'
     actions = [
         'run = "echo $TOKEN; exit 1"\nenv_file = "variables"',
         'run = "cat secret; exit 1"\nprivate = true',
@@ -30,7 +31,7 @@ def config(url, directory):
         f'nomad = {{ address = "{url}", token_file = "secret" }}',
         f'elasticsearch = {{ address = "{url}", user = "u", password_file = "secret" }}',
         f'digitalocean_snapshot = {{ droplet = 1, api_url = "{url}", metadata_url = "{url}", token_file = "secret" }}',
-        f'aws_target_group = {{ arn = "{ARN}", target = "i", endpoint_url = "{url}", metadata_url = "{url}" }}\n{aws}',
+        f'aws_target_group = {{ arn = "{ARN}", target = "i-1", {aws_urls} }}\n{aws}',
         'kubernetes = { kubeconfig = "kubeconfig", node = "n" }',
     ]
     rules = 'after = []\ntimeout = 3\nwhen = ["terminate"]'
