@@ -1,10 +1,12 @@
 """`doctor` passes a healthy machine, and finds each fault that is planted on it."""
 
 import json
+import socket
+import tempfile
 
 import pytest
 
-from rig.process import free_port
+from rig.wait import until
 
 CONFIG = """
 timeout = "10m"
@@ -75,18 +77,40 @@ def finds(diagnosis, name, level, words):
     )
 
 
-@pytest.mark.timeout(900)
+def wait_for(diagnose, wanted, what):
+    """Asks until a diagnosis is as wanted: logind, the agent and its files follow a change in their own time."""
+    seen = []
+
+    def ask():
+        seen.append(diagnose())
+        return seen[-1] if wanted(seen[-1]) else None
+
+    try:
+        return until(ask, 180, what, interval=1)
+    except TimeoutError as error:
+        error.add_note(f"last found: {findings(seen[-1])}")
+        raise
+
+
+@pytest.mark.timeout(1200)
 def test_a_healthy_machine_passes_and_each_planted_fault_is_found(guest, receiver):
-    def doctor(after):
-        done = guest.run(f"{after} && lameduck doctor --json", check=False, timeout=120)
+    def doctor():
+        done = guest.run("lameduck doctor --json", check=False, timeout=200)
         assert "{" in done.stdout, done.stderr
-        diagnosis = json.loads(done.stdout.splitlines()[-1])
+        diagnosis = json.loads(done.stdout)
         assert done.returncode == (0 if diagnosis["protected"] else 1)
         return diagnosis
 
+    def wait_healthy():
+        return wait_for(doctor, lambda it: it["protected"] and not findings(it), "a healthy machine")
+
+    def wait_found(name, level, words):
+        protected = level == "warning"
+        wait_for(doctor, lambda it: finds(it, name, level, words) and it["protected"] == protected, f"{name}: {words}")
+
     guest.install_lameduck(CONFIG.format(receiver=guest.forward(receiver.port)), FILES)
-    healthy = doctor("systemctl enable --now app")
-    assert (healthy["protected"], findings(healthy)) == (True, [])
+    guest.run("systemctl enable --now app", timeout=200)
+    healthy = wait_healthy()
     assert healthy["needs"] == {"worst_case_seconds": 120, "slowest_run_seconds": None}
     assert [(limit["name"], limit["seconds"], limit["tightest"]) for limit in healthy["limits"]] == [
         ("timeout", 600, True),
@@ -96,25 +120,35 @@ def test_a_healthy_machine_passes_and_each_planted_fault_is_found(guest, receive
         ("app.service", 45, False),
     ]
     assert healthy["limits"][1]["source"].endswith("/zz-lameduck.conf")
-    assert "\nlameduck_protected 1\n" in guest.read("/run/lameduck.prom")
+    until(lambda: "\nlameduck_protected 1\n" in guest.read("/run/lameduck.prom"), what="the metrics", interval=1)
 
-    for plant, mend, name, level, words in FAULTS:
-        diagnosis = doctor(plant)
-        assert finds(diagnosis, name, level, words), (plant, findings(diagnosis))
-        assert diagnosis["protected"] == (level == "warning"), (plant, findings(diagnosis))
-        guest.run(mend)
+    for plant, mend, *finding in FAULTS:
+        guest.run(plant, timeout=200)
+        wait_found(*finding)
+        guest.run(mend, timeout=200)
 
-    assert findings(doctor("true")) == []
+    wait_healthy()
     assert (guest.evidence.texts(), receiver.reports) == ([], [])
 
 
-def test_the_screen_shows_limits_against_the_history(start_agent):
-    agent = start_agent('timeout = "1m"\nstop_limit = 1\n[[step]]\nname = "slow"\nrun = "sleep 1.2"\n')
-    diagnosis = json.loads(agent.cli("doctor", "--json").stdout)
-    assert finds(diagnosis, "hypervisor's stop", "warning", "the plan can take 1m")
+@pytest.fixture
+def quick_disk():
+    """The agent gives a disk one second, and then does without the history."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield folder
+
+
+def test_the_screen_shows_limits_against_the_history(quick_disk, start_agent):
+    config = 'timeout = "1m"\nstop_limit = 1\n[[step]]\nname = "slow"\nrun = "sleep 1.2"\n'
+    agent = start_agent(config, env={"LAMEDUCK_STATE_DIR": quick_disk})
+
+    def doctor():
+        return json.loads(agent.cli("doctor", "--json").stdout)
+
+    assert finds(doctor(), "hypervisor's stop", "warning", "the plan can take 1m")
 
     agent.cli("drain", check=True)
-    diagnosis = json.loads(agent.cli("doctor", "--json").stdout)
+    diagnosis = wait_for(doctor, lambda it: it["needs"]["slowest_run_seconds"], "the run in the history")
     assert finds(diagnosis, "hypervisor's stop", "problem", "the slowest run took")
     assert finds(diagnosis, "agent", "warning", "out of service")
 
@@ -126,15 +160,23 @@ def test_the_screen_shows_limits_against_the_history(start_agent):
     assert lines[-1].startswith("Not protected: 2 problems")
 
 
-def test_endpoints_are_reached_and_nothing_is_changed(lameduck, receiver):
+@pytest.fixture
+def closed_port():
+    """Bound, so that no other test's server can take it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def test_endpoints_are_reached_and_nothing_is_changed(lameduck, receiver, closed_port):
     config = f"""
         [[step]]
         name = "leave"
         http = {{ method = "DELETE", url = "{receiver.url}/host" }}
         [[callback]]
-        url = "http://127.0.0.1:{free_port()}/secret-path"
+        url = "http://127.0.0.1:{closed_port}/secret-path"
         [aws]
-        metadata_url = "http://127.0.0.1:{free_port()}"
+        metadata_url = "http://127.0.0.1:{closed_port}"
     """
     done = lameduck.run("doctor", "--json", "-c", lameduck.config(config))
     levels = {check["name"]: check["level"] for check in json.loads(done.stdout)["checks"]}

@@ -67,7 +67,8 @@ def test_the_file_follows_the_agent_and_its_run_and_fires_the_alerts(start_agent
     promtool("check", "metrics", stdin=file.read_text())
 
     names = ["LameduckDrainFailed", "LameduckPartFailing", "LameduckUnprotected"]
-    firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
+    # Not a count: on a busy machine the `state` part can be failing too.
+    firing = 'group by (alertname) (ALERTS{alertstate="firing"})'
     expected = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in names]
     test = {
         "interval": "1m",

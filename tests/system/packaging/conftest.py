@@ -49,7 +49,7 @@ def protected() -> Callable[[Guest], Any]:
             return found if found and found["protection"]["lock"] and found["protection"]["guard"] else None
 
         try:
-            return until(status, what="the lock and the guard", interval=2)
+            return until(status, 180, "the lock and the guard", interval=2)
         except TimeoutError as error:
             error.add_note(guest.run("lameduck status 2>&1; journalctl -n 40 -u 'lameduck*'", check=False).stdout)
             raise

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from rig.http import Reply, Server
+from rig.wait import until
 
 CONFIG = '[[step]]\nname = "config"\nrun = "echo from the config >/dev/ttyS1"\n'
 SCRIPT = "#!/bin/sh\n# Grüße\necho from steps.d >/dev/ttyS1\n"
@@ -36,7 +37,14 @@ def user_data(lameduck, downloads, dist):
     return generate
 
 
-@pytest.mark.timeout(600)
+def cloud_init_errors(guest):
+    """Waits for cloud-init to finish."""
+    read = "cat /run/cloud-init/result.json"
+    result = until(lambda: guest.run(read, check=False).stdout, 300, "cloud-init's result", interval=2)
+    return json.loads(result)["v1"]["errors"]
+
+
+@pytest.mark.timeout(900)
 def test_the_boot_finishes_and_the_power_button_drains(start_guest, user_data, downloads, protected):
     guest = start_guest(cloud_init=True, boot=False)
     parts = MIMEMultipart()
@@ -47,7 +55,7 @@ def test_the_boot_finishes_and_the_power_button_drains(start_guest, user_data, d
     downloads.inject(Reply(503), times=1)
     guest.boot()
 
-    assert yaml.safe_load(guest.read("/run/cloud-init/result.json"))["v1"]["errors"] == []
+    assert cloud_init_errors(guest) == []
     jsonschema.Draft4Validator(json.loads(guest.read(SCHEMA))).validate(yaml.safe_load(ours))
     assert protected(guest)["run"] is None
     assert guest.run("ls -A /usr/local/bin").stdout == "lameduck\n"
@@ -77,6 +85,7 @@ def test_cloud_init_reports_a_wrong_checksum(start_guest, user_data):
     guest.seed(user_data(guest, WRONG_SUM))
     guest.boot()
 
-    assert "status: error" in guest.run("cloud-init status", check=False).stdout
-    assert "wrong checksum" in guest.console()
+    assert cloud_init_errors(guest)
+    assert "status: error" in guest.run("cloud-init status", check=False, timeout=200).stdout
+    until(lambda: "wrong checksum" in guest.console(), what="the cause on the console")
     assert guest.run("ls -A /usr/local/bin").stdout == ""

@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 
+import pytest
+
 from rig import tools
 from rig.paths import PROJECT
 
@@ -34,12 +36,13 @@ def test_packer_accepts_the_example(tmp_path, dist):
     assert validate(dist / "missing").returncode == 1
 
 
+@pytest.mark.timeout(900)
 def test_an_image_is_protected_from_its_first_boot_and_carries_no_state(start_guest, dist, protected):
     builder = start_guest()
     builder.copy_in(dist / "lameduck", "/root/upload/lameduck")
     builder.write("/root/upload/config/steps.d/mark", "#!/bin/sh\necho drained >/dev/ttyS1\n", 0o775)
-    builder.run("sh -s /root/upload", stdin=(EXAMPLE / "install.sh").read_bytes())
-    assert builder.run("find /var/lib /run /root -name '*lameduck*'").stdout == ""
+    builder.run("sh -s /root/upload", stdin=(EXAMPLE / "install.sh").read_bytes(), timeout=200)
+    assert builder.run("find /var/lib /run /root -ignore_readdir_race -name '*lameduck*'").stdout == ""
     # Without a machine id the next boot is a first one, and applies presets such as RHEL's.
     builder.write("/usr/lib/systemd/system-preset/99-default.preset", "disable lameduck*\n")
     builder.run("rm /etc/machine-id")

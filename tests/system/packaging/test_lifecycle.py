@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from rig import tools
+from rig.wait import until
 
 CONFIG = """
 [[step]]
@@ -15,7 +16,7 @@ run = "echo first >/dev/ttyS1"
 name = "held"
 run = "echo held >/dev/ttyS1; cat /run/go; echo released >/dev/ttyS1"
 """
-LEFTOVERS = "find /etc /usr /var/lib /run -name '*lameduck*' -not -path '/run/systemd/units/*'"
+LEFTOVERS = "find /etc /usr /var/lib /run -ignore_readdir_race -name '*lameduck*' -not -path '/run/systemd/units/*'"
 PID = "systemctl show --value -p MainPID lameduck"
 # Each install, upgrade and removal has systemd read its units again, which is slow under emulation.
 pytestmark = pytest.mark.timeout(900)
@@ -36,6 +37,12 @@ def dpkg(guest, arguments):
     done = guest.run(f"dpkg {arguments}", timeout=200)
     print(done.stdout, done.stderr)
     return done.stdout + done.stderr
+
+
+def wait_forgotten(guest):
+    """systemd drops a stopped unit, and logind a released lock, in their own time."""
+    listing = "systemctl list-units --all && systemd-inhibit --list"
+    until(lambda: "lameduck" not in guest.run(listing).stdout, 120, "the units and the lock to go", interval=2)
 
 
 def test_an_upgrade_during_a_shutdown_keeps_the_lock_and_resumes_the_run(guest, debs, protected):
@@ -74,7 +81,7 @@ def test_install_upgrade_and_removal_never_drain_and_a_purge_leaves_nothing(gues
     guest.run("rm /etc/lameduck/conf.d/typo.toml")
 
     dpkg(guest, "--remove lameduck")
-    assert "lameduck" not in guest.run("systemctl list-units --all; systemd-inhibit --list").stdout
+    wait_forgotten(guest)
     assert guest.read("/etc/lameduck/config.toml") == CONFIG
 
     dpkg(guest, "-i /root/new.deb")
@@ -120,11 +127,12 @@ def test_a_package_leaves_an_earlier_copy_in_charge(guest, dist, protected):
 def test_the_rpm_scripts_start_restart_and_stop_the_agent(guest, dist, protected, tmp_path):
     """The guests have no rpm, so the scripts that it extracts are run in its order and with its arguments."""
     prepare(guest, dist.glob("*.deb"))
-    guest.run("dpkg-deb --fsys-tarfile /root/old.deb | tar -x -C / ./usr/bin ./usr/lib")
+    guest.run("dpkg-deb --fsys-tarfile /root/old.deb | tar -x -C / ./usr/bin ./usr/lib", timeout=200)
 
     def script(tag, versions_left):
         query = ["--dbpath", tmp_path, "--query", "--package", *dist.glob("*.rpm"), "--queryformat", f"%{{{tag}}}"]
-        guest.run(f"sh -s {versions_left}", stdin=subprocess.check_output([tools.program("rpm"), *query]))
+        text = subprocess.check_output([tools.program("rpm"), *query])
+        guest.run(f"sh -s {versions_left}", stdin=text, timeout=200)
 
     script("POSTIN", 1)
     protected(guest)
@@ -139,5 +147,5 @@ def test_the_rpm_scripts_start_restart_and_stop_the_agent(guest, dist, protected
     script("PREUN", 0)
     script("POSTUN", 0)
     assert guest.run("find /etc/systemd /run/systemd/logind.conf.d -name '*lameduck*'").stdout == ""
-    assert "lameduck" not in guest.run("systemd-inhibit --list").stdout
+    until(lambda: "lameduck" not in guest.run("systemd-inhibit --list").stdout, what="the lock to go", interval=2)
     assert guest.evidence.texts() == []
