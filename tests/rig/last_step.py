@@ -32,6 +32,20 @@ def run(lameduck: Lameduck, config: str, *args: str, env: Mapping[str, str] | No
     return last["state"], last["detail"]
 
 
+def waits_with(lameduck: Lameduck, config: str, text: str, *args: str, env: Mapping[str, str] | None = None) -> str:
+    """The detail, once `lameduck run` shows the step running with `text` in it. The run is then killed."""
+    process = lameduck.spawn("run", "--json", *args, "-c", lameduck.config(config), env=env)
+
+    def detail() -> str | None:
+        assert process.running, process.log()
+        whole_lines = process.log().split("\n")[:-1]
+        return next((line for line in whole_lines if ": running: " in line and text in line), None)
+
+    found = until(detail, what=f"the detail {text!r}")
+    process.kill9()
+    return found.split(": running: ", 1)[1]
+
+
 def wait_for_detail(agent: Agent, text: str) -> Any:
     """Waits until the step is running with `text` in its detail."""
 

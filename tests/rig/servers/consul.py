@@ -67,6 +67,9 @@ class ConsulAgent:
             if not self.process.running and "monitorACLMode" in self.process.log():
                 self.start()
             with suppress(OSError):
+                if self._headers:
+                    # Refused until the agent has left the legacy mode that it starts in.
+                    self.api("GET", "/v1/acl/policies")
                 checks = self.api("GET", f"/v1/health/node/{self.name}")
                 return any(check["CheckID"] == "serfHealth" and check["Status"] == "passing" for check in checks)
             return False

@@ -62,7 +62,9 @@ class Haproxy:
 
     def start(self) -> None:
         self.process = Process([tools.program("haproxy"), "-db", "-f", self._config], self._config.with_suffix(".log"))
+        # It binds every address before it answers on any.
         self.process.wait_listening(self.socket)
+        self.command("show info")
 
     def close(self) -> None:
         self.process.stop()

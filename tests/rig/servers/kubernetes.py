@@ -166,6 +166,12 @@ class Kubernetes:
         identity.key.write_text(identity.cert.read_text() + identity.key.read_text())
         return self.kubeconfig(certificate(Identity(identity.key, identity.key)))
 
+    def wait_allowed(self, user: str, *groups: str) -> None:
+        """Waits until a new role and binding, which let them patch nodes, have reached the authorizer."""
+        spec = {"user": user, "groups": groups, "resourceAttributes": {"verb": "patch", "resource": "nodes"}}
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        until(lambda: self.api("POST", path, {"spec": spec})["status"]["allowed"], what=f"the role of {user}")
+
     def token(self, namespace: str, account: str) -> str:
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
         return str(self.api("POST", path, {"spec": {}})["status"]["token"])
@@ -208,7 +214,10 @@ class Site:
     def add_pod(
         self, name: str, metadata: dict[str, Any] | None = None, owner: Any = None, phase: str = "Running", **spec: Any
     ) -> None:
-        """A ready pod on the node, which a controller owns unless `owner` is False."""
+        """A pod on the node, which a controller owns unless `owner` is False.
+
+        During a drain add only a `Pending` one: any other takes a second call, by which time it may be gone.
+        """
         owner = self._owner if owner is None else owner
         metadata = dict(metadata or {})
         if owner:
@@ -216,6 +225,8 @@ class Site:
             metadata["ownerReferences"] = [reference | {key: owner["metadata"][key] for key in ("name", "uid")}]
         spec = {"nodeName": self.name, "containers": CONTAINERS, **spec}
         self.cluster.create(f"{self.core}/pods", name, metadata, spec=spec)
+        if phase == "Pending":
+            return
         status = {"phase": phase, "conditions": [{"type": "Ready", "status": "True"}]}
         self.cluster.api("PATCH", f"{self.core}/pods/{name}/status", {"status": status})
 

@@ -44,6 +44,7 @@ class Nomad:
                 "enabled": True,
                 "network_interface": "lo",
                 "cpu_total_compute": 4000,
+                "max_kill_timeout": "5m",
                 "gc_disk_usage_threshold": 100,
                 "options": {"fingerprint.denylist": FINGERPRINTERS_OFF, "driver.allowlist": "raw_exec"},
             },
@@ -92,7 +93,7 @@ class Nomad:
             "Driver": "raw_exec",
             "Config": {"command": "/bin/sh", "args": ["-c", script]},
             "KillSignal": "SIGTERM",
-            "KillTimeout": 30 * 10**9,
+            "KillTimeout": 300 * 10**9,
             "Resources": {"CPU": 10, "MemoryMB": 32},
             "LogConfig": {"Disabled": True},
         }

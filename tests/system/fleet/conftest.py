@@ -3,6 +3,7 @@
 import base64
 import json
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,7 @@ class Fleet:
         """An agent that has taken a slot and is in its step."""
         agent = self.agent(name, **options)
         agent.cli("drain", "--no-wait", *args, check=True)
-        until(lambda: name in self.started(), what=f"{name} to start")
+        self.wait_for_start(name)
         return agent
 
     def waiter(self, name, **options):
@@ -78,14 +79,20 @@ class Fleet:
     def started(self):
         return [name for event, name in self.marks() if event == "start"]
 
+    def wait_for_start(self, name):
+        """A run is `draining` before its step has left a mark."""
+        until(lambda: name in self.started(), what=f"{name} to start")
+
     def cli(self, *args):
         place = [f"--{self.product}", ",".join(self.urls), "--group", self.group]
         return self.lameduck.run("fleet", *args, *place, env=self.env)
 
+    def answer(self, *args):
+        """Like `cli`, but repeated while the store gives no answer, as in an election on a busy machine."""
+        return until(lambda: (done := self.cli(*args)).returncode != 3 and done, what="the store to answer")
+
     def status(self):
-        done = self.cli("status", "--json")
-        assert done.stdout, done.stderr
-        return json.loads(done.stdout)
+        return json.loads(self.answer("status", "--json").stdout)
 
     def holders(self):
         return [holder["name"] for holder in self.status()["holders"]]
@@ -115,6 +122,16 @@ class Fleet:
             pairs = self.store.api("GET", f"/v1/kv/{prefix}?recurse")
             found = {pair["Key"]: base64.b64decode(pair["Value"] or "").decode() for pair in pairs}
         return {key.removeprefix(prefix): value for key, value in found.items()}
+
+    def renew_tickets(self):
+        """Keeps every ticket from lapsing."""
+        if self.product == "etcd":
+            for lease in self.store.api("/v3/lease/leases").get("leases", []):
+                self.store.api("/v3/lease/keepalive", lease)
+        else:
+            for session in self.store.api("GET", "/v1/session/list"):
+                with suppress(OSError):
+                    self.store.api("PUT", f"/v1/session/renew/{session['ID']}")
 
     def put(self, key, value):
         key = f"lameduck/{self.group}/{key}"

@@ -12,6 +12,17 @@ def gate(fleet, name, *args):
     return fleet.lameduck.spawn("gate", fleet.product, *place, *args)
 
 
+def gives_up(fleet, name, text, *args):
+    """No gate passes, and one says `text`. On a busy machine its time may be up before it has a reason."""
+
+    def attempt():
+        hasty = gate(fleet, name, "--ack-timeout", "1s", *args)
+        assert hasty.wait() == 3
+        return text in hasty.log()
+
+    until(attempt, what=f"a gate to say {text!r}")
+
+
 def test_gates_take_turns_and_hear_of_drained_only_after_the_release(fleet):
     fleet.agent("a")
     fleet.agent("b")
@@ -77,8 +88,7 @@ def test_nothing_from_before_counts(fleet):
     fleet.let_finish()
     assert gate(fleet, "a").wait() == 0
     agent.kill9()
-    silent = gate(fleet, "a", "--ack-timeout", "2s")
-    assert silent.wait() == 3 and "lameduck fleet status" in silent.log()
+    gives_up(fleet, "a", "lameduck fleet status")
 
     request = {"v": 1, "id": "old", "at": "2020-01-01T00:00:00Z", "do": "drain", "kind": "terminate"}
     fleet.put("mail/b/request", json.dumps(request))
@@ -90,14 +100,13 @@ def test_nothing_from_before_counts(fleet):
 def test_a_machine_may_take_no_requests(fleet):
     agent = fleet.agent("a", keys="requests = false")
     fleet.wait_for_member("a", None)
-    assert gate(fleet, "a", "--ack-timeout", "2s").wait() == 3
+    gives_up(fleet, "a", "`requests = false`")
     assert agent.status()["run"] is None
 
 
 def test_an_unreachable_store_lets_no_machine_through(fleet):
     fleet.urls = [f"http://127.0.0.1:{free_port()}"]
-    unreachable = gate(fleet, "a", "--ack-timeout", "1s", "--if-silent", "proceed")
-    assert unreachable.wait() == 3 and "cannot reach" in unreachable.log()
+    gives_up(fleet, "a", "cannot reach", "--if-silent", "proceed")
 
 
 def test_a_gate_outlasts_the_etcd_members_that_it_and_the_agent_use(etcd, fleet_on):

@@ -2,10 +2,14 @@
 
 import itertools
 import json
+import re
 import signal
 from datetime import datetime
 
 from rig.wait import until
+
+# The seconds of its `timeout` that a run keeps for the last report.
+MARGIN = 5
 
 
 def start_fifty(fleet):
@@ -77,20 +81,20 @@ def test_a_failed_holder_stops_the_roll_until_it_is_released(fleet):
     assert fleet.wait_for_detail(waiter, "slot held by bad since")["state"] == "waiting"
     fleet.wait_for_member("bad", "failed")
     fleet.wait_for_member("next", "waiting")
-    heading, _, titles, bad, following = fleet.cli("status").stdout.splitlines()
+    heading, _, titles, bad, following = fleet.answer("status").stdout.splitlines()
     assert heading == f"{fleet.group}: 2 members, 1 of 1 slots held, 1 waiting"
     assert titles.split() == ["NAME", "STATE", "KIND", "SLOT", "SEEN", "STEP", "DETAIL"]
     assert bad.split()[:4] == ["bad", "failed", "terminate", "held"]
     assert "work" in bad and "the disk is on fire" in bad
     assert "#1 in line" in following
 
-    typo = fleet.cli("release", "ba")
+    typo = fleet.answer("release", "ba")
     assert (typo.returncode, fleet.started()) == (1, ["bad"])
     assert "no member ba; its slots are held by bad" in typo.stderr
-    assert "released the slot of bad" in fleet.cli("release", "bad").stdout
+    assert "released the slot of bad" in fleet.answer("release", "bad").stdout
     fleet.let_finish()
     waiter.wait_for_state("drained")
-    again = fleet.cli("release", "bad")
+    again = fleet.answer("release", "bad")
     assert (again.returncode, again.stdout) == (0, "bad holds no slot; they are held by nobody\n")
 
 
@@ -100,12 +104,12 @@ def test_a_killed_waiter_leaves_the_queue_but_a_killed_holder_keeps_its_slot(fle
     holder.kill9()
     dead.kill9()
     fleet.wait_for("queue", lambda queue: queue == ["alive"])
-    until(lambda: "behind" not in alive.status()["run"]["detail"], what="it to be first", interval=0.2)
-    assert "slot held by holder" in alive.status()["run"]["detail"]
+    first = re.compile(r"slot held by holder since \S+")
+    until(lambda: first.fullmatch(alive.status()["run"]["detail"]), what="it to be first", interval=0.2)
     assert place in fleet.stored().values()
 
     fleet.let_finish("alive")
-    assert fleet.cli("release", "holder").returncode == 0
+    assert fleet.answer("release", "holder").returncode == 0
     alive.wait_for_state("drained")
     assert fleet.started() == ["holder", "alive"]
 
@@ -117,7 +121,7 @@ def test_a_waiter_that_has_lost_its_place_unawares_cannot_take_a_slot(fleet):
     fleet.delete(next(key for key in fleet.stored() if key.startswith("queue/")))
     rightful = fleet.waiter("rightful")
     rightful.process.signal(signal.SIGSTOP)
-    fleet.cli("release", "holder")
+    fleet.answer("release", "holder")
     fleet.wait_for_detail(unaware, "behind rightful")
     rightful.process.signal(signal.SIGCONT)
     fleet.let_finish()
@@ -141,24 +145,30 @@ def test_a_stopped_machine_holds_its_slot_until_the_undo_has_finished(fleet):
 def test_a_failed_run_keeps_its_slot_and_takes_it_up_again(fleet):
     fleet.make_fail("a")
     assert fleet.run("a").wait() == 1
-    waiter = fleet.waiter("b")
+    fleet.waiter("b")
     (fleet.directory / "fail-a").unlink()
     assert fleet.run("a").wait() == 0
-    waiter.wait_for_state("draining")
+    fleet.wait_for_start("b")
     assert fleet.started() == ["a", "a", "b"]
 
 
 def test_waiting_has_its_own_limit_and_spends_none_of_the_timeout(fleet):
     fleet.holder("holder")
-    patient = fleet.waiter("patient", top='timeout = "4s"')
-    hasty = fleet.run("hasty", keys='wait_timeout = "5s"')
-    assert hasty.wait() != 0
-    report = json.loads(hasty.stdout())
-    assert report["state"] == "timed_out" and "slot held by holder" in report["detail"]
-    assert fleet.status()["queue"] == ["patient"]
-    fleet.let_finish("patient")
-    fleet.cli("release", "holder")
-    patient.wait_for_state("drained")
+    patient = fleet.waiter("patient", top='timeout = "10m"')
+
+    def times_out():
+        hasty = fleet.run("hasty", keys='wait_timeout = "1s"')
+        assert hasty.wait() != 0
+        report = json.loads(hasty.stdout())
+        assert report["state"] == "timed_out"
+        return "slot held by holder" in report["detail"]
+
+    until(times_out, what="a run that learns who holds the slot before its time is up")
+    fleet.wait_for("queue", lambda queue: queue == ["patient"])
+    waited = patient.status()["run"]["seconds"]
+    fleet.answer("release", "holder")
+    report = patient.wait_for_state("draining")
+    assert report["seconds"] + report["seconds_left"] > waited + 600 - MARGIN - 0.1
 
 
 def test_a_waiter_that_is_called_off_leaves_the_queue(fleet):
@@ -167,22 +177,29 @@ def test_a_waiter_that_is_called_off_leaves_the_queue(fleet):
     fleet.wait_for("queue", lambda queue: queue == ["agent", "run"])
     run.signal(signal.SIGINT)
     assert run.wait() != 0
-    assert fleet.status()["queue"] == ["agent"]
+
+    def queue_without_lapses():
+        fleet.renew_tickets()
+        return fleet.status()["queue"]
+
+    until(lambda: queue_without_lapses() == ["agent"])
     agent.cli("undrain", check=True)
-    until(lambda: not fleet.status()["queue"], timeout=10, what="the ticket to go before it could lapse")
+    until(lambda: queue_without_lapses() == [])
     assert fleet.holders() == ["holder"]
 
 
 def test_a_machine_that_goes_regardless_does_not_wait_but_counts(fleet):
     fleet.holder("holder")
     waiter = fleet.waiter("waiter")
+    spot = fleet.run("spot", "--deadline", "5m")
+    fleet.wait_for("holders", lambda holders: len(holders) == 2)
     fleet.make_fail("spot")
-    assert fleet.run("spot", "--deadline", "2m").wait() == 1
+    assert spot.wait() == 1
     assert [(holder["name"], holder["forced"]) for holder in fleet.status()["holders"]] == [
         ("holder", False),
         ("spot", True),
     ]
-    fleet.cli("release", "holder")
+    fleet.answer("release", "holder")
     fleet.wait_for_detail(waiter, "slot held by spot since")
     assert "waiter" not in fleet.started()
 
@@ -192,8 +209,10 @@ def test_members_that_disagree_on_the_limit_get_an_error(fleet):
     bold = fleet.run("bold", slots=5)
     assert bold.wait() == 1
     assert "careful has slots = 1 and this machine has slots = 5" in json.loads(bold.stdout())["detail"]
-    assert (fleet.started(), fleet.status()["queue"]) == (["careful"], [])
-    status = fleet.cli("status")
+    assert fleet.started() == ["careful"]
+    fleet.wait_for("queue", lambda queue: queue == [])
+    fleet.wait_for("limits", lambda limits: limits == [1, 5])
+    status = fleet.answer("status")
     assert status.returncode == 1 and "slots = 1 on careful; slots = 5 on bold" in status.stderr
 
 
@@ -217,7 +236,7 @@ def test_a_slot_that_cannot_be_read_is_not_free(fleet):
     waiter = fleet.agent("a")
     waiter.cli("drain", "--no-wait", check=True)
     assert fleet.wait_for_detail(waiter, "free it with `lameduck fleet release old`")["state"] == "waiting"
-    assert fleet.cli("release", "old").returncode == 0
+    assert fleet.answer("release", "old").returncode == 0
     waiter.wait_for_state("draining")
 
 
@@ -235,4 +254,4 @@ def test_records_of_machines_that_are_gone_do_not_pile_up(fleet):
         return {tuple(key.split("/")[:2]) for key in fleet.stored() if not key.startswith("mail/gone-not/")}
 
     until(lambda: about() == {("members", "gone-not"), ("slots", "stuck"), ("swept",)}, what="the sweep", interval=0.3)
-    assert fleet.cli("status").stdout.splitlines()[-1].split()[:4] == ["stuck", "unknown", "-", "held"]
+    assert fleet.answer("status").stdout.splitlines()[-1].split()[:4] == ["stuck", "unknown", "-", "held"]

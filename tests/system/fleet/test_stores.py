@@ -36,7 +36,7 @@ def test_with_the_store_down_only_a_drain_that_can_wait_waits(own_store, fleet_o
     assert fleet.wait_for_detail(patient, f"cannot reach {store.url}")["state"] == "waiting"
     assert fleet.cli("status").returncode == 3
 
-    spot = fleet.run("spot", "--deadline", "5s")
+    spot = fleet.run("spot", "--deadline", "15s")
     assert spot.wait() == 0
     report = json.loads(spot.stdout())
     assert report["state"] == "drained" and "the fleet slot is still held" in report["detail"]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rig.http import Reply
+from rig.last_step import run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.wait import until
 from standins.aws_api import TARGET_GROUP, LoadBalancing, Refusal
@@ -20,19 +21,10 @@ def balancer(cleanup):
     return balancer
 
 
-def config(balancer, timeout="60s", **keys):
+def config(balancer, **keys):
     keys = {"arn": TARGET_GROUP, "metadata_url": balancer.imds.url, "endpoint_url": balancer.url, **keys}
     table = ", ".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())
-    return f'[[step]]\nname = "leave"\ninterval = "100ms"\ntimeout = "{timeout}"\naws_target_group = {{ {table} }}'
-
-
-def run(lameduck, text, *args):
-    done = lameduck.run("run", "--json", *args, "-c", lameduck.config(text))
-    return done.returncode, json.loads(done.stdout)["steps"][0]["detail"]
-
-
-def wait_for_detail(agent, text):
-    until(lambda: text in agent.status()["run"]["steps"][0]["detail"], what=text, interval=0.2)
+    return step(f"aws_target_group = {{ {table} }}")
 
 
 @pytest.mark.parametrize("name", [INSTANCE, PRIVATE_IP])
@@ -76,7 +68,7 @@ def test_a_named_port_leaves_the_others_and_transient_errors_are_retried(lameduc
 
 def test_a_target_that_has_left_already_is_said_to_have(lameduck, balancer):
     del balancer.targets[INSTANCE, 80]
-    assert run(lameduck, config(balancer, target=INSTANCE)) == (0, f"{INSTANCE} was not registered with web")
+    assert run(lameduck, config(balancer, target=INSTANCE)) == ("done", f"{INSTANCE} was not registered with web")
 
 
 def test_a_dry_run_changes_nothing(lameduck, balancer):
@@ -94,21 +86,20 @@ def test_a_dry_run_changes_nothing(lameduck, balancer):
     ],
 )
 def test_a_mistake_fails_and_does_not_look_like_an_empty_group(lameduck, balancer, keys, message):
-    code, detail = run(lameduck, config(balancer, **keys))
-    assert code == 1 and message in detail
+    state, detail = run(lameduck, config(balancer, **keys))
+    assert state == "failed" and message in detail
 
 
 def test_a_refusal_names_the_address_and_the_permission(lameduck, balancer):
     balancer.denied = {"DeregisterTargets"}
-    code, detail = run(lameduck, config(balancer))
-    assert code == 1 and balancer.url in detail and "allow elasticloadbalancing:DeregisterTargets" in detail
+    state, detail = run(lameduck, config(balancer))
+    assert state == "failed" and balancer.url in detail and "allow elasticloadbalancing:DeregisterTargets" in detail
     assert len(balancer.calls("DeregisterTargets")) == 1
 
 
 def test_an_unreachable_api_is_named(lameduck, balancer):
     url = f"http://127.0.0.1:{free_port()}"
-    code, detail = run(lameduck, config(balancer, timeout="4s", endpoint_url=url))
-    assert code == 1 and f"cannot reach {url}" in detail
+    waits_with(lameduck, config(balancer, endpoint_url=url), f"cannot reach {url}")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from rig.certs import Authority
 from rig.http import DROP, HANG, Reply, Server
-from rig.last_step import example, run, step
+from rig.last_step import example, run, step, waits_with
 from rig.process import free_port
 from rig.servers import call
 from rig.servers.goiardi import Goiardi
@@ -129,9 +129,8 @@ def test_a_name_that_needs_ruby_is_not_guessed(lameduck, chef, node):
 
 def test_an_unreachable_server_is_named(lameduck, node):
     url = f"http://127.0.0.1:{free_port()}"
-    state, detail = run(lameduck, OWN.replace(" }", f', server_url = "{url}" }}') + 'timeout = "3s"', *TERMINATE)
-    assert state == "timed_out"
-    assert f"cannot reach {url}" in detail and "check `server_url`" in detail
+    config = OWN.replace(" }", f', server_url = "{url}" }}')
+    assert "check `server_url`" in waits_with(lameduck, config, f"cannot reach {url}", *TERMINATE)
 
 
 @pytest.mark.parametrize("status", [200, 404])

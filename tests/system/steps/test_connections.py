@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 
 
@@ -14,9 +14,11 @@ def connect(cleanup):
 
     def connect(listen="127.0.0.1", to="127.0.0.1"):
         listener = cleanup.enter_context(socket.socket(socket.AF_INET6 if ":" in listen else socket.AF_INET))
-        listener.bind((listen, 0))
+        # The step counts both families, so the port must be nobody else's in either.
+        port = free_port()
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((listen, port))
         listener.listen()
-        port = listener.getsockname()[1]
         client = cleanup.enter_context(socket.create_connection((to, port)))
         cleanup.enter_context(listener.accept()[0])
         return port, client
@@ -36,9 +38,7 @@ def test_the_example_waits_until_the_client_hangs_up(start_agent, connect, tmp_p
 @pytest.mark.parametrize(("listen", "to", "peer"), [("::1", "::1", "[::1]"), ("::ffff:127.0.0.1", *["127.0.0.1"] * 2)])
 def test_ipv6_sockets_count(lameduck, connect, listen, to, peer):
     port, _ = connect(listen, to)
-    state, detail = run(lameduck, step(f"connections = {{ port = [{free_port()}, {port}] }}", 'timeout = "2s"'))
-    assert state == "timed_out"
-    assert f"from {peer}:" in detail
+    waits_with(lameduck, step(f"connections = {{ port = [{free_port()}, {port}] }}"), f"from {peer}:")
 
 
 @pytest.mark.parametrize("allowance", ["at_most = 1", 'ignore = ["127.0.0.1"]'])

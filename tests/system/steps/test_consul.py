@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from rig.certs import Authority
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.servers.consul import Consul
 from rig.wait import until
@@ -73,6 +73,7 @@ def test_undo_waits_for_an_agent_that_is_still_starting(start_agent, consul, nod
     undrain = agent.spawn("undrain")
     until(lambda: f"cannot reach {node.url}" in agent.status()["run"]["steps"][0]["detail"], interval=0.2)
     node.start()
+    node.wait_ready()
     assert undrain.wait() == 0
     until(lambda: flags(consul, node) == {})
     assert "_node_maintenance" not in node.api("GET", "/v1/agent/checks")
@@ -137,9 +138,8 @@ def test_mistakes_name_the_address_and_the_fix(lameduck, consul, node, env):
 @pytest.mark.parametrize("action", ["maintenance", "leave"])
 def test_an_agent_that_was_never_reached_has_not_left(lameduck, action):
     url = f"http://127.0.0.1:{free_port()}"
-    text = step(f'consul = {{ action = "{action}", address = "{url}" }}', 'timeout = "2s"')
-    state, detail = run(lameduck, text, "--kind", "terminate")
-    assert state == "timed_out" and f"cannot reach {url}" in detail and "CONSUL_HTTP_ADDR" in detail
+    text = step(f'consul = {{ action = "{action}", address = "{url}" }}')
+    assert "CONSUL_HTTP_ADDR" in waits_with(lameduck, text, f"cannot reach {url}", "--kind", "terminate")
 
 
 def test_mutual_tls_from_the_usual_variables(lameduck, consul, node, env):

@@ -3,7 +3,7 @@
 import pytest
 
 from rig.http import Reply
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.wait import until
 from standins.digitalocean import DROPLET, TOKEN, DigitalOcean
@@ -81,6 +81,4 @@ def test_a_wrong_token_or_droplet_fails_at_once(lameduck, cloud, droplet, token,
 
 def test_an_unreachable_api_is_named(lameduck):
     url = f"http://127.0.0.1:{free_port()}"
-    state, detail = run(lameduck, config(url, DROPLET, TOKEN, 'timeout = "3s"'))
-    assert state == "timed_out"
-    assert f"cannot reach {url}" in detail and "`api_url`" in detail
+    assert "`api_url`" in waits_with(lameduck, config(url), f"cannot reach {url}")

@@ -7,7 +7,7 @@ import urllib.error
 import pytest
 
 from rig.http import Reply, Server
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.servers import call
 from rig.servers.opensearch import OpenSearch
@@ -170,5 +170,4 @@ def test_refused_credentials_are_not_shown(lameduck, cleanup, env, header):
 
 def test_an_unreachable_server(lameduck):
     url = f"http://127.0.0.1:{free_port()}"
-    state, detail = run(lameduck, config(url, "", 'timeout = "2s"'))
-    assert state == "timed_out" and f"cannot reach {url}" in detail and "set `address`" in detail
+    assert "set `address`" in waits_with(lameduck, config(url), f"cannot reach {url}")

@@ -161,7 +161,7 @@ def test_a_balancer_that_is_down_holds_up_no_other(start_agent, start_balancer):
     agent = start_agent(step(f'haproxy = {{ socket = ["{down.tcp_socket}", "{up.socket}"], server = "web-1" }}'))
     agent.cli("drain", "--no-wait", check=True)
     assert "check that it runs" in wait_for_detail(agent, f"cannot reach HAProxy at {down.tcp_socket}")["detail"]
-    assert up.status("web/web-1") == "maint"
+    until(lambda: up.status("web/web-1") == "maint")
     down.start()
     agent.wait_for_state("drained")
     assert down.status("web/web-1") == "maint"

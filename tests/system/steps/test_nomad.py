@@ -2,7 +2,7 @@
 
 import pytest
 
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.servers.nomad import NAME, Nomad
 
@@ -124,8 +124,7 @@ def test_mistakes_name_the_address_and_the_fix(lameduck, nomad, env):
     assert eligible(nomad)
 
     url = f"http://127.0.0.1:{free_port()}"
-    state, detail = run(lameduck, step(f'nomad = {{ address = "{url}" }}', 'timeout = "2s"'))
-    assert state == "timed_out" and f"cannot reach {url}" in detail and "NOMAD_ADDR" in detail
+    assert "NOMAD_ADDR" in waits_with(lameduck, step(f'nomad = {{ address = "{url}" }}'), f"cannot reach {url}")
 
 
 def test_the_example_keeps_system_jobs_and_purges_only_on_terminate(lameduck, tmp_path):

@@ -25,6 +25,7 @@ def site(cluster):
 def token(cluster):
     """Has only the role that config/ ships."""
     cluster.kubectl("create", "--validate=false", "-f", PROJECT / "config/kubernetes-rbac.yaml")
+    cluster.wait_allowed("system:serviceaccount:kube-system:lameduck")
     return cluster.token("kube-system", "lameduck")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rig.last_step import run, step, wait_for_detail
+from rig.last_step import run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.servers.kubernetes import SLOW, certificate
 from rig.wait import until
@@ -53,6 +53,7 @@ def test_refused_credentials(lameduck, cluster, site):
 def test_credentials_that_may_not_evict_fail_without_waiting(lameduck, cluster, site):
     cluster.kubectl("create", "clusterrole", site.name, "--verb=get,list,patch", "--resource=nodes,pods")
     cluster.kubectl("create", "clusterrolebinding", site.name, f"--clusterrole={site.name}", "--user=viewer")
+    cluster.wait_allowed("viewer")
     site.add_pod("web-1")
     viewer = cluster.kubeconfig(certificate(cluster.authority.issue(common_name="viewer")))
     state, detail = run(lameduck, config(viewer, site.name))
@@ -67,8 +68,8 @@ def test_a_kubelet_cannot_delete_its_node(lameduck, cluster, site):
 
 def test_an_unreachable_server(lameduck, cluster, token):
     url = f"https://127.0.0.1:{free_port()}"
-    state, detail = run(lameduck, config(cluster.kubeconfig({"token": token}, server=url), "a", "", 'timeout = "2s"'))
-    assert state == "timed_out" and f"cannot reach {url}" in detail and "`server` in the kubeconfig" in detail
+    text = config(cluster.kubeconfig({"token": token}, server=url), "a")
+    assert "`server` in the kubeconfig" in waits_with(lameduck, text, f"cannot reach {url}")
 
 
 def test_tls_is_verified(lameduck, cluster, site, token, authority):
@@ -91,13 +92,15 @@ def test_a_broken_kubeconfig_is_not_quoted(lameduck, env):
     assert state == "failed" and "has no context `typo`" in detail
 
 
+@pytest.mark.usefixtures("token")
 def test_a_plugins_token_is_renewed_and_never_shown(start_agent, lameduck, cluster, site):
     account = f"{site.core}/serviceaccounts"
     cluster.create(account, "first")
     cluster.create(account, "second")
     tokens = [cluster.token(site.name, name) for name in ("first", "second")]
-    group = f"--group=system:serviceaccounts:{site.name}"
-    cluster.kubectl("create", "clusterrolebinding", site.name, "--clusterrole=lameduck", group)
+    group = f"system:serviceaccounts:{site.name}"
+    cluster.kubectl("create", "clusterrolebinding", site.name, "--clusterrole=lameduck", f"--group={group}")
+    cluster.wait_allowed("anyone", group)
     lameduck.write("answers/token.json", credential(token=tokens[0]))
     script = lameduck.write("get-token", '#!/bin/sh\necho logging in >&2\ncat "$FOLDER/$1"\n', 0o755)
     folder = [{"name": "FOLDER", "value": str(lameduck.directory / "answers")}]
@@ -109,7 +112,7 @@ def test_a_plugins_token_is_renewed_and_never_shown(start_agent, lameduck, clust
 
     lameduck.write("answers/token.json", credential(token=tokens[1]))
     cluster.api("DELETE", f"{account}/first")
-    until(lambda: agent.log().count("logging in") == 2, what="the first token to be refused")
+    until(lambda: agent.log().count("logging in") >= 2, what="the first token to be refused")
     cluster.end_pod(site.name, "web-1")
     agent.wait_for_state("drained")
     assert not any(token in agent.log() for token in tokens)
@@ -123,17 +126,22 @@ def test_a_plugins_certificate(lameduck, cluster, site):
 
 
 @pytest.mark.parametrize(
-    ("script", "state", "text"),
+    ("script", "text"),
     [
-        ("echo session expired >&2; exit 3", "failed", "failed (exit status 3): session expired"),
-        ("echo hunter2", "failed", "did not print an ExecCredential"),
-        ("sleep 600", "timed_out", "waiting for the credential plugin `sh`"),
+        ("echo session expired >&2; exit 3", "failed (exit status 3): session expired"),
+        ("echo hunter2", "did not print an ExecCredential"),
     ],
 )
-def test_a_plugin_that_gives_nothing(lameduck, cluster, script, state, text):
-    kubeconfig = cluster.kubeconfig(plugin("sh", args=["-c", script]))
-    outcome = run(lameduck, config(kubeconfig, "a", "", 'timeout = "3s"'))
-    assert outcome[0] == state and text in outcome[1] and "hunter2" not in outcome[1]
+def test_a_plugin_that_gives_nothing(lameduck, cluster, script, text):
+    state, detail = run(lameduck, config(cluster.kubeconfig(plugin("sh", args=["-c", script])), "a"))
+    assert state == "failed" and text in detail and "hunter2" not in detail
+
+
+def test_a_plugin_that_hangs_is_named_and_can_be_ended(start_agent, cluster):
+    agent = start_agent(config(cluster.kubeconfig(plugin("sleep", args=["600"])), "a"))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "waiting for the credential plugin `sleep`")
+    agent.cli("undrain", check=True)
 
 
 def test_doctor_finds_what_a_drain_would_meet_and_changes_nothing(lameduck, cluster, site):

@@ -1,10 +1,11 @@
 """`kubernetes_delete`, against a real API server and its real garbage collector."""
 
 import json
+import signal
 
 import pytest
 
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.servers.kubernetes import SLOW
 from rig.wait import until
 
@@ -44,12 +45,13 @@ def test_the_eks_example_waits_for_each_object_in_turn(start_agent, lameduck, cl
     cluster.api("PATCH", f"{ingress}/web", RELEASE)
     wait_for_detail(agent, f"deployment/web waits for 1 pod, such as {site.name}/{pod}")
     assert "deletionTimestamp" not in cluster.get(f"{site.core}/persistentvolumeclaims/data")["metadata"]
+    # Until then its ReplicaSet would replace it.
+    until(lambda: "deletionTimestamp" in site.pods()[pod]["metadata"])
     cluster.end_pod(site.name, pod)
     waiting = f"volume {site.name}-data of pvc/data waits for its storage driver"
     wait_for_detail(agent, waiting)
     # Another run, which never saw the claim, waits for its volume too.
-    state, detail = run(lameduck, config(site, "pvc/data") + 'timeout = "4s"', "--kind", "terminate", env=admin)
-    assert state == "timed_out" and waiting in detail
+    waits_with(lameduck, config(site, "pvc/data"), waiting, "--kind", "terminate", env=admin)
     cluster.api("DELETE", volume)
     assert agent.wait_for_state("drained")["steps"][0]["detail"] == "4 objects deleted"
     again = "0 objects deleted; not found: ingress/web, service/web, deployment/web, pvc/data"
@@ -78,20 +80,32 @@ def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, cluster
     names = {"plural": "pools", "kind": "Pool"}
     spec = {"group": "nodes.example", "scope": "Cluster", "names": names, "versions": [version]}
     cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", "pools.nodes.example", spec=spec)
-    until(lambda: cluster.get("/apis/nodes.example/v1"))
+
+    def is_served():
+        """Each level of discovery follows the definition by itself."""
+        groups = [group["name"] for group in cluster.get("/apis")["groups"]]
+        return ["nodes.example" in groups, bool(cluster.get("/apis/nodes.example/v1"))]
+
+    until(lambda: all(is_served()))
     cluster.create("/apis/nodes.example/v1/pools", "spot", apiVersion="nodes.example/v1", kind="Pool")
     text = config(site, "pools.nodes.example/spot", "crd/pools.nodes.example")
     assert run(lameduck, text, "--kind", "terminate", env=admin) == ("done", "2 objects deleted")
+    until(lambda: not any(is_served()))
     assert run(lameduck, text, "--kind", "terminate", env=admin)[0] == "done"
 
 
 def test_an_object_that_comes_back_is_not_gone(start_agent, cluster, site, admin):
     maps = f"{site.core}/configmaps"
-    cluster.create(maps, "managed")
-    agent = start_agent(config(site, "cm/managed").replace("100ms", "5s"), admin)
+    cluster.create(maps, "managed", {"finalizers": ["example.com/hold"]})
+    agent = start_agent(config(site, "cm/managed"), admin)
     agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    wait_for_detail(agent, "held by finalizer")
+    # So that it never sees the gap.
+    agent.process.signal(signal.SIGSTOP)
+    cluster.api("PATCH", f"{maps}/managed", RELEASE)
     until(lambda: cluster.get(f"{maps}/managed") is None)
     cluster.create(maps, "managed")
+    agent.process.signal(signal.SIGCONT)
     assert "something created it again" in agent.wait_for_state("failed")["steps"][0]["detail"]
 
 

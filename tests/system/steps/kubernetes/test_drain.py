@@ -2,11 +2,12 @@
 
 import pytest
 
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.servers.kubernetes import SLOW
 from rig.wait import until
 
 WEB = {"labels": {"app": "web"}}
+MIRROR = {"annotations": {"kubernetes.io/config.mirror": "x"}}
 ATTACHMENTS = "/apis/storage.k8s.io/v1/volumeattachments"
 
 
@@ -24,7 +25,7 @@ def test_a_kubelet_drains_its_own_node_and_can_repeat(lameduck, cluster, site):
     site.add_node(f"{site.name}-other")
     site.add_pod("elsewhere", nodeName=f"{site.name}-other")
     site.add_pod("daemon", owner=site.add_workload("daemonsets", "logs"))
-    site.add_pod("static", {"annotations": {"kubernetes.io/config.mirror": "x"}}, owner=False)
+    site.add_pod("static", MIRROR, owner=False)
     site.add_pod("web-1")
     site.add_pod("bare", owner=False, volumes=[{"name": "scratch", "emptyDir": {}}])
     text = example("kubernetes.toml", {"/etc/kubernetes/kubelet.conf": cluster.kubelet_kubeconfig(site.name)})
@@ -83,9 +84,8 @@ def test_it_names_the_budget_and_goes_on_when_that_allows(start_agent, site, env
 def test_only_delete_after_and_teardown_pass_a_budget(lameduck, site, env, more, args):
     site.add_pod("web-1", WEB)
     site.add_budget("web-pdb", "web", 1)
-    state, detail = run(lameduck, config(site, ', delete_after = "1h"', 'timeout = "3s"'), env=env)
-    assert (state, set(site.pods())) == ("timed_out", {"web-1"})
-    assert "blocked by budget web-pdb" in detail
+    waits_with(lameduck, config(site, ', delete_after = "1h"'), "blocked by budget web-pdb", env=env)
+    assert "deletionTimestamp" not in site.pods()["web-1"]["metadata"]
     done = ("done", f"{site.name} drained: 0 pods evicted, 1 deleted past a budget")
     assert run(lameduck, config(site, more), *args, env=env) == done
     assert site.pods() == {}
@@ -136,7 +136,7 @@ def test_a_pod_bound_after_the_cordon_is_evicted_too(start_agent, cluster, site,
     site.add_pod("web-1", {"labels": SLOW})
     agent = begin(start_agent, config(site), env)
     wait_for_detail(agent, "1 pod left")
-    site.add_pod("late")
+    site.add_pod("late", phase="Pending")
     cluster.end_pod(site.name, "web-1")
     agent.wait_for_state("drained")
     assert site.pods() == {}
@@ -220,6 +220,6 @@ def test_the_node_is_deleted_only_on_terminate(lameduck, site, env):
 
 def test_more_pods_than_one_page(lameduck, site, env):
     for number in range(260):
-        site.add_pod(f"daemon-{number}", {"annotations": {"kubernetes.io/config.mirror": "x"}}, owner=False)
+        site.add_pod(f"static-{number}", MIRROR, owner=False, phase="Pending")
     site.add_pod("web-1")
     assert run(lameduck, config(site), env=env) == ("done", f"{site.name} drained: 1 pod evicted")
