@@ -59,6 +59,8 @@ impl Lifecycle<'_> {
         // Like fleet slots, turns protect a cluster that is meant to live on.
         let member = if options.teardown { None } else { self.member(*begun) };
         if let Some(member) = &member {
+            let place = if *begun { "at the head of the queue, since its drain has begun" } else { "for its turn" };
+            crate::log(format_args!("{}: waiting {place}", self.name()));
             self.take_turn(member).await?;
         }
         *begun = true;

@@ -26,7 +26,7 @@ pub async fn wait(gate: &Gate, deadline: Instant) -> Result<()> {
         }
     };
     let finished = timeout_at(deadline, attempts).await;
-    finished.map_err(|_| last_error.unwrap_or_else(|| anyhow::anyhow!("the check did not finish")))
+    finished.map_err(|_| last_error.unwrap_or_else(|| anyhow::anyhow!("`ready_url` or `ready_command` did not finish")))
 }
 
 async fn check(gate: &Gate) -> Result<()> {

@@ -80,6 +80,7 @@ class Hook:
     heartbeat_timeout: int = 3600
     global_timeout: int | None = None
     transition: str = "autoscaling:EC2_INSTANCE_TERMINATING"
+    grace: float = 0  # how late a heartbeat may be, since a busy host can stall for longer than a short hook lasts
     beats: list[float] = field(default_factory=list)
     began: float | None = None
     result: str | None = None
@@ -93,7 +94,7 @@ class Hook:
         """CONTINUE, ABANDON or "timed out", once it no longer holds the instance."""
         if self.result or self.began is None:
             return self.result
-        end = min(max([self.began, *self.beats]) + self.heartbeat_timeout, self.began + self.limit)
+        end = min(max([self.began, *self.beats]) + self.heartbeat_timeout + self.grace, self.began + self.limit)
         return "timed out" if time.monotonic() > end else None
 
     @property

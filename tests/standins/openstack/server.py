@@ -94,9 +94,9 @@ class Instance:
         """Presses the power button, and cuts the power if the guest takes too long."""
 
         def wait_then_cut() -> None:
-            limit = time.monotonic() + self.times.cut
+            began = time.monotonic()
             while self.machine.running and not self.service.closing.wait(0.1):
-                if time.monotonic() > limit:
+                if time.monotonic() > began + self.times.cut:
                     self.cut()
             self._off_since, self.stopping = time.monotonic() - self.times.notice_off, False
 

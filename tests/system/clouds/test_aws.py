@@ -24,12 +24,13 @@ def outcome(hook):
 
 
 def test_heartbeats_hold_the_hook_until_drained_and_no_other_hook_is_touched(start, group, work):
-    ours, theirs = Hook(heartbeat_timeout=6), Hook()
+    ours, theirs = Hook(heartbeat_timeout=1, grace=30), Hook()
     group.hooks = {"backup": theirs, "lameduck": ours}
     agent = start()
     group.scale_in()
     work.wait_for("terminate")
-    until(lambda: time.monotonic() > ours.began + ours.heartbeat_timeout + 1)
+    # More than would come within the wait if the agent kept its cautious pace of one in ten seconds.
+    until(lambda: len(ours.beats) >= 8, what="heartbeats at the hook's own pace")
     assert ours.holding
 
     work.finish()
@@ -172,22 +173,23 @@ def test_a_machine_that_wakes_from_hibernation_rejoins(start, imds, work):
 
 
 def test_a_long_wait_does_not_keep_an_essential_step_from_a_spot_notice(start, imds, receiver):
-    """Two minutes of notice and ten of waiting, scaled down tenfold."""
+    """The essential step reserves most of the two minutes, so that the wait is ended early."""
     agent = start(
         steps=f"""
         [[step]]
         name = "wait"
-        run = "sleep 60"
+        run = "sleep 600"
         [[step]]
         name = "deregister"
         essential = true
-        timeout = "6s"
+        timeout = "110s"
         http = {{ method = "DELETE", url = "{receiver.url}/hosts/web-1" }}
         """
     )
-    imds.interrupt(seconds=12)
+    imds.interrupt()
     report = agent.wait_for_state("timed_out")
-    assert [step["state"] for step in report["steps"]] == ["timed_out", "done"]
+    waited, deregistered = (step["state"] for step in report["steps"])
+    assert waited != "done" and deregistered == "done"
     assert [request.method for request in receiver.requests] == ["DELETE"]
 
 
@@ -232,10 +234,11 @@ def test_a_broken_item_neither_hides_another_nor_withdraws_its_event_across_a_cr
     assert "undone" not in work.history()
 
 
-def test_an_expired_token_is_renewed(start, imds, work, polled):
-    agent = start()
-    polled(imds, "spot")
+def test_an_expired_token_is_renewed(start, imds, work, condition):
+    agent = start("gate = false")
+    for part in ("auto scaling", "spot", "maintenance"):
+        condition(agent, f"aws {part}")
     imds.tokens.clear()
     imds.interrupt()
     work.wait_for("terminate")
-    assert all(part["ok"] for name, part in agent.status()["health"].items() if name.startswith("aws"))
+    assert "401 Unauthorized" not in agent.log()

@@ -147,4 +147,5 @@ def test_a_real_guest_drains_and_powers_off(guest, imds, ec2, lameduck):
     """)
     lameduck.run("gate", "aws", check=True, timeout=240)
     assert not guest.running
+    guest.evidence.wait_for("gate")
     assert guest.evidence.texts() == ["gate terminate"]

@@ -26,7 +26,9 @@ def compute(cleanup, gce, lameduck):
 @pytest.fixture
 def gate(lameduck, compute):
     def run(*args, instance=NAME, project=PROJECT):
-        done = lameduck.run("gate", "gcp", "--instance", instance, "--zone", ZONE, "--project", project, *args)
+        place = ["--instance", instance, "--zone", ZONE, "--project", project]
+        # An agent that has used up its writes is silent for a minute.
+        done = lameduck.run("gate", "gcp", *place, *args, timeout=180)
         return done.returncode, done.stdout + done.stderr
 
     return run

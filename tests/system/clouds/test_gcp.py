@@ -74,9 +74,9 @@ def test_maintenance_with_a_known_notice_waits_unless_its_start_was_missed(start
 
 def test_guest_attributes_show_the_verdict_and_keep_to_the_rate_limit(start_agent, gce):
     steps = "".join(f'[[step]]\nname = "s{number}"\nrun = "echo {number}; sleep 0.1"\n' for number in range(25))
-    start_agent(f'[gcp]\nmetadata_url = "{gce.url}"\n{steps}')
+    start_agent(f'[gcp]\nmetadata_url = "{gce.url}"\npreemption_notice = "10m"\n{steps}')
     gce.set("preempted", "TRUE")
-    until(lambda: gce.reported_state() == "drained")
+    until(lambda: gce.reported_state() == "drained", timeout=120)
     assert gce.throttled == 0
 
 
@@ -96,5 +96,6 @@ def test_a_real_guest_drains_and_powers_off_to_end_a_graceful_shutdown(guest, gc
 
     guest.spawn("touch /root/ready; lameduck drain --no-wait")
     guest.wait_off()
+    guest.evidence.wait_for("gcp")
     assert guest.evidence.texts() == ["gcp terminate"]
     assert gce.reported_state() == "drained"

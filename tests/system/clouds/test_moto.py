@@ -135,6 +135,10 @@ def test_a_gate_with_the_least_policy_posts_looks_and_tidies_up(moto, instance, 
     lameduck.env |= dict(zip(names, moto.credentials(*actions), strict=True))
     lameduck.env |= {"AWS_ENDPOINT_URL": moto.url, "AWS_EC2_METADATA_DISABLED": "true", "LAMEDUCK_PACE": "100ms"}
 
+    # moto loads a service at its first call, which can take longer than the gate waits here.
+    with moto.as_admin("ec2") as ec2:
+        ec2.describe_instances()
+
     def gate(name, *args):
         return lameduck.run("gate", "aws", "--instance", name, "--region", REGION, "--ack-timeout", "1s", *args)
 

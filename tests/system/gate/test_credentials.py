@@ -4,6 +4,7 @@ import grp
 import json
 import os
 import pwd
+import re
 import subprocess
 import urllib.request
 from uuid import uuid4
@@ -12,7 +13,8 @@ import pytest
 
 from rig import tools
 from rig.http import Reply, Server
-from rig.process import Process, free_port
+from rig.process import Process
+from rig.wait import until
 from standins.openstack import Cloud
 from standins.openstack import keystone as k
 
@@ -95,8 +97,7 @@ def test_it_never_guesses_a_region_or_takes_a_name_for_an_id(cloud, ask):
 
 @pytest.mark.slow
 def test_real_keystone(ask, cleanup, tmp_path):
-    port, env = free_port(), tools.environment(tmp_path) | {"PATH": tools.SYSTEM_PATH}
-    url, config = f"http://127.0.0.1:{port}/v3", tmp_path / "keystone.conf"
+    env, config = tools.environment(tmp_path) | {"PATH": tools.SYSTEM_PATH}, tmp_path / "keystone.conf"
     keys = "".join(f"[{table}]\nkey_repository = {tmp_path}/keys\n" for table in ("fernet_tokens", "fernet_receipts"))
     config.write_text(f"[database]\nconnection = sqlite:///{tmp_path}/db\n{keys}")
     owner = [
@@ -106,11 +107,13 @@ def test_real_keystone(ask, cleanup, tmp_path):
         grp.getgrgid(os.getgid()).gr_name,
     ]
     bootstrap = ["bootstrap", "--bootstrap-password", "secret", "--bootstrap-region-id", "one"]
-    for command in (["db_sync"], ["fernet_setup", *owner], [*bootstrap, "--bootstrap-public-url", url]):
+    for command in (["db_sync"], ["fernet_setup", *owner], bootstrap):
         subprocess.run([tools.program("keystone-manage"), "--config-file", config, *command], env=env, check=True)
-    argv = [tools.program("keystone-wsgi-public"), "--host", "127.0.0.1", "--port", port]
+    argv = [tools.program("keystone-wsgi-public"), "--host", "127.0.0.1", "--port", "0"]
     keystone = Process(argv, tmp_path / "keystone.log", env=env | {"OS_KEYSTONE_CONFIG_FILES": str(config)})
-    cleanup.enter_context(keystone).wait_listening(port, timeout=120)
+    cleanup.enter_context(keystone)
+    port = until(lambda: re.search(r"Available at http://\S+:(\d+)/", keystone.log()), 120, "Keystone's port")[1]
+    url = f"http://127.0.0.1:{port}/v3"
 
     def post(path, body, token=""):
         headers = {"Content-Type": "application/json"} | ({"X-Auth-Token": token} if token else {})

@@ -1,6 +1,7 @@
 """Real Terraform and OpenTofu with the real OpenStack provider, against the stand-in."""
 
 import json
+import math
 import shutil
 import signal
 
@@ -8,6 +9,7 @@ import pytest
 
 from rig.paths import PROJECT
 from rig.wait import until
+from standins.openstack import Times
 from standins.openstack.member import GATE, SERVER, VOLUME, Workspace, install_agent, start_slow_service
 
 PROTECTED = SERVER + VOLUME + GATE
@@ -22,7 +24,12 @@ def test_without_lameduck_a_slow_service_is_killed_and_terraform_exits_0(cloud, 
     start_slow_service(guest, 600)
     workspace = Workspace(tmp_path / "tf", cloud, SERVER + VOLUME)
     workspace.run("apply")
-    workspace.run("destroy")
+    # Nova's time runs out once the service has begun to stop, however long an emulated guest takes to get there.
+    server.times = Times(cut=math.inf)
+    with workspace.spawn("destroy") as terraform:
+        guest.evidence.wait_for("handing over", timeout=180)
+        server.times = Times(cut=0)
+        assert terraform.wait(120) == 0
     assert events(server) == ["detach", "stop", "power cut", "delete"]
     assert guest.evidence.texts() == ["handing over"]
 
@@ -60,6 +67,7 @@ def test_a_failing_step_keeps_the_server_and_a_second_destroy_resumes_there(clou
 
     guest.run("touch /run/peer")
     workspace.run("destroy")
+    guest.evidence.wait_for("handed over")
     assert guest.evidence.texts() == ["left", "handed over"]
     assert events(server) == ["detach", "delete"]
 

@@ -4,9 +4,8 @@ import time
 
 import pytest
 
-from rig.http import DROP, Reply
+from rig.http import DROP, Reply, Server
 from rig.last_step import example
-from rig.process import free_port
 from rig.wait import until
 from standins.otc_group import LAUNCH, REMOVAL, Group
 from standins.otc_scaling import SECRET_KEY, OtcScaling
@@ -52,11 +51,11 @@ def polls(cloud, count=5):
     until(lambda: sum("scaling_instance_hook" in request.path for request in cloud.requests[start:]) >= count)
 
 
-def test_the_example_drains_and_continues(start_agent, lameduck, cloud):
+def test_the_example_drains_and_continues(start_agent, lameduck, cloud, cleanup):
     cloud.has_agency = False
     file = lameduck.write("clouds.yaml", cloud.clouds_yaml(), 0o600)
     changes = {"[otc_scaling]": f'[otc_scaling]\nmetadata_url = "{cloud.url}"', "/etc/lameduck/clouds.yaml": file}
-    agent = start_agent(example("otc-scaling.toml", {**changes, "8080": free_port()}))
+    agent = start_agent(example("otc-scaling.toml", {**changes, "8080": cleanup.enter_context(Server()).port}))
     condition(agent, True, "no notice")
     cloud.scale_in()
     report = agent.wait_for_state("drained")

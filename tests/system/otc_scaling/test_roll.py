@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from rig import binary, tools
-from rig.http import DROP, Reply
+from rig.http import DROP, HANG, Reply
 from rig.paths import PROJECT as SOURCE
 from rig.wait import until
 from standins.otc_group import Machine
@@ -75,17 +75,24 @@ def test_it_waits_for_a_real_agent_to_drain(lameduck, start_agent, cloud, group,
 
 
 def test_killed_after_every_change_it_still_ends_the_same(lameduck, cloud, group):
-    kills = 0
+    made, handle = [], cloud.handle
+
+    def never_confirm_a_change(request):
+        reply = handle(request)
+        if request.method == "GET" or reply.status >= 300:
+            return reply
+        made.append(request)
+        return HANG
+
+    cloud.handle = never_confirm_a_change
     while True:
-        before = len(changes(cloud))
-        roll = lameduck.spawn(*ROLL)
-        until(lambda: len(changes(cloud)) > before or not roll.running, interval=0.005)  # noqa: B023
-        if not roll.running:
+        before, roll = len(made), lameduck.spawn(*ROLL)
+        until(lambda: len(made) > before or not roll.running, interval=0.01)  # noqa: B023
+        if len(made) == before:
             break
         roll.kill9()
-        kills += 1
     assert roll.wait() == 0
-    assert kills >= 3 and any("resuming" in process.stdout() for process in lameduck.spawned)
+    assert len(made) >= 8 and any("resuming" in process.stdout() for process in lameduck.spawned)
     assert_restored(group, ["v2"] * 3)
     assert (group.most_machines, len(group.gone)) == (4, 3)
 
@@ -137,9 +144,17 @@ def test_settle_catches_a_machine_that_turns_bad(lameduck, group):
 
 def test_a_drain_that_never_ends_gives_no_verdict_and_resumes(lameduck, group):
     group.answer = None
-    done = lameduck.run(*ROLL, "--timeout", "5s")
-    assert done.returncode == 3
-    assert "to drain and go. Run the roll again" in done.stderr
+    first = lameduck.spawn(*ROLL)
+    until(lambda: "to drain and go" in first.stdout())
+    first.kill9()
+
+    def timed_out_on_the_drain():
+        # On a busy host, so short a time can also run out at the first look.
+        done = lameduck.run(*ROLL, "--timeout", "1s")
+        assert done.returncode == 3
+        return "to drain and go. Run the roll again" in done.stderr
+
+    until(timed_out_on_the_drain)
     assert group.tags == {"lameduck-roll": "min-1-desired-3-max-3"}
     group.answer = "CONTINUE"
     lameduck.run(*ROLL, check=True)

@@ -117,6 +117,10 @@ class Site:
         argv = [self.tool, "apply", "-no-color", "-auto-approve", *args]
         return self.stack.enter_context(Process(argv, self.directory / "apply.log", self.env, self.directory))
 
+    def result_of(self, apply):
+        """Waits for `spawn("-json")`."""
+        return Apply(apply.wait(240), apply.log())
+
     def plan(self, *args):
         """Saves `tfplan`, and returns the file with its JSON."""
         self.run("plan", "-out=tfplan", *args)

@@ -29,7 +29,7 @@ def test_a_new_image_replaces_the_servers_in_turn(site, mirror, start_agent, cle
     assert review["findings"] == [] and len(review["drains"]) == 2
     applied = site.apply("tfplan")
 
-    assert site.steps() == sorted(server.id for server in old)
+    assert sorted(site.steps()) == sorted(server.id for server in old)
     assert max(applied.times("apply_complete", "create", "lameduck_gate.node")) < site.marks()[0][0]
     assert [[event for _, event in server.events] for server in old] == [["delete"], ["delete"]], "no power was cut"
     assert set(cloud.servers) == {server.id for server in new}

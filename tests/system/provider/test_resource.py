@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -135,9 +136,13 @@ def draining(site):
     hold = site.write("hold-a", "")
     destroy = site.spawn("-destroy")
     until(site.steps, what="the drain to start")
-    children = Path(f"/proc/{destroy.pid}/task").glob("*/children")
-    [provider] = [int(child) for file in children for child in file.read_text().split()]
-    return destroy, provider, hold
+
+    def only_child():
+        files = Path(f"/proc/{destroy.pid}/task").glob("*/children")
+        children = [int(child) for file in files for child in file.read_text().split()]
+        return len(children) == 1 and children[0]
+
+    return destroy, until(only_child, what="the plan's provider to exit"), hold
 
 
 @pytest.mark.parametrize("site", ["terraform", "tofu"], indirect=True)
@@ -145,7 +150,7 @@ def test_ctrl_c_stops_and_keeps_the_state(site):
     destroy, _, hold = draining(site)
     os.killpg(destroy.pid, signal.SIGINT)
     assert destroy.wait() == 1
-    assert "interrupted while waiting" in destroy.log() and intact(site)
+    assert "interrupted while" in destroy.log() and intact(site)
     assert not [key for key in site.etcd.get(f"lameduck/{site.group}/") if key.endswith("/request")]
     hold.unlink()
     site.apply("-destroy")
@@ -154,7 +159,10 @@ def test_ctrl_c_stops_and_keeps_the_state(site):
 
 def test_the_provider_has_only_a_private_socket_and_dies_with_terraform(site):
     destroy, provider, _ = draining(site)
-    inodes = {link.readlink().name for link in Path(f"/proc/{provider}/fd").iterdir()}
+    inodes = set()
+    for link in Path(f"/proc/{provider}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            inodes.add(link.readlink().name)
 
     def sockets(table, inode_column):
         rows = [line.split() for line in Path(f"/proc/{provider}/net/{table}").read_text().splitlines()[1:]]

@@ -35,6 +35,13 @@ def in_turn(*names):
     return [f"{event} {name}" for name in names for event in ("start", "end")]
 
 
+def turns(steps):
+    """Who drained, in order; no two may have overlapped. Terraform's timing can change the order."""
+    names = [step.split()[1] for step in steps[::2]]
+    assert steps == in_turn(*names)
+    return names
+
+
 def create(site, gate="max_concurrent = 1"):
     site.start(*OLD, *NEW)
     site.configure(cluster("old", gate))
@@ -50,7 +57,7 @@ def test_new_servers_come_first_and_old_ones_drain_in_turn(site):
     assert site.check("--max-unavailable", "1")["findings"] == []
     applied = site.apply("tfplan")
 
-    assert site.steps() == in_turn(*OLD)
+    assert sorted(turns(site.steps())) == OLD
     created = applied.times("apply_complete", "create", "terraform_data.server")
     probed = applied.times("apply_complete", "create", "lameduck_gate.server")
     assert len(created) == len(probed) == 3 and max(created + probed) < site.marks()[0][0]
@@ -64,33 +71,34 @@ def test_new_servers_come_first_and_old_ones_drain_in_turn(site):
 @both_tools
 def test_a_failed_drain_stops_the_roll_and_the_next_apply_resumes_there(site):
     create(site)
-    fault = site.write("fail-old-1", "")
+    holds = [site.write(f"hold-{name}", "") for name in OLD]
     site.configure(cluster("new"))
-    failed = site.apply(check=False)
+    apply = site.spawn("-json")
+    first = until(site.steps, 180, "the first drain")[0].split()[1]
+    faults = [site.write(f"fail-{name}", "") for name in OLD if name != first]
+    for hold in holds:
+        hold.unlink()
+    failed = site.result_of(apply)
 
     assert failed.returncode == 1
-    drain, held_back = failed.diagnostics()
-    assert "old-1 was not drained" in drain and "`hand-over`" in drain and "3 shards have no other home" in drain
-    assert "old-2 was not asked to drain" in held_back and "stopped at old-1" in held_back
-    assert site.steps() == [*in_turn("old-0"), "start old-1"]
-    assert {"old-1", "old-2"} <= set(servers(site))
-    assert site.agents["old-2"].status()["run"] is None
+    *drained, begun = site.steps()
+    second = begun.removeprefix("start ")
+    [third] = set(OLD) - {first, second}
+    assert drained == in_turn(first)
+    drain, held_back = sorted(failed.diagnostics(), key=lambda error: "not asked" in error)
+    assert f"{second} was not drained" in drain and "`hand-over`" in drain and "3 shards have no other home" in drain
+    assert f"{third} was not asked to drain" in held_back and f"stopped at {second}" in held_back
+    assert {second, third} <= set(servers(site))
+    assert site.agents[third].status()["run"] is None
 
-    fault.unlink()
+    for fault in faults:
+        fault.unlink()
     site.plan()
     assert site.check("--max-unavailable", "1")["findings"] == []
-    site.apply("tfplan")
-    assert site.steps()[3:] == in_turn("old-1", "old-2")
+    log = site.run("apply", "tfplan", env={"TF_LOG_PROVIDER": "INFO"}).stderr
+    assert sorted(turns(site.steps()[3:])) == sorted([second, third])
+    assert f"{second}: waiting at the head of the queue" in log and f"{third}: waiting for its turn" in log
     assert servers(site) == NEW
-
-
-def test_a_drain_that_has_begun_goes_before_the_others(site):
-    create(site)
-    fault = site.write("fail-old-2", "")
-    assert site.apply("-destroy", "-target=lameduck_gate.server[2]", check=False).returncode == 1
-    fault.unlink()
-    site.apply("-destroy")
-    assert site.steps() == ["start old-2", *in_turn("old-2", "old-0", "old-1")]
 
 
 def test_two_at_once_and_no_more(site):
@@ -124,7 +132,9 @@ def test_no_old_server_drains_while_a_new_one_is_not_ready(site):
     create(site)
     check = 'ready_command = ["test", "!", "-e", "sick-${terraform_data.server[count.index].input}"]'
     sickness = site.write("sick-new-2", "")
-    site.configure(cluster("new", f'max_concurrent = 1\n{check}\nready_timeout = "5s"'))
+    # Only the machine that is meant to run out of time has a short limit, and it spends none of it on a probe.
+    limit = 'probe = count.index != 2\nready_timeout = count.index == 2 ? "4s" : "10m"'
+    site.configure(cluster("new", f"max_concurrent = 1\n{check}\n{limit}"))
     failed = site.apply(check=False)
     assert any("new-2 is not ready" in error and "`ready_command`" in error for error in failed.diagnostics())
     assert site.steps() == [] and servers(site) == NEW + OLD
@@ -134,6 +144,6 @@ def test_no_old_server_drains_while_a_new_one_is_not_ready(site):
     site.plan()
     assert site.check("--max-unavailable", "1")["findings"] == []
     applied = site.apply("tfplan")
-    assert site.steps() == in_turn(*OLD) and servers(site) == NEW
+    assert sorted(turns(site.steps())) == OLD and servers(site) == NEW
     [deleted] = applied.times("apply_start", "delete", "terraform_data.server[2]")
-    assert site.marks()[-1][0] < deleted
+    assert {what: at for at, what in site.marks()}["end old-2"] < deleted
