@@ -1,10 +1,13 @@
 use std::time::Duration;
 
+use anyhow::anyhow;
 use console::style;
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 
-use super::{Exit, Global, Outcome, table};
+use super::{Exit, Global, Outcome, table, usage};
 use crate::doctor::{self, Diagnosis, Finding, Level, Limit, Needs};
-use crate::text;
+use crate::{paths, text};
 
 const BAR_WIDTH: usize = 24;
 
@@ -16,6 +19,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, global: Global) -> Outcome {
+    // Shut out from the agent, it would call a sound machine unprotected.
+    if access(&paths::runtime_dir(), AccessFlags::X_OK) == Err(Errno::EACCES) {
+        return Err(usage(anyhow!("only root can examine this machine; run `sudo lameduck doctor`")));
+    }
     let diagnosis = doctor::examine(&global.config).await;
     if args.json {
         super::print_json(&diagnosis);

@@ -7,13 +7,17 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::machine::Machine;
-use super::{Finding, Level, Needs, patiently};
-use crate::config::Config;
+use super::{ASK_AGAIN, Finding, Level, Needs, hears_before_the_stop, patiently};
+use crate::config::{Config, Settings};
+use crate::drain::margin;
 use crate::systemd::logind::{Logind, NO_LIMIT};
 use crate::systemd::{GUARD_UNIT, Manager, limit};
 use crate::text;
 
 const RAISE: &str = "run `systemctl reload-or-restart lameduck`, and the agent raises it";
+const OPENSTACK: (Duration, &str) = (Duration::from_secs(60), "OpenStack's default; `stop_limit` is not set");
+const COMPUTE_ENGINE: (Duration, &str) =
+    (Duration::from_secs(120), "Compute Engine's default; `stop_limit` is not set");
 
 #[derive(Debug, Serialize)]
 pub struct Limit {
@@ -50,11 +54,11 @@ impl Limit {
 /// A limit, or why it could not be read.
 type Reading = Result<Limit, Finding>;
 
-pub async fn gather(config: &Config, machine: &Machine) -> Vec<Reading> {
+pub async fn gather(config: &Config, machine: &Machine, installed: bool) -> Vec<Reading> {
     let mut readings = vec![Ok(Limit::new("timeout", Some(config.plan.timeout), "the config", "raise `timeout`"))];
-    let unread =
-        |error: anyhow::Error| Finding::warning("time limits", format!("{error:#}"), "run doctor again, as root");
-    if let Ok(logind) = &machine.logind {
+    let unread = |error: anyhow::Error| Finding::warning("time limits", format!("{error:#}"), ASK_AGAIN);
+    // Until the agent has raised it, logind's limit says nothing.
+    if installed && let Ok(logind) = &machine.logind {
         readings.push(of_logind(logind).await.map_err(unread));
     }
     if let Ok(manager) = &machine.manager {
@@ -63,7 +67,8 @@ pub async fn gather(config: &Config, machine: &Machine) -> Vec<Reading> {
             Err(error) => readings.push(Err(unread(error))),
         }
     }
-    readings.extend(of_platform(config).map(Ok));
+    let product = std::fs::read_to_string("/sys/class/dmi/id/product_name").unwrap_or_default();
+    readings.extend(of_platform(&config.settings, &product).map(Ok));
     readings.extend(of_hooks(config).await.into_iter().map(Ok));
     readings
 }
@@ -100,28 +105,20 @@ async fn of_stop_phase(manager: &Manager) -> Result<Vec<Limit>> {
 }
 
 /// `stop_limit`, or else the default of a platform that publishes one.
-fn of_platform(config: &Config) -> Option<Limit> {
-    let settings = &config.settings;
-    let product = std::fs::read_to_string("/sys/class/dmi/id/product_name").unwrap_or_default();
-    let (span, source) = match config.plan.stop_limit {
-        Some(span) => (span, "`stop_limit` in the config"),
-        None if settings.openstack.is_some() || product.starts_with("OpenStack") => {
-            (Duration::from_secs(60), "OpenStack's default; `stop_limit` is not set")
-        }
-        None if settings.gcp.is_some() || product.starts_with("Google Compute Engine") => {
-            (Duration::from_secs(120), "Compute Engine's default; `stop_limit` is not set")
-        }
+fn of_platform(settings: &Settings, product: &str) -> Option<Limit> {
+    let (span, source) = match &settings.stop_limit {
+        Some(period) => (period.0, "`stop_limit` in the config"),
+        None if settings.gcp.is_some() => COMPUTE_ENGINE,
+        None if settings.openstack.is_some() || product.starts_with("OpenStack") => OPENSTACK,
+        None if product.starts_with("Google Compute Engine") => COMPUTE_ENGINE,
         None => return None,
     };
-    let clouds =
-        [settings.openstack.is_some(), settings.aws.is_some(), settings.azure.is_some(), settings.gcp.is_some()];
-    let hears_early = clouds.contains(&true) || settings.otc_scaling.is_some();
     let mut fix =
         "drain before the stop, with `lameduck gate` or a cloud's notice, or give steps a `timeout`".to_owned();
-    if config.plan.stop_limit.is_none() {
+    if settings.stop_limit.is_none() {
         fix += &format!("; set stop_limit = \"{}s\" so that essential steps still run", span.as_secs());
     }
-    let rule = if hears_early { Rule::Never } else { Rule::BelowSlowestRun };
+    let rule = if hears_before_the_stop(settings) { Rule::Never } else { Rule::BelowSlowestRun };
     Some(Limit { rule, ..Limit::new("hypervisor's stop", Some(span), source, fix) })
 }
 
@@ -143,25 +140,29 @@ pub fn rank(limits: &mut [Limit]) {
     limits.iter_mut().take(1).for_each(|limit| limit.tightest = true);
 }
 
-pub fn judge(readings: &[Reading], needs: &Needs) -> Vec<Finding> {
+pub fn judge(readings: &[Reading], needs: &Needs, timeout: Duration) -> Vec<Finding> {
     let findings = readings.iter().filter_map(|reading| match reading {
-        Ok(limit) => shortfall(limit, needs),
+        Ok(limit) => shortfall(limit, needs, timeout),
         Err(finding) => Some(finding.clone()),
     });
     let findings: Vec<_> = findings.collect();
     if findings.is_empty() { vec![Finding::ok("time limits", "the worst case fits every limit")] } else { findings }
 }
 
-fn shortfall(limit: &Limit, needs: &Needs) -> Option<Finding> {
+fn shortfall(limit: &Limit, needs: &Needs, timeout: Duration) -> Option<Finding> {
     let span = limit.span?;
-    let (need, what, is_problem) = match needs.slowest_run().filter(|slowest| *slowest > span) {
+    // A limit that comes before the run's own ends the steps early enough for the last report.
+    let usable = if span < timeout { span - margin(span) } else { span };
+    let (need, what, is_problem) = match needs.slowest_run().filter(|slowest| *slowest > usable) {
         Some(slowest) => (slowest, "the slowest run took", limit.rule != Rule::Never),
-        None if needs.worst_case() > span => {
+        None if needs.worst_case() > usable => {
             (needs.worst_case(), "the plan can take", limit.rule == Rule::BelowWorstCase)
         }
         None => return None,
     };
-    let detail = format!("allows {} ({}), but {what} {}", text::duration(span), limit.source, text::duration(need));
+    let less = if need > span { String::new() } else { format!(", less {} to report", text::duration(span - usable)) };
+    let (span, need) = (text::duration(span), text::duration(need));
+    let detail = format!("allows {span} ({}){less}, but {what} {need}", limit.source);
     Some(Finding::new(if is_problem { Level::Problem } else { Level::Warning }, &limit.name, detail, &limit.fix))
 }
 
@@ -169,12 +170,38 @@ fn shortfall(limit: &Limit, needs: &Needs) -> Option<Finding> {
 mod tests {
     use super::*;
 
+    fn judged(rule: Rule, seconds: u64, slowest_run_seconds: Option<f64>, timeout: u64) -> Option<Finding> {
+        let limit = Limit { rule, ..Limit::new("", Some(Duration::from_secs(seconds)), "a file", "") };
+        shortfall(&limit, &Needs { worst_case_seconds: 100.0, slowest_run_seconds }, Duration::from_secs(timeout))
+    }
+
+    #[test]
+    fn the_time_for_the_last_report_is_not_the_steps() {
+        let detail = |seconds| judged(Rule::Never, seconds, None, 600).map(|finding| finding.detail);
+        assert_eq!(detail(105), None);
+        assert_eq!(detail(100).unwrap(), "allows 1m 40s (a file), less 5s to report, but the plan can take 1m 40s");
+        assert_eq!(detail(60).unwrap(), "allows 1m (a file), but the plan can take 1m 40s");
+    }
+
+    #[test]
+    fn the_platforms_limit_comes_from_the_config_or_the_product_name() {
+        let limit = |config, product| {
+            let limit = of_platform(&toml::from_str(config).unwrap(), product)?;
+            Some((limit.span?.as_secs(), limit.rule))
+        };
+        assert_eq!(limit("", "Standard PC\n"), None);
+        assert_eq!(limit("[aws]", "m7i.large\n"), None);
+        assert_eq!(limit("", "OpenStack Nova\n"), Some((60, Rule::BelowSlowestRun)));
+        assert_eq!(limit("", "Google Compute Engine\n"), Some((120, Rule::BelowSlowestRun)));
+        assert_eq!(limit("[gcp]", ""), Some((120, Rule::Never)));
+        assert_eq!(limit("stop_limit = 900\n[openstack]", ""), Some((900, Rule::Never)));
+        let fleet = "[fleet]\ngroup = 'web'\netcd = 'http://etcd.example:2379'";
+        assert_eq!(limit(fleet, "OpenStack Nova\n"), Some((60, Rule::Never)));
+    }
+
     #[test]
     fn a_limit_is_a_problem_once_it_is_known_to_be_too_short() {
-        let level = |rule, seconds, slowest_run_seconds| {
-            let limit = Limit { rule, ..Limit::new("", Some(Duration::from_secs(seconds)), "", "") };
-            shortfall(&limit, &Needs { worst_case_seconds: 100.0, slowest_run_seconds }).map(|finding| finding.level)
-        };
+        let level = |rule, seconds, slowest| judged(rule, seconds, slowest, 100).map(|finding| finding.level);
         assert_eq!(level(Rule::BelowWorstCase, 100, Some(70.0)), None);
         assert_eq!(level(Rule::BelowWorstCase, 60, None), Some(Level::Problem));
         assert_eq!(level(Rule::BelowSlowestRun, 60, Some(50.0)), Some(Level::Warning));

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Error, Result};
 
-use super::{Finding, Level};
+use super::{ASK_AGAIN, Finding, Level};
 use crate::agent::control::Status;
 use crate::config::Config;
 use crate::protocol::RunState;
@@ -24,6 +24,16 @@ impl Machine {
         Self { manager, logind: logind.and_then(|logind| logind.context("logind is not running")) }
     }
 
+    /// The one finding for a machine whose systemd knows neither unit.
+    pub async fn not_installed(&self) -> Option<Finding> {
+        for name in [AGENT_UNIT, GUARD_UNIT] {
+            if self.manager.as_ref().ok()?.unit(name).await.ok()?.exists().await.ok()? {
+                return None;
+            }
+        }
+        Some(Finding::problem("agent", "lameduck is not installed, so no shutdown is held", INSTALL))
+    }
+
     pub async fn hooks(&self) -> Vec<Finding> {
         let manager = match &self.manager {
             Ok(manager) => manager,
@@ -32,8 +42,7 @@ impl Machine {
                 return vec![Finding::problem("systemd", format!("{error:#}"), fix)];
             }
         };
-        let unread =
-            |name| move |error: Error| Finding::problem(name, format!("{error:#}"), "run doctor again, as root");
+        let unread = |name| move |error: Error| Finding::problem(name, format!("{error:#}"), ASK_AGAIN);
         let (mut lock, button) = match &self.logind {
             Ok(logind) => match logind.inhibitors().await {
                 Ok(locks) => (lock(&locks), button(manager, logind, &locks).await.unwrap_or_else(unread(BUTTON))),
@@ -126,7 +135,7 @@ pub fn config(config: Result<&Config, &Error>, status: Option<&Status>) -> Findi
             format!("the agent runs another config than {}", config.path.display()),
             "run `systemctl reload lameduck`, or give doctor the agent's --config",
         ),
-        Ok(config) if config.steps.is_empty() && config.callbacks.is_empty() => {
+        Ok(config) if super::does_nothing(config) => {
             Finding::warning("config", "there are no steps", format!("add a [[step]] to {}", config.path.display()))
         }
         Ok(config) => {

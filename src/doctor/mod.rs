@@ -19,13 +19,15 @@ pub use limits::Limit;
 pub use needs::Needs;
 
 use crate::agent::control;
-use crate::config::{Config, Trust};
+use crate::config::{Config, Settings, Trust};
 use crate::runner::history;
 use crate::{paths, text};
 use machine::Machine;
 
 /// How long one endpoint may take to answer.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The fix for something that could not be read.
+const ASK_AGAIN: &str = "run doctor again, as root";
 
 #[derive(Debug, Serialize)]
 pub struct Diagnosis {
@@ -40,21 +42,29 @@ pub struct Diagnosis {
 pub async fn examine(config_path: &Path) -> Diagnosis {
     let config = Config::read(config_path, Trust::Agent);
     let (machine, status) = tokio::join!(Machine::connect(), control::status());
-    let mut checks = vec![machine::config(config.as_ref(), status.as_ref().ok()), machine::agent(status.as_ref())];
-    checks.extend(machine.hooks().await);
+    let mut checks = vec![machine::config(config.as_ref(), status.as_ref().ok())];
+    let not_installed = machine.not_installed().await;
+    let installed = not_installed.is_none();
+    checks.push(not_installed.unwrap_or_else(|| machine::agent(status.as_ref())));
+    if installed {
+        checks.extend(machine.hooks().await);
+    }
     checks.extend(status.iter().flat_map(machine::failing_parts));
 
     let (mut needs, mut limits) = (None, Vec::new());
     if let Ok(config) = &config {
         let runs = history::read(&paths::state_dir()).unwrap_or_else(|error| {
-            checks.push(Finding::warning("history", format!("{error:#}"), "run doctor as root"));
+            checks.push(Finding::warning("history", format!("{error:#}"), ASK_AGAIN));
             Vec::new()
         });
         checks.extend(runs.first().and_then(needs::last_run));
         let needed = Needs::new(&config.plan, &runs);
-        let (found, (unit_limits, unit_checks), reached) =
-            tokio::join!(limits::gather(config, &machine), units::examine(config, &machine), probes::all(config));
-        checks.extend(limits::judge(&found, &needed));
+        let (found, (unit_limits, unit_checks), reached) = tokio::join!(
+            limits::gather(config, &machine, installed),
+            units::examine(config, &machine),
+            probes::all(config)
+        );
+        checks.extend(limits::judge(&found, &needed, config.plan.timeout));
         checks.extend([reached, unit_checks, scripts::systemctl_traps(config)].into_iter().flatten());
         limits = found.into_iter().flatten().collect();
         limits::rank(&mut limits);
@@ -62,6 +72,17 @@ pub async fn examine(config_path: &Path) -> Diagnosis {
         needs = Some(needed);
     }
     Diagnosis { protected: checks.iter().all(|check| check.level != Level::Problem), needs, limits, checks }
+}
+
+/// Whether the config has nothing to run and nobody to tell. A cloud's table alone is of use to a gate.
+pub fn does_nothing(config: &Config) -> bool {
+    config.steps.is_empty() && config.callbacks.is_empty() && !hears_before_the_stop(&config.settings)
+}
+
+/// Whether a gate or a cloud's notice can start the drain.
+fn hears_before_the_stop(settings: &Settings) -> bool {
+    let Settings { openstack, aws, azure, gcp, otc_scaling, fleet, .. } = settings;
+    openstack.is_some() || aws.is_some() || azure.is_some() || gcp.is_some() || otc_scaling.is_some() || fleet.is_some()
 }
 
 async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use anyhow::Result;
 
 use super::machine::Machine;
-use super::{Finding, Limit};
+use super::{ASK_AGAIN, Finding, Limit};
 use crate::config::Config;
 use crate::steps::Action;
 use crate::systemd::{GUARD_UNIT, Manager};
@@ -18,9 +18,9 @@ pub async fn examine(config: &Config, machine: &Machine) -> (Vec<Limit>, Vec<Fin
     let names: BTreeSet<String> = named.collect();
     // The step's own probe reports a missing systemd or unit.
     let (Ok(manager), false) = (&machine.manager, names.is_empty()) else { return Default::default() };
-    inspect(manager, &names).await.unwrap_or_else(|error| {
-        (Vec::new(), vec![Finding::warning("stop_units", format!("{error:#}"), "run doctor again, as root")])
-    })
+    inspect(manager, &names)
+        .await
+        .unwrap_or_else(|error| (Vec::new(), vec![Finding::warning("stop_units", format!("{error:#}"), ASK_AGAIN)]))
 }
 
 async fn inspect(manager: &Manager, names: &BTreeSet<String>) -> Result<(Vec<Limit>, Vec<Finding>)> {

@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 
+from rig import binary
 from rig.wait import until
 
 CONFIG = """
@@ -108,6 +109,11 @@ def test_a_healthy_machine_passes_and_each_planted_fault_is_found(guest, receive
         protected = level == "warning"
         wait_for(doctor, lambda it: finds(it, name, level, words) and it["protected"] == protected, f"{name}: {words}")
 
+    guest.copy_in(binary.path(), "/root/lameduck")
+    before = json.loads(guest.run("/root/lameduck doctor --json", check=False, timeout=200).stdout)
+    problems = [(check["name"], check["fix"]) for check in before["checks"] if check["level"] == "problem"]
+    assert problems == [("agent", "run `lameduck install`")]
+
     guest.install_lameduck(CONFIG.format(receiver=guest.forward(receiver.port)), FILES)
     guest.run("systemctl enable --now app", timeout=200)
     healthy = wait_healthy()
@@ -128,6 +134,9 @@ def test_a_healthy_machine_passes_and_each_planted_fault_is_found(guest, receive
         guest.run(mend, timeout=200)
 
     wait_healthy()
+    refused = guest.run("setpriv --reuid 65534 lameduck doctor", check=False)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "sudo lameduck doctor" in refused.stderr
     assert (guest.evidence.texts(), receiver.reports) == ([], [])
 
 
