@@ -5,9 +5,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Exit, Failure, Global, Outcome, failed, usage};
 use crate::config::{self, Config, Trust};
-use crate::systemd::Manager;
 use crate::systemd::install::{self, Root, Started};
-use crate::text;
+use crate::systemd::{AGENT_UNIT, Manager};
+use crate::{files, text};
 
 /// Longer than systemd's own limits for stopping and starting the agent.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -29,9 +29,16 @@ pub async fn run(args: Args, global: Global) -> Outcome {
 
 fn into_image(root: &Root, config: &Path) -> Outcome {
     let config = config.strip_prefix(&root.0).map_or_else(|_| config.to_owned(), |inside| Path::new("/").join(inside));
-    // The scripts and users that it names are the image's, so they cannot be verified from here.
-    if config != Path::new(config::DEFAULT_PATH) || root.join(&config).exists() {
+    if root.join(&config).exists() {
+        // The scripts and users that it names are the image's, so they cannot be verified from here.
         Config::read(&root.join(&config), Trust::Person).map_err(usage)?;
+    } else if config != Path::new(config::DEFAULT_PATH) {
+        let (missing, default) = (root.join(&config), root.join(Path::new(config::DEFAULT_PATH)));
+        return Err(usage(anyhow!(
+            "cannot read {}: with --root, --config is a path in the image; copy the config to {}, and leave out --config",
+            missing.display(),
+            default.display()
+        )));
     }
     write(root, &config)?;
     say!("Installed in {}: lameduck starts when the image boots.", root.0.display());
@@ -57,9 +64,26 @@ async fn onto_this_machine(config: &Path) -> Outcome {
 
 /// Returns whether anything changed.
 fn write(root: &Root, config: &Path) -> Result<bool, Failure> {
+    check_config_is_kept(root, config).map_err(usage)?;
     let changed = root.install(config).map_err(failed)?;
     changed.iter().for_each(|path| say!("updated {}", path.display()));
     Ok(!changed.is_empty())
+}
+
+/// An upgrade that forgets `--config` would otherwise leave the machine with no steps.
+fn check_config_is_kept(root: &Root, config: &Path) -> Result<()> {
+    let unit = root.join("/etc/systemd/system").join(AGENT_UNIT);
+    let names_one =
+        |text: String| text.lines().any(|line| line.starts_with("ExecStart=") && line.contains(" --config "));
+    if config == Path::new(config::DEFAULT_PATH) && files::read_text(&unit).is_ok_and(names_one) {
+        let (unit, config_shown) = (unit.display(), config.display());
+        ensure!(
+            root.join(config).exists(),
+            "{unit} names another config, and there is no {config_shown}; give the same --config again, or uninstall first"
+        );
+        warn!("{unit} named another config, and will now use {config_shown}");
+    }
+    Ok(())
 }
 
 pub(super) fn image(root: &Path) -> Result<Root, Failure> {

@@ -36,6 +36,27 @@ def test_packer_accepts_the_example(tmp_path, dist):
     assert validate(dist / "missing").returncode == 1
 
 
+def test_an_upgrade_does_not_lose_the_config_that_the_units_name(lameduck):
+    lameduck.write("image/opt/drain.toml", "")
+    unit = lameduck.directory / "image/etc/systemd/system/lameduck.service"
+    lameduck.run("install", "--root", "image", "-c", "/opt/drain.toml", check=True)
+
+    done = lameduck.run("install", "--root", "image")
+    assert (done.returncode, "/opt/drain.toml" in unit.read_text()) == (2, True)
+    assert "give the same --config again" in done.stderr
+
+    lameduck.write("image/etc/lameduck/config.toml", "")
+    assert "named another config" in lameduck.run("install", "--root", "image", check=True).stderr
+    assert "/opt/drain.toml" not in unit.read_text()
+
+
+def test_a_config_outside_the_image_is_refused_with_the_way_in(lameduck):
+    (lameduck.directory / "image").mkdir()
+    done = lameduck.run("install", "--root", "image", "-c", lameduck.config(""))
+    assert done.returncode == 2
+    assert f"copy the config to {lameduck.directory}/image/etc/lameduck/config.toml" in done.stderr
+
+
 @pytest.mark.timeout(900)
 def test_an_image_is_protected_from_its_first_boot_and_carries_no_state(start_guest, dist, protected):
     builder = start_guest()
