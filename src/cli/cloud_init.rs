@@ -10,7 +10,7 @@ use url::Url;
 
 use super::{Exit, Global, Outcome, usage};
 use crate::config::{Config, Trust};
-use crate::{http, logging};
+use crate::{doctor, http, logging};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -32,13 +32,14 @@ pub async fn run(args: Args, global: Global) -> Outcome {
     let files = payload::gather(&config, &args.include).map_err(usage)?;
     let user_data = document::render(&files, &args.url, &args.sha256);
 
-    if config.steps.is_empty() {
+    if doctor::does_nothing(&config) {
         warn!("{} has no steps, so the machine will drain nothing; name a config with -c", global.config.display());
     }
     let named = payload::named_by(&config);
     for missing in named.iter().filter(|named| files.iter().all(|file| file.target != named.target)) {
+        let advice = if missing.secret { "deliver it before the install" } else { "carry it with --include" };
         warn!(
-            "the config names {}, which is not in the user_data; the install fails unless the machine has it by then",
+            "the config names {}, which is not in the user_data; {advice}, or the install fails",
             missing.target.display()
         );
     }

@@ -38,7 +38,7 @@ variable "files" {
 }
 
 variable "size_limit" {
-  description = "Warn if the user_data is larger than this many bytes. The default is AWS's limit, the smallest; OpenStack's is 49149."
+  description = "Warn if the user_data is larger than this many bytes. The default is AWS's limit, the smallest; Open Telekom Cloud's is 32768, and OpenStack's 49149."
   type        = number
   default     = 16384
   nullable    = false

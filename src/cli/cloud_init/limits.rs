@@ -6,7 +6,8 @@ use crate::config::Settings;
 pub fn exceeded(size: usize, settings: &Settings) -> Option<String> {
     let clouds = [
         ("AWS", 16 << 10, settings.aws.is_some()),
-        ("Open Telekom Cloud", 32 << 10, settings.otc_scaling.is_some()),
+        // Its plain servers use `[openstack]`.
+        ("Open Telekom Cloud", 32 << 10, settings.otc_scaling.is_some() || settings.openstack.is_some()),
         // 65,535 bytes once it is base64.
         ("OpenStack", 49_149, settings.openstack.is_some()),
         ("Azure", 65_535, settings.azure.is_some()),
@@ -29,7 +30,8 @@ mod tests {
         assert_eq!(exceeded(16_385, &anywhere).unwrap(), "AWS (16384)");
 
         let openstack = toml::from_str("[openstack]").unwrap();
-        assert_eq!(exceeded(49_149, &openstack), None);
-        assert_eq!(exceeded(49_150, &openstack).unwrap(), "OpenStack (49149)");
+        assert_eq!(exceeded(32_768, &openstack), None);
+        assert_eq!(exceeded(49_149, &openstack).unwrap(), "Open Telekom Cloud (32768)");
+        assert_eq!(exceeded(49_150, &openstack).unwrap(), "Open Telekom Cloud (32768), OpenStack (49149)");
     }
 }

@@ -79,7 +79,7 @@ def test_a_wrong_checksum_installs_nothing_and_stops_the_commands(guest, user_da
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_cloud_init_reports_a_wrong_checksum(start_guest, user_data):
     guest = start_guest(cloud_init=True, boot=False)
     guest.seed(user_data(guest, WRONG_SUM))

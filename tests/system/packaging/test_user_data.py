@@ -123,11 +123,16 @@ def test_secrets_and_size_are_warned_of(generate, module):
     assert "larger than size_limit" in said
 
 
+def test_a_config_that_does_nothing_is_warned_of_but_not_one_for_a_gate(generate):
+    assert "has no steps" in generate("").stderr
+    assert generate("[openstack]\n").stderr == ""
+
+
 def test_files_that_the_config_names_are_warned_of(generate):
     config = CONFIG + '[[callback]]\nurl = "https://a.example"\nsecret_file = "/etc/lameduck/key"\n'
     said = generate(config, {"key": "abc"}).stderr
-    assert "names /etc/lameduck/key, which is not in the user_data" in said
-    assert "names /etc/lameduck/bin/flush, which is not in the user_data" in said
+    assert "names /etc/lameduck/key, which is not in the user_data; deliver it" in said
+    assert "names /etc/lameduck/bin/flush, which is not in the user_data; carry it with --include" in said
 
     said = generate(config, {}, "--include", "site/key").stderr
     assert "site/key seems to hold a secret" in said
