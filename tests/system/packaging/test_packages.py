@@ -14,6 +14,10 @@ SHARED = [
     "share/bash-completion/completions/lameduck",
     "share/fish/vendor_completions.d/lameduck.fish",
     "share/lameduck/config.schema.json",
+    "share/lameduck/terraform/gate/main.tf",
+    "share/lameduck/terraform/user-data/install.sh",
+    "share/doc/lameduck/docs/steps/consul.md",
+    "share/doc/lameduck/config/alerts.yml",
 ]
 
 
@@ -55,6 +59,7 @@ def test_the_binary_needs_only_glibc_2_28(dist):
     assert "libc6 (>= 2.28)" in output("dpkg-deb", "--field", one(dist, "*.deb"), "Depends")
 
 
+@pytest.mark.timeout(900)
 def test_the_deb_is_complete_and_lintian_finds_no_error(dist, tmp_path):
     deb = one(dist, "*.deb")
     output("dpkg-deb", "--extract", deb, tmp_path / "root")
