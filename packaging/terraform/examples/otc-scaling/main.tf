@@ -46,6 +46,14 @@ resource "opentelekomcloud_identity_role_v3" "drain" {
   }
 }
 
+data "opentelekomcloud_identity_project_v3" "current" {}
+
+resource "opentelekomcloud_identity_role_assignment_v3" "drain" {
+  group_id   = var.user_group_id
+  project_id = data.opentelekomcloud_identity_project_v3.current.id
+  role_id    = opentelekomcloud_identity_role_v3.drain.id
+}
+
 resource "opentelekomcloud_as_configuration_v1" "web" {
   scaling_configuration_name = local.name
 
@@ -98,7 +106,7 @@ resource "opentelekomcloud_as_group_v1" "web" {
   }
 
   # The role must outlive the machines.
-  depends_on = [opentelekomcloud_identity_role_v3.drain]
+  depends_on = [opentelekomcloud_identity_role_assignment_v3.drain]
 }
 
 # A hook needs a topic, though nothing has to subscribe to it.

@@ -24,8 +24,13 @@ variable "security_group_id" {
   type = string
 }
 
+variable "user_group_id" {
+  description = "An IAM user group with no permissions. It is given the role that the agent needs."
+  type        = string
+}
+
 variable "access_key" {
-  description = "The key of an IAM user who has only the role that this example creates."
+  description = "The key of an IAM user who is in that group alone."
   type        = string
 }
 
