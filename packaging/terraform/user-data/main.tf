@@ -14,6 +14,12 @@ locals {
     path => replace(trimprefix(text, "\ufeff"), "\r\n", "\n")
   }
 
+  # The agent passes over notes and hidden files, such as .gitkeep.
+  not_scripts = [
+    for path, text in local.texts : basename(path)
+    if dirname(path) == "/etc/lameduck/steps.d" && !startswith(text, "#!") && !can(regex("^\\.|^readme(\\.txt)?$|\\.md$", lower(basename(path))))
+  ]
+
   cloud_config = join("\n", ["#cloud-config", yamlencode({
     # As a part of multipart user_data, it would otherwise replace the lists of the parts before it.
     merge_how = "list(append)+dict(no_replace,recurse_list)+str()"

@@ -3,8 +3,8 @@ output "cloud_config" {
   value       = local.cloud_config
 
   precondition {
-    condition     = alltrue([for path, text in local.texts : startswith(text, "#!") if dirname(path) == "/etc/lameduck/steps.d"])
-    error_message = "Each file in steps.d must start with a #! line, such as #!/bin/sh."
+    condition     = length(local.not_scripts) == 0
+    error_message = "Each file in steps.d must start with a #! line, such as #!/bin/sh. These do not: ${join(", ", local.not_scripts)}."
   }
 }
 

@@ -164,7 +164,7 @@ def test_what_cannot_work_prints_no_user_data(generate, config, files, arguments
         ({"sha256": "abc"}, "64 hex digits"),
         ({"url": "https://a.example/lameduck.deb"}, "not of a package"),
         ({"files": {"../passwd": ""}}, "without .."),
-        ({"files": {"steps.d/a": "echo"}}, "#! line"),
+        ({"files": {"steps.d/a": "echo", "steps.d/.gitkeep": "", "steps.d/README.md": "x"}}, "These do not: a."),
     ],
 )
 def test_the_module_refuses_what_cannot_work(module, variables, wanted):
