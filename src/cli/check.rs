@@ -5,13 +5,18 @@ use crate::config::{self, Config, Trust};
 use crate::logging;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The config is another machine's: do not look for the programs, users and files that it names
+    #[arg(long)]
+    elsewhere: bool,
+}
 
-pub async fn run(_: Args, global: Global) -> Outcome {
+pub async fn run(args: Args, global: Global) -> Outcome {
     logging::for_command(tracing::Level::WARN);
     // The machine's own config is held to the agent's rules; a draft elsewhere belongs to its author.
     let trust = if global.config == Path::new(config::DEFAULT_PATH) { Trust::Agent } else { Trust::Person };
-    let config = Config::load(&global.config, trust).map_err(usage)?;
+    let open = if args.elsewhere { Config::read } else { Config::load };
+    let config = open(&global.config, trust).map_err(usage)?;
     say!("{} is valid (digest {})", global.config.display(), config.digest());
     plan::print(&config, None);
     Ok(Exit::Success)

@@ -135,3 +135,11 @@ fn a_bad_callback_is_refused_without_quoting_a_secret() {
     finished.assert_refused(":2: ");
     assert!(!finished.stderr.contains("hunter2"), "{}", finished.stderr);
 }
+
+#[test]
+fn another_machines_config_is_checked_without_its_files() {
+    let config = format!("{STEP}run = \"/opt/only/there\"\nuser = \"only-there\"\n");
+    Sandbox::new(&config).lameduck(&["check"]).assert_refused("there is no user `only-there`");
+    assert_eq!(Sandbox::new(&config).lameduck(&["check", "--elsewhere"]).code, 0);
+    Sandbox::new(config + "retrys = 1").lameduck(&["check", "--elsewhere"]).assert_refused("did you mean `retries`");
+}
