@@ -4,14 +4,17 @@ mod output;
 mod program;
 mod tree;
 
-use std::io::Write;
+use std::io::{PipeWriter, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ExitStatus, Stdio};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail};
+use nix::fcntl::{OFlag, open};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
 use nix::unistd::{self, Gid, Pid, User};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
@@ -25,6 +28,11 @@ const SERVICE_VARIABLES: [&str; 7] =
 /// Input is written before the program starts, so it must fit the smallest pipe.
 const INPUT_LIMIT: usize = 4096;
 const FILE_LIMIT: u64 = 8192;
+const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+
+/// The agent's unit shields it from the OOM killer. Its steps must not inherit that.
+static IS_SHIELDED: LazyLock<bool> =
+    LazyLock::new(|| std::fs::read(OOM_SCORE).is_ok_and(|score| score.starts_with(b"-")));
 
 pub struct Process {
     pub command: std::process::Command,
@@ -42,10 +50,10 @@ impl Process {
     ///
     /// `stop` sends SIGTERM to it and its descendants and waits for them. Dropping the future sends SIGKILL.
     pub async fn run(self, stop: &CancellationToken, mut on_line: impl FnMut(Line<'_>)) -> Result<ExitStatus> {
-        let (writer, reader) = pipe::pipe()?;
-        let mut child = self.spawn(writer.into_blocking_fd()?)?;
+        let (reader, writer) = std::io::pipe()?;
+        let mut child = self.spawn(writer)?;
         let mut tree = tree::Tree::of(child.id());
-        let mut output = output::Output::new(reader);
+        let mut output = output::Output::new(pipe::Receiver::from_owned_fd(reader.into())?);
         let exited = async {
             tokio::select! {
                 status = child.wait() => {
@@ -66,16 +74,16 @@ impl Process {
         status
     }
 
-    fn spawn(self, output: std::os::fd::OwnedFd) -> Result<tokio::process::Child> {
+    fn spawn(self, output: PipeWriter) -> Result<tokio::process::Child> {
         let Self { mut command, user, input } = self;
         command.stdin(standard_input(&input)?).stdout(output.try_clone()?).stderr(output);
         for name in SERVICE_VARIABLES {
             command.env_remove(name);
         }
         let account = user.filter(|user| user.uid != unistd::geteuid()).map(Account::of).transpose()?;
-        let parent = unistd::getpid();
+        let (parent, shielded) = (unistd::getpid(), *IS_SHIELDED);
         // SAFETY: `enter` makes system calls only, on values that were prepared before the fork.
-        unsafe { command.pre_exec(move || enter(account.as_ref(), parent)) };
+        unsafe { command.pre_exec(move || enter(account.as_ref(), parent, shielded)) };
         let mut command = tokio::process::Command::from(command);
         command.spawn().map_err(|error| program::explain(command.as_std(), error))
     }
@@ -117,14 +125,11 @@ impl Account {
 }
 
 /// Runs in the child, between fork and exec.
-fn enter(account: Option<&Account>, parent: Pid) -> std::io::Result<()> {
+fn enter(account: Option<&Account>, parent: Pid, shielded: bool) -> std::io::Result<()> {
     unistd::setsid()?;
     // Orphans then stay below the program, where `Tree` finds them.
     prctl::set_child_subreaper(true)?;
-    // The agent is shielded from the OOM killer; its steps are not.
-    if let Ok(file) =
-        nix::fcntl::open(c"/proc/self/oom_score_adj", nix::fcntl::OFlag::O_WRONLY, nix::sys::stat::Mode::empty())
-    {
+    if shielded && let Ok(file) = open(OOM_SCORE, OFlag::O_WRONLY, Mode::empty()) {
         let _ = unistd::write(&file, b"0");
     }
     if let Some(Account { user, groups }) = account {

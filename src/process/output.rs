@@ -25,13 +25,14 @@ pub struct Output {
 
 impl Output {
     pub fn new(pipe: pipe::Receiver) -> Self {
-        Self { pipe, buffer: Vec::with_capacity(READ_SIZE), lines: Lines::default() }
+        Self { pipe, buffer: Vec::new(), lines: Lines::default() }
     }
 
     pub async fn follow(&mut self, on_line: &mut impl FnMut(Line<'_>)) -> Infallible {
         while let Ok(1..) = self.pipe.read_buf(&mut self.buffer).await {
             self.lines.feed(&self.buffer, on_line);
             self.buffer.clear();
+            self.buffer.reserve(READ_SIZE);
             // A flood must not keep the deadline's timer from its turn.
             tokio::task::yield_now().await;
         }

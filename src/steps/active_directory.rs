@@ -72,7 +72,7 @@ impl ActiveDirectory {
     /// Runs one adcli command, and says whether the account existed.
     async fn adcli(&self, context: &Context, verb: &str, Account { domain, computer }: &Account) -> Result<bool> {
         let mut process = Process::new(Command::new(ADCLI));
-        context.step.environment.apply(&mut process, context.attempt.trust)?;
+        context.step.environment.resolve(context.attempt.trust)?.apply(&mut process);
         process.command.env("LC_ALL", "C").arg(verb).arg(format!("--domain={domain}"));
         process.command.args(self.controller.iter().map(|controller| format!("--domain-controller={controller}")));
         process.command.args(self.ldaps.then_some("--use-ldaps"));

@@ -12,6 +12,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::Step;
+use super::environment::Resolved;
 use crate::config::Trust;
 use crate::drain::Moment;
 use crate::process::{LINE_LIMIT, Line, Process};
@@ -126,8 +127,16 @@ impl Context {
     }
 
     /// Runs a program with the step's user, variables and folder. Returns its status and last line.
-    pub async fn execute(&self, mut process: Process) -> Result<(ExitStatus, String)> {
-        let secrets = self.step.environment.apply(&mut process, self.attempt.trust)?;
+    pub async fn execute(&self, process: Process) -> Result<(ExitStatus, String)> {
+        self.execute_in(&self.step.environment.resolve(self.attempt.trust)?, process).await
+    }
+
+    pub(super) async fn execute_in(
+        &self,
+        environment: &Resolved<'_>,
+        mut process: Process,
+    ) -> Result<(ExitStatus, String)> {
+        environment.apply(&mut process);
         process.command.envs([
             ("LAMEDUCK_RUN", self.attempt.run.clone()),
             ("LAMEDUCK_KIND", self.attempt.kind.to_string()),
@@ -142,8 +151,7 @@ impl Context {
             if self.step.private {
                 return;
             }
-            let masked = secrets.iter().fold(line.text.to_owned(), |text, secret| text.replace(secret, "[secret]"));
-            last_line = text::one_line(&masked, LINE_LIMIT);
+            last_line = text::one_line(&environment.mask(line.text), LINE_LIMIT);
             self.detail(&last_line);
             if !line.sampled {
                 self.log_output(&last_line);

@@ -10,6 +10,7 @@ pub mod consul;
 mod context;
 pub mod digitalocean_snapshot;
 pub mod elasticsearch;
+mod environment;
 pub mod haproxy;
 pub mod http;
 pub mod kubernetes;
@@ -25,8 +26,9 @@ use futures_util::future::LocalBoxFuture;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use command::{CommandLine, Environment};
+pub use command::CommandLine;
 pub use context::{Attempt, Context, Memo, Progress};
+pub use environment::Environment;
 pub use run::Run;
 
 use crate::config::{Period, Trust};
