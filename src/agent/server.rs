@@ -79,7 +79,7 @@ async fn follow(mut client: Connection, link: &Link, mut snapshot: Snapshot) -> 
 fn status(link: &Link, protection: Protection) -> Status {
     Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        protected: protection.lock || protection.guard,
+        protected: protection.is_protected(),
         protection,
         config_digest: link.config.borrow().digest(),
         health: link.health.conditions(),

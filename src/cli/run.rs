@@ -10,10 +10,10 @@ use super::live::Live;
 use super::{Exit, Global, Outcome, failed, plan, usage};
 use crate::agent::{Parts, Signals};
 use crate::config::{Config, Period, Trust};
-use crate::drain::{Cause, Notice, SlotWish};
+use crate::drain::{Cause, Notice, Run, SlotWish};
 use crate::health::Board;
 use crate::protocol::{Kind, Report, RunState};
-use crate::runner::{Handle, Link, Runner};
+use crate::runner::{Handle, Link, Runner, host_name};
 use crate::steps::Action;
 use crate::{clock, logging};
 
@@ -100,13 +100,8 @@ async fn follow(runner: &Handle, live: &mut Live, signals: &mut Signals) -> Resu
 }
 
 fn rehearse(config: &Config, notice: &Notice, json: bool) {
-    let report = crate::drain::Run::rehearsal(
-        Arc::new(config.plan.clone()),
-        notice,
-        &crate::runner::host_name(),
-        Timestamp::now(),
-        clock::now(),
-    );
+    let (plan, now) = (Arc::new(config.plan.clone()), clock::now());
+    let report = Run::rehearsal(plan, notice, Timestamp::now(), now).report(&host_name(), None, now);
     if json {
         super::print_json(&report);
     } else {

@@ -69,8 +69,8 @@ impl Run {
         }
     }
 
-    /// The report of a run for `notice` that is called off before any step starts.
-    pub fn rehearsal(plan: Arc<Plan>, notice: &Notice, host: &str, time: Timestamp, now: Moment) -> Report {
+    /// A run for `notice` that is called off before any step starts.
+    pub fn rehearsal(plan: Arc<Plan>, notice: &Notice, time: Timestamp, now: Moment) -> Self {
         let mut run = Self::new("dry-run".to_owned(), plan, notice, None, time, now);
         run.join(notice.clone(), now);
         run.head.age_at_deadline = run.age(run.bound().deadline);
@@ -80,7 +80,7 @@ impl Run {
             }
         }
         run.enter_because(Phase::Aborted, "dry run".to_owned(), now);
-        run.report(host, None, now)
+        run
     }
 
     pub fn report(&self, host: &str, instance: Option<&str>, now: Moment) -> Report {

@@ -1,4 +1,4 @@
-//! Makes reports, at a pace that does not grow with the number of steps, and hands them out.
+//! Makes reports, at a cost that does not grow with the number of steps, and hands them out.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,6 +14,8 @@ use crate::protocol::{Report, RunState};
 
 /// Within one state, changes this close together share a report.
 const PACE: Duration = Duration::from_millis(50);
+/// A report costs in proportion to its steps, so a long plan gets fewer.
+const PACE_PER_STEP: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
 pub struct Publisher {
@@ -22,7 +24,8 @@ pub struct Publisher {
     instance: Option<String>,
     /// The `seq` and state of the last report made, and when.
     last: Option<(u64, RunState, Moment)>,
-    behind: bool,
+    /// When the news that no report has yet may go out.
+    due: Option<Moment>,
 }
 
 pub fn host_name() -> String {
@@ -49,13 +52,10 @@ impl Publisher {
     /// The report to publish now, if there is news and it may not wait.
     pub fn next_report(&mut self, run: &Run, urgent: bool) -> Option<Arc<Report>> {
         if let Some((seq, state, at)) = self.last {
-            self.behind = seq != run.seq();
-            let may_wait = !urgent
-                && state == run.state()
-                && !run.awaits_delivery()
-                && !run.is_settled()
-                && clock::now() < at + PACE;
-            if !self.behind || may_wait {
+            let due = at + PACE.max(PACE_PER_STEP.mul_f64(run.plan().steps.len() as f64));
+            self.due = (seq != run.seq()).then_some(due);
+            let may_wait = !urgent && state == run.state() && !run.awaits_delivery() && !run.is_settled();
+            if self.due.is_none() || (may_wait && clock::now() < due) {
                 return None;
             }
         }
@@ -64,7 +64,7 @@ impl Publisher {
 
     fn make_report(&mut self, run: &Run) -> Arc<Report> {
         let now = clock::now();
-        (self.last, self.behind) = (Some((run.seq(), run.state(), now)), false);
+        (self.last, self.due) = (Some((run.seq(), run.state(), now)), None);
         Arc::new(run.report(&host_name(), self.instance.as_deref(), now))
     }
 
@@ -108,7 +108,7 @@ impl Publisher {
     }
 
     pub fn next_wake(&self) -> Option<Moment> {
-        self.last.filter(|_| self.behind).map(|(_, _, at)| at + PACE)
+        self.due
     }
 
     pub async fn all_delivered(&self) {

@@ -4,20 +4,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
+use tokio::time::timeout;
 
 use super::{Folders, Identity, Work, history, state_file};
-use crate::drain::{Changes, Event};
+use crate::clock;
+use crate::config::Config;
+use crate::drain::{Cause, Changes, Event, Notice, Run};
 use crate::health::Health;
-use crate::protocol::Report;
+use crate::protocol::{Kind, Report};
 
 /// How long a drain waits for its disk.
 const PATIENCE: Duration = Duration::from_secs(1);
 const DISK_RETRY: Duration = Duration::from_secs(10);
 /// Past this many appended bytes, the file is written afresh.
 const LONGEST_TAIL: usize = 8 << 20;
+const HEALTHY: &str = "runs are saved on disk";
+const IN_MEMORY: &str = "a run is kept in memory, and may not be undone after a boot";
 
 pub struct Saver {
     folders: Folders,
@@ -25,8 +31,8 @@ pub struct Saver {
     health: Health,
     /// The file to append to, while it is known to be whole.
     tail: Option<Tail>,
-    /// A write that outlasted our patience. The next one must not overtake it.
-    stuck: Option<JoinHandle<Result<()>>>,
+    /// It may outlast our patience, and the next one must not overtake it.
+    last_write: Option<JoinHandle<Result<()>>>,
 }
 
 struct Tail {
@@ -38,7 +44,7 @@ struct Tail {
 
 impl Saver {
     pub fn new(folders: Folders, identity: Identity, health: Health) -> Self {
-        Self { folders, identity, health, tail: None, stuck: None }
+        Self { folders, identity, health, tail: None, last_write: None }
     }
 
     fn file(&self, in_fallback: bool) -> PathBuf {
@@ -46,27 +52,46 @@ impl Saver {
     }
 
     /// The saved run of this machine, and what has happened since it was saved.
-    pub fn load(&self) -> Option<(Work, Event)> {
+    ///
+    /// Unless that run is under way, a run of `to_rehearse` is saved as a trial.
+    pub async fn open(&mut self, to_rehearse: Option<&Config>) -> Option<(Work, Event)> {
+        let saved = self.load().inspect_err(|error| self.health.failing(error)).ok()?;
+        if let Some(config) = to_rehearse.filter(|_| !saved.as_ref().is_some_and(|(work, _)| work.is_draining())) {
+            match self.rehearse(config).await {
+                Ok(()) => self.health.ok(HEALTHY),
+                Err(error) => self.health.failing(&anyhow!("{error:#}; {IN_MEMORY}")),
+            }
+        }
+        saved
+    }
+
+    fn load(&self) -> Result<Option<(Work, Event)>> {
         // The fallback exists only while it is the newer of the two.
-        let path = [true, false].map(|in_fallback| self.file(in_fallback)).into_iter().find(|path| path.exists())?;
+        let newest = [true, false].map(|in_fallback| self.file(in_fallback)).into_iter().find(|path| path.exists());
+        let Some(path) = newest else { return Ok(None) };
         match state_file::read(&path) {
             Ok((_, identity)) if !identity.is_same_machine(&self.identity) => {
                 tracing::info!("the saved run is another machine's, as on a cloned disk; forgetting it");
                 let _ = std::fs::remove_file(&path);
-                None
+                Ok(None)
             }
-            Ok((work, identity)) if identity.is_same_boot(&self.identity) => Some((work, Event::Restarted)),
-            Ok((work, _)) => Some((work, Event::Booted(Timestamp::now()))),
+            Ok((work, identity)) if identity.is_same_boot(&self.identity) => Ok(Some((work, Event::Restarted))),
+            Ok((work, _)) => Ok(Some((work, Event::Booted(Timestamp::now())))),
             Err(error) => {
                 let aside = path.with_extension("unreadable");
                 let _ = std::fs::rename(&path, &aside);
-                self.health.failing(&anyhow!(
-                    "{error:#}; kept as {}, and nothing of it is resumed or undone",
-                    aside.display()
-                ));
-                None
+                bail!("{error:#}; kept as {}, and nothing of it is resumed or undone", aside.display())
             }
         }
+    }
+
+    /// A disk that refuses then shows in `status` long before the drain that needs it.
+    async fn rehearse(&mut self, config: &Config) -> Result<()> {
+        let notice = Notice::new("rehearsal", Cause::ShutdownDelay, Kind::Stop);
+        let run = Run::rehearsal(Arc::new(config.plan.clone()), &notice, Timestamp::now(), clock::now());
+        let line = state_file::opening_line(&Work { run, steps: config.steps.clone() }, &self.identity)?;
+        let path = self.folders.state.join("rehearsal");
+        self.on_disk(move || state_file::create(&path, &line).and_then(|()| Ok(std::fs::remove_file(&path)?))).await
     }
 
     /// `ended` is a report for the history.
@@ -79,7 +104,7 @@ impl Saver {
         if let Some(report) = ended {
             let folder = self.folders.state.clone();
             if let Err(error) = self.on_disk(move || history::record(&folder, &report)).await {
-                tracing::warn!("the run is missing from the history: {error:#}");
+                tracing::warn!("the run may be missing from the history: {error:#}");
             }
         }
     }
@@ -107,12 +132,11 @@ impl Saver {
         match &on_disk {
             Ok(()) => {
                 let _ = std::fs::remove_file(self.file(true));
-                self.health.ok("saved");
+                self.health.ok(HEALTHY);
             }
             Err(error) => {
                 state_file::create(&self.file(true), &line)?;
-                self.health
-                    .failing(&anyhow!("{error:#}; the run is kept in memory, and may not be undone after a boot"));
+                self.health.failing(&anyhow!("{error:#}; {IN_MEMORY}"));
             }
         }
         self.tail = Some(Tail {
@@ -124,14 +148,14 @@ impl Saver {
         Ok(())
     }
 
+    /// A write that is too slow still lands in its turn, if the machine lasts that long.
     async fn on_disk(&mut self, write: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        let too_slow = anyhow!("{} is too slow", self.folders.state.display());
-        if self.stuck.as_ref().is_some_and(|stuck| !stuck.is_finished()) {
-            return Err(too_slow);
-        }
-        let task = self.stuck.insert(tokio::task::spawn_blocking(write));
-        let written = tokio::time::timeout(PATIENCE, task).await.map_err(|_| too_slow)?;
-        self.stuck = None;
-        written?
+        let stuck = self.last_write.take().filter(|earlier| !earlier.is_finished());
+        let patience = if stuck.is_some() { Duration::ZERO } else { PATIENCE };
+        let task = self.last_write.insert(spawn_local(async move {
+            OptionFuture::from(stuck).await;
+            spawn_blocking(write).await?
+        }));
+        timeout(patience, task).await.map_err(|_| anyhow!("{} is too slow", self.folders.state.display()))??
     }
 }

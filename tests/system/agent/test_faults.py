@@ -1,6 +1,7 @@
 """Crashes, and saved state that cannot be written or read."""
 
 import json
+import os
 import random
 import time
 from collections import Counter
@@ -53,15 +54,35 @@ def test_200_kills_at_random_moments_repeat_no_finished_step(start_agent):
 
 def test_a_state_folder_that_cannot_be_written_stops_neither_a_drain_nor_its_resumption(start_agent):
     agent = start_agent(HELD)
+    assert agent.status()["health"]["state"]["ok"]
+    agent.lameduck.state_dir.rmdir()
     agent.lameduck.write("state", "a file, where the folder should be")
+    agent.restart()
+    assert "kept in memory" in agent.status()["health"]["state"]["detail"]
     agent.cli("drain", "--no-wait", check=True)
     until(lambda: agent.status()["run"]["steps"][1]["state"] == "running")
-    assert "kept in memory" in agent.status()["health"]["state"]["detail"]
     agent.kill9()
     agent.start()
     agent.lameduck.write("go", "")
     agent.wait_for_state("drained")
     assert log(agent) == ["first"]
+
+
+def test_a_disk_that_hangs_stops_no_drain_and_gets_the_run_when_it_is_back(start_agent):
+    agent = start_agent(HELD)
+    agent.cli("drain", "--no-wait", check=True)
+    until(lambda: agent.status()["run"]["steps"][1]["state"] == "running")
+    file = agent.lameduck.state_dir / "run.jsonl"
+    until(file.exists)
+    os.mkfifo(fifo := agent.directory / "fifo")
+    fifo.replace(file)
+    agent.lameduck.write("go", "")
+    agent.wait_for_state("drained")
+    assert "is too slow" in agent.status()["health"]["state"]["detail"]
+
+    file.read_bytes()
+    [run] = until(lambda: json.loads(agent.cli("history", "--json", check=True).stdout))
+    assert run["state"] == "drained" and '"phase":"drained"' in file.read_text()
 
 
 @pytest.mark.parametrize(
