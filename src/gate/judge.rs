@@ -42,7 +42,7 @@ pub struct Judge {
     /// The last report in the mailbox, whoever it is for.
     last: Option<Answer>,
     power: Option<Power>,
-    /// When the answers were last read; forgotten when the machine goes off.
+    /// When the answers were last read; forgotten at news of the power.
     read: Option<Duration>,
     delivered: bool,
     heard: bool,
@@ -98,9 +98,11 @@ impl Judge {
         self.turn = self.turn.wrapping_add(1);
         let post_due = self.round.post_at.is_some_and(|at| at <= now);
         let powering_off = self.round.action == Action::Poweroff;
+        // A machine that took the request is most likely on, and the power can wait for its usual turn.
+        let awaits_first_answer = self.round.post_at > Some(now) && self.turn < TURNS && now < self.deadline;
         match self.power {
             _ if post_due && self.ids.is_empty() => Next::Post(self.round.action),
-            None if self.traits.sees_power => Next::ReadPower,
+            None if self.traits.sees_power && !awaits_first_answer => Next::ReadPower,
             Some(Power::Off) => Next::ReadAnswers,
             _ if now >= self.deadline && self.delivered => Next::ReadAnswers,
             _ if post_due => Next::Post(self.round.action),
@@ -126,7 +128,7 @@ impl Judge {
 
     /// Time alone decides nothing until the mailbox has been read once more, or has stayed unreadable.
     fn by_time(&self, now: Duration) -> Option<Verdict> {
-        let looked = self.read >= Some(self.deadline);
+        let looked = self.read >= Some(self.deadline) && (self.power.is_some() || !self.traits.sees_power);
         let patience =
             if self.delivered || self.goal == Goal::Status { self.traits.round_trip } else { self.traits.pace };
         if !looked && now < self.deadline.saturating_add(patience) {
@@ -154,11 +156,11 @@ impl Judge {
         self.round.post_at = Some(now + self.traits.round_trip);
     }
 
-    /// A machine that has gone off has its answers read once more, unless they said `drained` a moment ago.
+    /// News of the power has the answers read once more, unless they said `drained` a moment ago.
     pub fn saw(&mut self, power: Power, now: Duration) {
         let fresh = self.read.is_some_and(|read| now.saturating_sub(read) < TURNS * self.traits.pace);
         let expected = self.round.action == Action::Poweroff && fresh;
-        if self.power.replace(power) != Some(power) && power == Power::Off && !expected {
+        if self.power.replace(power) != Some(power) && !expected {
             self.read = None;
         }
     }
@@ -259,7 +261,7 @@ impl Judge {
 
     /// A request is out, and there is no verdict yet.
     pub fn is_under_way(&self) -> bool {
-        self.delivered && self.verdict.is_none() && self.seems_on()
+        self.delivered && self.verdict.is_none() && (self.seems_on() || (self.heard && self.power.is_none()))
     }
 
     /// Whether the machine is known to be running, or cannot be seen.

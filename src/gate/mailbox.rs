@@ -59,8 +59,8 @@ pub trait Mailbox {
 
     /// The answers that can be read now, whoever they are for, in the order written: see `protocol::lines`.
     ///
-    /// Once `power` has said `Off`, the last of them decides the verdict, so leave out any that are known to be from
-    /// an earlier boot (`lines::since_boot`).
+    /// It may be called before `power`. Once `power` has said `Off`, the last of them decides the verdict, so leave out
+    /// any that are known to be from an earlier boot (`lines::since_boot`).
     async fn answers(&mut self) -> Result<Vec<Answer>>;
 
     async fn power(&mut self) -> Result<Power> {
