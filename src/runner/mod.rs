@@ -8,7 +8,7 @@ mod jobs;
 mod link;
 mod publisher;
 mod saver;
-mod state_file;
+pub mod state_file;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -42,8 +42,8 @@ pub struct Folders {
 
 /// A run, with what its steps do.
 pub struct Work {
-    run: Run,
-    steps: Arc<[Step]>,
+    pub run: Run,
+    pub steps: Arc<[Step]>,
 }
 
 impl Work {

@@ -63,7 +63,7 @@ pub fn read(path: &Path) -> Result<(Work, Identity)> {
     parse(&files::read(path, SIZE_LIMIT)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn parse(bytes: &[u8]) -> Result<(Work, Identity)> {
+pub fn parse(bytes: &[u8]) -> Result<(Work, Identity)> {
     let mut lines = bytes.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
     let first = lines.next().context("it is cut short")?;
     let Format { format } = serde_json::from_slice(first)?;

@@ -4,8 +4,12 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::parse;
-use crate::drain::{Action, Cause, Event, Moment, Notice};
-use crate::protocol::{Kind, StepState};
+use crate::drain::{Action, Event, Moment};
+use crate::protocol::StepState;
+use crate::{drain, protocol};
+
+#[path = "../../../tests/fuzz/saved_run.rs"]
+mod saved_run;
 
 /// Written by the first release, which was killed during the second of three steps. Never edit it.
 const FORMAT_1: &str = include_str!("../../../tests/formats/run-1.jsonl");
@@ -48,22 +52,6 @@ fn leaves<'a>(value: &'a mut Value, found: &mut Vec<&'a mut Value>) {
     }
 }
 
-/// Whatever opens must be safe to run and to report.
-fn exercise(bytes: &[u8]) {
-    let Ok((work, _)) = parse(bytes) else { return };
-    let notice = Event::Notice(Notice::new("guard", Cause::StopPhase, Kind::Terminate));
-    for since in [Event::Restarted, Event::Booted(jiff::Timestamp::MAX)] {
-        let (mut run, mut now) = (work.run.clone(), Moment::default());
-        for event in [since, Event::Tick, Event::Cancel { request: None }, Event::Tick, notice.clone(), Event::Tick] {
-            for action in run.handle(event, now).unwrap_or_default() {
-                assert!(!matches!(action, Action::Start(start) if start.job.step >= work.steps.len()));
-            }
-            assert_eq!(run.report("", None, now).steps.len(), work.steps.len());
-            now = run.next_wake().unwrap_or(now);
-        }
-    }
-}
-
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
@@ -71,7 +59,7 @@ proptest! {
     fn damaged_bytes_cause_no_panic(damage in vec((0..FORMAT_1.len(), any::<u8>()), 1..4)) {
         let mut bytes = FORMAT_1.as_bytes().to_vec();
         damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        exercise(&bytes);
+        saved_run::check(&bytes);
     }
 
     #[test]
@@ -88,6 +76,6 @@ proptest! {
                 _ => continue,
             };
         }
-        exercise(lines.iter().map(|line| format!("{line}\n")).collect::<String>().as_bytes());
+        saved_run::check(lines.iter().map(|line| format!("{line}\n")).collect::<String>().as_bytes());
     }
 }
