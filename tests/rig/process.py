@@ -4,8 +4,9 @@ import os
 import signal
 import socket
 import subprocess
+from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -14,14 +15,27 @@ from rig.wait import TIMEOUT, until
 
 Argument = str | int | Path
 
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+# Far more than a test and its module's servers use, and far fewer than the limit on open files.
+MOST_RESERVED = 300
+_reserved: deque[socket.socket] = deque()
 
 
 def free_port() -> int:
-    return free_ports(1)[0]
+    """A port that refuses connections, and that no other test is given, until a server with SO_REUSEADDR listens on it.
+
+    It stays bound here, so it is also still free for a server that is started again.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reserved.append(reservation)
+    if len(_reserved) > MOST_RESERVED:
+        _reserved.popleft().close()
+    return int(reservation.getsockname()[1])
+
+
+def free_ports(count: int) -> list[int]:
+    return [free_port() for _ in range(count)]
 
 
 def listening(address: int | Path) -> bool:
