@@ -48,12 +48,13 @@ impl<'a> Merged<'a> {
         }
     }
 
-    pub fn add_step(&mut self, draft: Draft) -> Result<()> {
+    pub fn add_step(&mut self, mut draft: Draft) -> Result<()> {
         if self.steps.len() == MOST_STEPS {
             return Err(draft.places.step.error(format!("more than the limit of {MOST_STEPS} steps")));
         }
+        let sequel = draft.split_off_sequel();
         self.steps.push(draft);
-        Ok(())
+        sequel.map_or(Ok(()), |sequel| self.add_step(sequel))
     }
 
     pub fn settings(&self) -> Result<Settings> {

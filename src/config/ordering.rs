@@ -25,8 +25,9 @@ pub fn resolve(drafts: &[Draft]) -> Result<(Vec<StepRules>, Vec<usize>)> {
     let mut steps = Vec::with_capacity(drafts.len());
     for (index, draft) in drafts.iter().enumerate() {
         let find = |name: &String| indexes.get(name.as_str()).copied().ok_or_else(|| unknown_step(drafts, draft, name));
+        let last_part = |name| find(name).map(|index| index + usize::from(drafts[index].has_sequel));
         let after = match &draft.after {
-            Some(names) => names.iter().map(find).collect::<Result<_>>()?,
+            Some(names) => names.iter().map(last_part).collect::<Result<_>>()?,
             None => index.checked_sub(1).into_iter().collect(),
         };
         steps.push(StepRules { after, ..draft.rules.clone() });

@@ -18,6 +18,8 @@ use crate::steps::{Action, CommandLine, Environment, Run, Step};
 
 const MOST_RETRIES: u32 = 1000;
 const LONGEST_NAME: usize = 100;
+/// A sequel normally finds the drain done, so an essential one reserves no more than this.
+const SEQUEL_RESERVE: Duration = Duration::from_secs(15);
 
 /// One thing to do before the machine goes.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -73,11 +75,14 @@ enum OnFailure {
 }
 
 /// A step as written, before its `after` is resolved.
+#[derive(Clone)]
 pub struct Draft {
     pub step: Step,
     pub rules: StepRules,
     pub after: Option<Vec<String>>,
     pub places: Places,
+    /// The next draft finishes its work, so whatever follows this step follows that one.
+    pub has_sequel: bool,
 }
 
 /// Where a step and each of its keys were written.
@@ -161,7 +166,24 @@ impl Draft {
         };
         let interval = table.interval.unwrap_or(Period::seconds(1));
         let step = Step { name: table.name, action, undo: table.undo, environment, interval, private: table.private };
-        Ok(Self { step, rules, after: table.after, places })
+        Ok(Self { step, rules, after: table.after, places, has_sequel: false })
+    }
+
+    /// Moves work that is only for a `terminate` to a step of its own, which a later notice can still add to the run.
+    pub fn split_off_sequel(&mut self) -> Option<Self> {
+        let rest = self.step.action.short_of_terminate().filter(|_| self.rules.when != [Kind::Terminate])?;
+        let mut sequel = Self { after: None, ..self.clone() };
+        self.step.action = rest;
+        self.has_sequel = self.rules.runs_for(Kind::Terminate);
+        let Self { step, rules, .. } = &mut sequel;
+        step.name += " (terminate)";
+        (rules.name, rules.when) = (step.name.clone(), vec![Kind::Terminate]);
+        // An `undo` command reverses the whole step, once.
+        rules.has_undo &= step.undo.take().is_none();
+        if rules.essential {
+            rules.timeout = rules.timeout.min(Some(SEQUEL_RESERVE));
+        }
+        self.has_sequel.then_some(sequel)
     }
 }
 

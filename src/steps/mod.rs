@@ -53,6 +53,11 @@ trait StepKind {
         false
     }
 
+    /// If part of the work is only for a `terminate`: the step without that part.
+    fn short_of_terminate(&self) -> Option<Box<Self>> {
+        None
+    }
+
     /// Whether `undo` does anything.
     fn undoes(&self) -> bool {
         false
@@ -92,6 +97,10 @@ macro_rules! step_kinds {
 
             pub fn irreversible(&self) -> bool {
                 match self { $(Self::$variant(kind) => kind.irreversible(),)* }
+            }
+
+            pub fn short_of_terminate(&self) -> Option<Self> {
+                match self { $(Self::$variant(kind) => kind.short_of_terminate().map(Self::$variant),)* }
             }
 
             pub fn undoes(&self) -> bool {
