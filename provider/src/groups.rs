@@ -67,8 +67,10 @@ impl Member {
     /// Waits for a turn to drain. The error names the machine whose failure halted the group.
     pub async fn take_turn(&self) -> Result<(), String> {
         self.group.send_modify(|group| group.waiting.extend([self.ticket.clone()]));
-        tokio::time::sleep(GATHERING).await;
         let mut changes = self.group.subscribe();
+        // An old machine's delete is sent only once its replacement has arrived, so the queue is not whole before.
+        let _ = changes.wait_for(|group| group.failed.is_some() || group.joining.is_empty()).await;
+        tokio::time::sleep(GATHERING).await;
         let _ = changes.wait_for(|group| group.failed.is_some() || group.admits(&self.ticket)).await;
         if let Some(failed) = self.group.borrow().failed.clone() {
             return Err(failed);
@@ -97,6 +99,7 @@ impl Drop for Member {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
     use futures_util::future::join_all;
 
     use super::*;
@@ -132,6 +135,17 @@ mod tests {
         let events =
             events(&Groups::default(), &[("g", "a", 1, false), ("g", "b", 2, false), ("g", "c", 2, false)]).await;
         assert!(events.starts_with("+a -a +b +c"), "{events}");
+    }
+
+    #[tokio::test]
+    async fn the_delete_that_follows_the_last_new_machine_has_time_to_queue() {
+        let groups = Groups::default();
+        let [newcomer, early] = ["new", "old"].map(|name| groups.member("g", name, NonZeroU32::MIN, false));
+        newcomer.join();
+        let mut turn = std::pin::pin!(early.take_turn());
+        assert!(tokio::time::timeout(GATHERING + Duration::from_millis(100), &mut turn).await.is_err());
+        newcomer.succeed();
+        assert_eq!(turn.now_or_never(), None);
     }
 
     #[tokio::test]

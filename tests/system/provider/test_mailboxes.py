@@ -1,0 +1,53 @@
+"""The mailboxes that the other tests leave out, set up in the provider block."""
+
+from rig.servers.consul import Consul
+from standins.aws_ec2 import Ec2
+from standins.aws_imds import INSTANCE, REGION, Imds
+from standins.gcp import NAME, Metadata
+from standins.gcp_compute import PROJECT, TOKEN, ZONE, Compute
+
+
+def test_aws_gcp_and_consul_each_probe_and_drain(site, start_agent, cleanup, tmp_path):
+    imds, gce = cleanup.enter_context(Imds()), cleanup.enter_context(Metadata())
+    ec2, compute = cleanup.enter_context(Ec2(imds)), cleanup.enter_context(Compute(gce))
+    consul = cleanup.enter_context(Consul(tmp_path / "consul"))
+    console = site.write("console", "")
+    ec2.console = console.read_text
+    tables = [
+        f'[aws]\nmetadata_url = "{imds.url}"\nendpoint_url = "{ec2.url}"\nconsole = "{console}"\ninterval = "100ms"',
+        f'[gcp]\nmetadata_url = "{gce.url}"\ninterval = "100ms"',
+        f'[fleet]\nconsul = "{consul.url}"\ngroup = "web"\nname = "web-1"',
+    ]
+    agents = [start_agent(table) for table in tables]
+
+    site.env["GCE_METADATA_HOST"] = f"127.0.0.1:{gce.port}"
+    site.provider = f"""
+        env = {{
+          AWS_ACCESS_KEY_ID         = "{imds.credentials["AccessKeyId"]}"
+          AWS_SECRET_ACCESS_KEY     = "{imds.credentials["SecretAccessKey"]}"
+          AWS_SESSION_TOKEN         = "{imds.credentials["Token"]}"
+          GOOGLE_OAUTH_ACCESS_TOKEN = "{TOKEN}"
+        }}
+        aws {{
+          endpoint_url = "{ec2.url}"
+          pace         = "100ms"
+        }}
+        gcp {{
+          endpoint_url = "{compute.url}"
+          pace         = "50ms"
+        }}
+        consul {{ address = ["{consul.url}"] }}
+    """
+    gates = {
+        "aws": f'server_id = "{INSTANCE}"\nregion = "{REGION}"',
+        "gcp": f'server_id = "projects/{PROJECT}/zones/{ZONE}/instances/{NAME}"',
+        "consul": 'server_id = "web-1"\ngroup = "web"',
+    }
+    block = 'resource "lameduck_gate" "{0}" {{\nmailbox = "{0}"\nthen = "hold"\n{1}\n}}\n'
+    site.configure("".join(block.format(*gate) for gate in gates.items()))
+    site.apply()
+    assert [agent.status()["run"] for agent in agents] == [None] * 3
+
+    assert site.apply("-destroy").diagnostics("warning") == []
+    runs = [agent.status()["run"] for agent in agents]
+    assert [(run["state"], run["kind"], run["trigger"]) for run in runs] == [("drained", "terminate", "gate")] * 3
