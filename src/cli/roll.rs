@@ -45,7 +45,7 @@ struct OtcScaling {
     /// How often to look at the group
     #[arg(long, env = "LAMEDUCK_INTERVAL", value_name = "DURATION", default_value = "5s")]
     interval: Period,
-    /// Roll a group that has no removal hook, so that its machines go undrained
+    /// Roll a group that has no removal hook to show a failed drain, so that its machines may go undrained
     #[arg(long)]
     without_hook: bool,
     /// List the old machines, and change nothing

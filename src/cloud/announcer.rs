@@ -1,16 +1,13 @@
-//! Tells the runner what a watcher sees, without mistaking an event that has begun for one that was called off.
+//! What the runner is told of a watcher's events, without mistaking an event that has begun for one that was called off.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::Result;
-
 use super::OnFailure;
-use crate::clock;
 use crate::config::Period;
 use crate::drain::{Cause, Moment, Notice};
 use crate::protocol::Kind;
-use crate::runner::{Handle, Snapshot};
+use crate::runner::Snapshot;
 
 /// The default of each watcher's `rejoin_after`.
 pub const REJOIN_AFTER: Period = Period::seconds(10 * 60);
@@ -41,24 +38,17 @@ impl Announcer {
         }
     }
 
-    /// Takes all that a good poll found.
-    ///
-    /// An event that is gone is withdrawn, unless it was past calling off: its time had come, or it had its answer.
-    pub async fn announce(&mut self, runner: &Handle, seen: Vec<Notice>) -> Result<Snapshot> {
-        let notices = self.reconcile(seen, &runner.snapshot(), clock::now());
-        runner.announce(self.trigger, notices).await
-    }
-
-    pub(super) fn mark_certain(&mut self, event: &str) {
+    pub fn mark_certain(&mut self, event: &str) {
         self.certain.insert(event.to_owned());
     }
 
     /// The event as it was last announced, by this process or the one before it.
-    pub(super) fn known<'a>(&'a self, event: &str, snapshot: &'a Snapshot) -> Option<&'a Notice> {
+    pub fn known<'a>(&'a self, event: &str, snapshot: &'a Snapshot) -> Option<&'a Notice> {
         self.announced.iter().chain(&snapshot.notices).find(|old| old.is(self.trigger, event))
     }
 
-    pub(super) fn reconcile(&mut self, mut notices: Vec<Notice>, snapshot: &Snapshot, now: Moment) -> Vec<Notice> {
+    /// An event that is gone is withdrawn, unless it was past calling off: its time had come, or it had its answer.
+    pub fn reconcile(&mut self, mut notices: Vec<Notice>, snapshot: &Snapshot, now: Moment) -> Vec<Notice> {
         for notice in &mut notices {
             let before = self.known(&notice.event, snapshot);
             if let (Some(old), Some(new)) = (before.and_then(|old| old.limit), notice.limit)

@@ -4,12 +4,19 @@ mod announcer;
 pub mod aws;
 pub mod azure;
 pub mod gcp;
+mod hook;
 mod on_failure;
 pub mod openstack;
 pub mod otc_scaling;
 pub mod poll;
 mod signing;
 mod sources;
+mod written;
 
-pub use announcer::{Announcer, REJOIN_AFTER};
+use announcer::REJOIN_AFTER;
 pub use on_failure::OnFailure;
+
+/// Terraform gives a variable that it has no value for as an empty one.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}

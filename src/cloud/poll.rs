@@ -26,8 +26,17 @@ pub fn check_interval(interval: Period) -> Result<()> {
 }
 
 /// Calls `poll` at least once in each `interval`, and shows what it returns as `health`.
-pub async fn forever(health: &Health, interval: Duration, mut poll: impl AsyncFnMut() -> Result<String>) -> ! {
-    let mut backoff = Backoff::new(interval, interval.max(LONGEST_PAUSE));
+pub async fn forever(health: &Health, interval: Duration, poll: impl AsyncFnMut() -> Result<String>) -> ! {
+    at_pace(health, Backoff::new(interval, interval.max(LONGEST_PAUSE)), || interval, poll).await
+}
+
+/// The same, with another backoff and an interval that may change.
+pub async fn at_pace(
+    health: &Health,
+    mut backoff: Backoff,
+    interval: impl Fn() -> Duration,
+    mut poll: impl AsyncFnMut() -> Result<String>,
+) -> ! {
     let start = *START;
     loop {
         let began = Instant::now();
@@ -35,7 +44,8 @@ pub async fn forever(health: &Health, interval: Duration, mut poll: impl AsyncFn
             Ok(detail) => {
                 health.ok(&detail);
                 backoff.reset();
-                tokio::time::sleep_until(began + until_next_beat(began.duration_since(start) + *PHASE, interval)).await;
+                tokio::time::sleep_until(began + until_next_beat(began.duration_since(start) + *PHASE, interval()))
+                    .await;
             }
             Err(error) => {
                 health.failing(&error);

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use nix::time::ClockId;
 
-use super::{Announcer, OnFailure, poll};
+use super::announcer::Announcer;
+use super::{OnFailure, poll};
 use crate::drain::{Cause, Moment, Notice};
 use crate::protocol::Kind;
 use crate::runner::{Link, Snapshot};
@@ -32,7 +34,10 @@ pub enum Due {
     At(Timestamp),
     /// No later than this, nor than any limit that the event had before.
     By(Moment),
+    /// Any limit that the event had before stands.
     Unknown,
+    /// The event can be put off for as long as the drain needs.
+    Never,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -56,6 +61,7 @@ impl Due {
             Self::At(_) => Self::within(LAST_CHANCE).limit(known),
             Self::By(moment) => Some(known.map_or(moment, |known| known.min(moment))),
             Self::Unknown => known,
+            Self::Never => None,
         }
     }
 }
@@ -67,8 +73,9 @@ pub fn before_boot(time: Timestamp) -> bool {
 }
 
 pub struct Sources {
-    trigger: &'static str,
-    link: Link,
+    pub trigger: &'static str,
+    pub link: Link,
+    on_failure: OnFailure,
     announcer: RefCell<Announcer>,
     /// What each source said last; nothing until it has answered once.
     seen: RefCell<BTreeMap<&'static str, Option<Vec<Notice>>>>,
@@ -79,7 +86,7 @@ pub struct Sources {
 impl Sources {
     pub fn new(trigger: &'static str, link: Link, on_failure: OnFailure, rejoin_after: Duration) -> Self {
         let announcer = RefCell::new(Announcer::new(trigger, on_failure, rejoin_after));
-        Self { trigger, link, announcer, seen: RefCell::default(), told: RefCell::default() }
+        Self { trigger, link, on_failure, announcer, seen: RefCell::default(), told: RefCell::default() }
     }
 
     /// Polls `source` for ever. Make the futures of all sources before awaiting any.
@@ -106,6 +113,18 @@ impl Sources {
         let trigger = self.trigger;
         let ours = snapshot.notices.iter().filter(move |notice| notice.trigger == trigger);
         ours.filter_map(move |notice| id_within(source, notice))
+    }
+
+    /// Whether the run has ended in a way that lets the cloud have the machine.
+    pub fn releases(&self, snapshot: &Snapshot) -> bool {
+        self.on_failure.releases(snapshot, self.trigger)
+    }
+
+    /// The events of `source` that the run answers already will not be called off.
+    pub fn mark_certain(&self, source: &str) {
+        for id in self.in_run(source, &self.link.runner.snapshot()) {
+            self.announcer.borrow_mut().mark_certain(&format!("{source}/{id}"));
+        }
     }
 
     async fn tell(&self, source: &'static str, events: &[Event]) -> Result<()> {
@@ -149,6 +168,20 @@ impl Sources {
     }
 }
 
+/// A table that is taken out of the config must not leave a drain behind that starts days later.
+impl Drop for Sources {
+    fn drop(&mut self) {
+        let (snapshot, mut told) = (self.link.runner.snapshot(), self.told.take().unwrap_or_default());
+        let is_ahead = |notice: &mut Notice| {
+            notice.planned && !snapshot.notices.iter().any(|old| old.is(self.trigger, &notice.event))
+        };
+        if told.extract_if(.., is_ahead).count() > 0 {
+            // The first poll sends the call, and its answer is not needed.
+            let _ = self.link.runner.announce(self.trigger, told).now_or_never();
+        }
+    }
+}
+
 fn id_within<'a>(source: &str, notice: &'a Notice) -> Option<&'a str> {
     notice.event.strip_prefix(source)?.strip_prefix('/')
 }
@@ -156,7 +189,7 @@ fn id_within<'a>(source: &str, notice: &'a Notice) -> Option<&'a str> {
 fn describe(events: &[Event]) -> String {
     let one = |event: &Event| match event.due {
         Due::At(time) => format!("{} at {time:.0} ({})", event.kind, event.id),
-        Due::By(_) | Due::Unknown => format!("{} ({})", event.kind, event.id),
+        Due::By(_) | Due::Unknown | Due::Never => format!("{} ({})", event.kind, event.id),
     };
     match events {
         [] => "no notice".to_owned(),

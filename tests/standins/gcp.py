@@ -20,6 +20,8 @@ class Metadata(Server):
         self.guest_attributes_enabled = True
         self.writes: list[float] = []
         self.throttled = 0
+        # A long poll may come back early with nothing new.
+        self.longest_wait = 60.0
         self._values: dict[str, Any] = {"name": NAME, "preempted": "FALSE", "maintenance-event": "NONE"}
         self._changed = threading.Condition()
         super().__init__()
@@ -52,7 +54,9 @@ class Metadata(Server):
         with self._changed:
             if query.get("wait_for_change") == "true" and self.get(key) is not None:
                 last = query.get("last_etag", self._etag(key))
-                self._changed.wait_for(lambda: self._etag(key) != last, int(query["timeout_sec"]))
+                self._changed.wait_for(
+                    lambda: self._etag(key) != last, min(int(query["timeout_sec"]), self.longest_wait)
+                )
             value, etag = self.get(key), self._etag(key)
         if value is None:
             return Reply(404, "<!DOCTYPE html><title>Error 404 (Not Found)!!1</title>")

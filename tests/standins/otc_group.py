@@ -17,7 +17,6 @@ class Refused(Exception):
 class Hold:
     end: float  # time.time()
     status: str = "HANGING"
-    expired: bool = False
 
 
 @dataclass
@@ -41,6 +40,7 @@ class Group:
         self.min, self.desired, self.max = min(1, size), size, size
         self.tags: dict[str, str] = {}
         self.hooks = {"lameduck": (REMOVAL, 3600)}
+        self.default_result = "ABANDON"
         self.activities: list[dict[str, Any]] = []
         self.pace, self.extension = 0.1, 3600.0
         # What a test can make go wrong, or play in place of the machines' agents.
@@ -107,7 +107,7 @@ class Group:
         before = machine.state, machine.health
         for hold in machine.holds.values():
             if hold.status == "HANGING" and (self.answer or now > hold.end):
-                hold.status, hold.expired = self.answer or "ABANDON", not self.answer
+                hold.status = self.answer or self.default_result
         if machine.state.endswith("_WAIT"):
             if all(hold.status != "HANGING" for hold in machine.holds.values()):
                 machine.state = machine.state.removesuffix("_WAIT")

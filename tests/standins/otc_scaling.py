@@ -91,14 +91,14 @@ class OtcScaling(Server):
                 assert (body["action"], body["instance_delete"]) == ("REMOVE", "yes")
                 group.remove(body["instances_id"])
             case "GET", "scaling_lifecycle_hook", "list":
-                keys = "lifecycle_hook_name", "lifecycle_hook_type", "default_timeout"
-                hooks = [dict(zip(keys, (name, *hook), strict=True)) for name, hook in group.hooks.items()]
-                return Reply.json({"lifecycle_hooks": hooks})
+                keys = "default_result", "lifecycle_hook_name", "lifecycle_hook_type", "default_timeout"
+                hooks = [(group.default_result, name, *hook) for name, hook in group.hooks.items()]
+                return Reply.json({"lifecycle_hooks": [dict(zip(keys, hook, strict=True)) for hook in hooks]})
             case "GET", "scaling_instance_hook", "list":
                 return Reply.json({"instance_hanging_info": self._holds(group, request.query.get("instance_id"))})
             case "PUT", "scaling_instance_hook", "callback":
                 if body["lifecycle_action_result"] in self.denied:
-                    return _error(403, "AS.0011", "You do not have the rights to perform the operation.")
+                    return _error(400, "AS.0031", "Policy does not allow this action to be performed.")
                 group.call_back(body["instance_id"], body["lifecycle_hook_name"], body["lifecycle_action_result"])
                 self.callbacks.append(body["lifecycle_action_result"])
             case "GET", "scaling_activity_log", "":

@@ -5,6 +5,7 @@ use reqsign_aws_v4::{DefaultCredentialProvider, IMDSv2CredentialProvider, Shared
 use url::Url;
 
 use crate::cloud::signing::Host;
+use crate::cloud::variable;
 use crate::http;
 
 pub struct Service {
@@ -61,7 +62,7 @@ impl Access<'_> {
         if let Some(url) = self.endpoint_url {
             return Ok(url.clone());
         }
-        if let Some(url) = std::env::var(service.endpoint_variable).ok().filter(|url| !url.is_empty()) {
+        if let Some(url) = variable(service.endpoint_variable) {
             return url.parse().with_context(|| format!("{} is not a URL", service.endpoint_variable));
         }
         let profile = self.shared_config().load(&Host::default().context()).await?;

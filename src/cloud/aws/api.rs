@@ -1,7 +1,6 @@
 //! The query protocol that Auto Scaling, Elastic Load Balancing and EC2 share: a signed form in, XML out.
 
 use std::fmt;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use quick_xml::events::Event;
@@ -13,12 +12,11 @@ use serde::de::DeserializeOwned;
 use url::{Url, form_urlencoded};
 
 use super::access::{Access, Service, check_region};
+use crate::cloud::hook::CALL_TIMEOUT;
 use crate::cloud::signing::Signer;
 use crate::http::{self, Reply, Tls};
 use crate::{retry, text};
 
-/// Short enough for a second heartbeat within the shortest hook.
-const TIMEOUT: Duration = Duration::from_secs(8);
 const NO_CREDENTIALS: &str =
     "no AWS credentials: give the machine an instance profile, or set AWS_PROFILE or AWS_ACCESS_KEY_ID";
 
@@ -92,7 +90,7 @@ impl Api {
         let request = self
             .client
             .post(self.url.clone())
-            .timeout(TIMEOUT)
+            .timeout(CALL_TIMEOUT)
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded; charset=utf-8")
             .header("x-amz-content-sha256", hex::encode(ring::digest::digest(&ring::digest::SHA256, form.as_bytes())))
             .body(form);

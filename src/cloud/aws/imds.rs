@@ -8,6 +8,7 @@ use reqwest::{Client, StatusCode};
 use serde::Deserialize;
 use url::Url;
 
+use crate::cloud::variable;
 use crate::http::{self, Reply};
 
 const DEFAULT_URL: &str = "http://169.254.169.254";
@@ -31,7 +32,6 @@ pub struct Imds {
 impl Imds {
     /// Without a `url`, the variables of the AWS SDKs decide.
     pub fn new(url: Option<&Url>) -> Result<Self> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let ipv6 =
             variable("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE").is_some_and(|mode| mode.eq_ignore_ascii_case("ipv6"));
         let url = match (url, variable("AWS_EC2_METADATA_SERVICE_ENDPOINT")) {

@@ -10,7 +10,7 @@ use url::Url;
 
 use super::access::{Access, EC2};
 use super::api::{Api, Members, Refusal};
-use super::requests::WRITTEN_KEY;
+use crate::cloud::written;
 use crate::config::Period;
 use crate::gate::{Mailbox, Power, Traits};
 use crate::protocol::{Answer, Request, lines};
@@ -111,8 +111,8 @@ impl Description {
     }
 
     fn answer(&self) -> Option<Answer> {
-        let written = self.tag(WRITTEN_KEY).and_then(|time| time.parse::<Timestamp>().ok());
-        let stale = self.instance_state.name == "stopped" && written < self.launch_time;
+        let stale =
+            self.instance_state.name == "stopped" && !written::is_since(self.tag(written::KEY), self.launch_time);
         self.tag(Answer::KEY).filter(|_| !stale).and_then(Answer::decode)
     }
 }

@@ -3,17 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use jiff::Timestamp;
 
 use super::access::EC2;
 use super::api::Api;
 use super::{TRIGGER, Watcher};
+use crate::cloud::written;
 use crate::protocol::{Answer, Request};
 use crate::report::console;
 use crate::report::desk::Desk;
-
-/// When the report tag was written, by the machine's clock: a tag outlives the boot that it describes.
-pub const WRITTEN_KEY: &str = "lameduck.written";
 
 pub async fn serve(watcher: &Watcher) {
     let Watcher { settings, link, imds, .. } = watcher;
@@ -63,8 +60,8 @@ impl Tagger<'_> {
             ("ResourceId.1", identity.instance_id.as_str()),
             ("Tag.1.Key", Answer::KEY),
             ("Tag.1.Value", &answer),
-            ("Tag.2.Key", WRITTEN_KEY),
-            ("Tag.2.Value", &format!("{:.0}", Timestamp::now())),
+            ("Tag.2.Key", written::KEY),
+            ("Tag.2.Value", &written::now()),
         ];
         api.perform("CreateTags", &parameters).await
     }

@@ -91,18 +91,13 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
     });
     tokio::select! {
         () = polls => Ok(()),
-        result = approve(&settings, &link, &imds, &sources, approvable.subscribe()) => result,
+        result = approve(&imds, &sources, approvable.subscribe()) => result,
     }
 }
 
 /// Approves each event that the run answers and that names no other machine, as soon as the run allows.
-async fn approve(
-    settings: &Settings,
-    link: &Link,
-    imds: &Imds,
-    sources: &Sources,
-    mut approvable: watch::Receiver<Vec<String>>,
-) -> Result<()> {
+async fn approve(imds: &Imds, sources: &Sources, mut approvable: watch::Receiver<Vec<String>>) -> Result<()> {
+    let link = &sources.link;
     let mut snapshots = link.runner.watch();
     let mut health = None;
     let (mut approved, mut backoff) = (BTreeSet::new(), Backoff::default());
@@ -111,7 +106,7 @@ async fn approve(
         let mut ids = approvable.borrow_and_update().clone();
         approved.retain(|id| ids.contains(id));
         ids.retain(|id| !approved.contains(id) && sources.in_run(EVENTS, &snapshot).any(|answered| answered == id));
-        if ids.is_empty() || !settings.on_failure.releases(&snapshot, TRIGGER) {
+        if ids.is_empty() || !sources.releases(&snapshot) {
             health.take();
             tokio::select! {
                 changed = snapshots.changed() => changed?,

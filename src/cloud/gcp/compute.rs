@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use url::Url;
 
 use crate::cloud::signing::Signer;
+use crate::cloud::variable;
 use crate::http::{self, Reply, Tls};
 use crate::{retry, text};
 
@@ -20,8 +21,7 @@ const NO_CREDENTIALS: &str =
 
 /// Terraform's variables come first, so that a gate acts as the provider beside it does.
 fn signer() -> Signer<Credential> {
-    let first =
-        |names: &[&str]| names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+    let first = |names: &[&str]| names.iter().copied().find_map(variable);
     let signer = RequestSigner::new("compute").with_scope(SCOPE);
     if let Some(token) = first(&["GOOGLE_OAUTH_ACCESS_TOKEN", "CLOUDSDK_AUTH_ACCESS_TOKEN"]) {
         return Signer::new(TokenCredentialProvider::new(token), signer, NO_CREDENTIALS);

@@ -78,6 +78,7 @@ fn shutdown_event(details: ShutdownDetails) -> Option<Event> {
             let end = requested.zip(period).and_then(|(start, period)| start.checked_add(period.0).ok());
             (Cause::Held, end.map_or(Due::Unknown, Due::At))
         }
+        // A Spot machine has no longer, and a standard one needs the rest of its 120 s to stop its services.
         "STOPPING" => (Cause::Removal, Due::within(LAST_CHANCE)),
         _ => return None,
     };

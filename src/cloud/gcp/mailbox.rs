@@ -11,6 +11,7 @@ use url::Url;
 
 use super::compute::Compute;
 use super::requests::{REPORT_KEY, REQUEST_KEY};
+use crate::cloud::written;
 use crate::config::Period;
 use crate::gate::{Mailbox, Power, Traits};
 use crate::protocol::{Answer, Request, lines};
@@ -48,7 +49,7 @@ impl Target {
         }
         let endpoint = self.endpoint_url.clone().map_or_else(|| "https://compute.googleapis.com".parse(), Ok)?;
         let compute = Compute::new(&endpoint, &self.project, &self.zone)?;
-        Ok(Instance { target: self, compute, next_read: Instant::now(), off_since_start: None })
+        Ok(Instance { target: self, compute, next_read: Instant::now(), seen: None })
     }
 }
 
@@ -56,8 +57,8 @@ struct Instance<'a> {
     target: &'a Target,
     compute: Compute,
     next_read: Instant,
-    /// If the instance is off: when it last started.
-    off_since_start: Option<Timestamp>,
+    /// The power as last read, and when the instance last started.
+    seen: Option<(Power, Option<Timestamp>)>,
 }
 
 #[derive(Deserialize)]
@@ -163,16 +164,18 @@ impl Mailbox for Instance<'_> {
         // Whether it is the attribute or the instance that is missing, there is no answer.
         let found = self.compute.find::<GuestAttribute>(request.query(&[("variableKey", REPORT_KEY)]), "").await?;
         let text = found.map(|attribute| attribute.variable_value).unwrap_or_default();
-        let written = text.lines().next().and_then(|time| time.parse::<Timestamp>().ok());
-        Ok(if written < self.off_since_start { Vec::new() } else { lines::decode(&text) })
+        let stale = self
+            .seen
+            .is_some_and(|(power, start)| power == Power::Off && !written::is_since(text.lines().next(), start));
+        Ok(if stale { Vec::new() } else { lines::decode(&text) })
     }
 
     async fn power(&mut self) -> Result<Power> {
         let Some(instance) = self.describe().await? else { return Ok(Power::Gone) };
         // Compute Engine's word for a machine that has stopped is TERMINATED.
-        let off = matches!(instance.status.as_str(), "TERMINATED" | "STOPPED");
-        self.off_since_start = instance.last_start_timestamp.filter(|_| off);
-        Ok(if off { Power::Off } else { Power::On })
+        let power = if matches!(instance.status.as_str(), "TERMINATED" | "STOPPED") { Power::Off } else { Power::On };
+        self.seen = Some((power, instance.last_start_timestamp));
+        Ok(power)
     }
 
     async fn withdraw(&mut self, ids: &[String]) -> Result<()> {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use url::Url;
 
+use crate::cloud::variable;
 use crate::http::{self, Reply};
 
 /// Time for the server to answer once a long poll's own is up.
@@ -20,7 +21,7 @@ pub struct Metadata {
 impl Metadata {
     /// Without a `url`, the variable of Google's client libraries decides.
     pub fn new(url: Option<&Url>) -> Result<Self> {
-        let host = std::env::var("GCE_METADATA_HOST").ok().filter(|host| !host.is_empty());
+        let host = variable("GCE_METADATA_HOST");
         let usual = || format!("http://{}", host.as_deref().unwrap_or("metadata.google.internal")).parse();
         let url = url.cloned().map_or_else(usual, Ok).context("GCE_METADATA_HOST is not a host name")?;
         Ok(Self {

@@ -1,21 +1,21 @@
 //! The agent's side of `gate gcp`: requests from the instance's metadata, answers in a guest attribute.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use anyhow::Result;
-use jiff::Timestamp;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::TRIGGER;
 use super::metadata::Metadata;
+use crate::cloud::written;
 use crate::protocol::{Answer, lines};
 use crate::report::desk::Desk;
 use crate::runner::Link;
 
 /// Compute Engine allows no dot in a key.
 pub const REQUEST_KEY: &str = "lameduck-request";
-/// Its first line says when it was written, since the attribute outlives the boot that it describes.
+/// Its first line says when it was written.
 pub const REPORT_KEY: &str = "lameduck/report";
 
 const WINDOW: Duration = Duration::from_secs(61);
@@ -30,10 +30,18 @@ pub async fn serve(metadata: &Metadata, link: &Link, interval: Duration, takes_r
     let desk = Desk::open(TRIGGER, link);
     let key = format!("attributes/{REQUEST_KEY}");
     let fetch = async || Ok(metadata.get(&key).await?.map(|reply| reply.text().into_owned()));
-    let mut budget = Budget { queries: VecDeque::from([Instant::now()]), written: Vec::new() };
+    let budget = RefCell::new(Budget { queries: VecDeque::from([Instant::now()]), written: Vec::new() });
+    let write = async |answers: &[Answer]| {
+        if budget.borrow().is_worth_writing(answers, Instant::now()) {
+            budget.borrow_mut().spend(Instant::now());
+            metadata.set_guest_attribute(REPORT_KEY, written::now() + &lines::encode(answers)).await?;
+            budget.borrow_mut().written = answers.to_vec();
+        }
+        Ok(())
+    };
     tokio::select! {
         () = desk.poll("gcp requests", interval * 2, fetch), if takes_requests => {}
-        () = desk.publish("gcp reports", async |answers| budget.write(metadata, answers).await) => {}
+        () = desk.publish_rationed("gcp reports", || budget.borrow().next_free(), write) => {}
     }
 }
 
@@ -54,16 +62,11 @@ struct Budget {
 }
 
 impl Budget {
-    async fn write(&mut self, metadata: &Metadata, answers: &[Answer]) -> Result<()> {
-        if !self.is_worth_writing(answers, Instant::now()) {
-            return Ok(());
-        }
-        sleep_until(self.next_free()).await;
-        self.queries.push_back(Instant::now());
+    /// A write that fails may have arrived all the same, so the attribute is unknown until one succeeds.
+    fn spend(&mut self, now: Instant) {
+        self.queries.push_back(now);
         self.queries.drain(..self.queries.len().saturating_sub(MOST_QUERIES));
-        metadata.set_guest_attribute(REPORT_KEY, format!("{:.0}{}", Timestamp::now(), lines::encode(answers))).await?;
-        answers.clone_into(&mut self.written);
-        Ok(())
+        self.written.clear();
     }
 
     /// An attribute stays until it is replaced, so a repeat adds nothing.
@@ -76,11 +79,11 @@ impl Budget {
         news || (under_way && self.queries.back().is_none_or(|last| now >= *last + PROGRESS_GAP))
     }
 
-    fn next_free(&self) -> Instant {
+    fn next_free(&self) -> Option<Instant> {
         let after_gap = self.queries.back().map(|last| *last + LEAST_GAP);
         let after_window =
             self.queries.front().filter(|_| self.queries.len() == MOST_QUERIES).map(|first| *first + WINDOW);
-        after_gap.max(after_window).unwrap_or_else(Instant::now)
+        after_gap.max(after_window)
     }
 }
 
@@ -101,9 +104,18 @@ mod tests {
     }
 
     #[test]
+    fn after_a_write_that_failed_any_state_is_news() {
+        let (now, idle) = (Instant::now(), [Answer::new(AnswerState::Idle)]);
+        let mut budget = Budget { queries: VecDeque::new(), written: idle.to_vec() };
+        budget.spend(now);
+        assert!(budget.is_worth_writing(&idle, now));
+    }
+
+    #[test]
     fn a_full_minute_waits_for_its_first_query_to_age() {
         let start = Instant::now();
-        let after = |count| Budget { queries: vec![start; count].into(), written: Vec::new() }.next_free() - start;
+        let after =
+            |count| Budget { queries: vec![start; count].into(), written: Vec::new() }.next_free().unwrap() - start;
         assert_eq!([after(MOST_QUERIES - 1), after(MOST_QUERIES)], [LEAST_GAP, WINDOW]);
     }
 }

@@ -1,4 +1,6 @@
 //! Authenticated requests to any service of an OpenStack cloud or of Open Telekom Cloud.
+//!
+//! Neither `openstack_sdk` nor `osauth` signs with OTC's AK/SK, and each brings its own HTTP setup and YAML parser.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -28,6 +30,7 @@ pub struct Client {
     identity: Url,
     profile: Profile,
     tls: Tls,
+    timeout: Option<Duration>,
     /// By origin.
     connections: RefCell<BTreeMap<String, reqwest::Client>>,
     known: RefCell<Known>,
@@ -81,13 +84,18 @@ impl Client {
         let identity = identity::root(&profile, region, on_otc)?;
         let project = profile.get("project_id").map(str::to_owned);
         let known = RefCell::new(Known { project, region: region.map(str::to_owned), ..Known::default() });
-        let client = Self { login, identity, profile, tls, connections: RefCell::default(), known };
+        let client = Self { login, identity, profile, tls, timeout: None, connections: RefCell::default(), known };
         client.connection(&client.identity)?;
         Ok(client)
     }
 
+    /// Gives up on each request after `timeout`.
+    pub fn impatient(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
     /// As given, or once a service has been looked up.
-    pub fn region(&self) -> Option<String> {
+    fn region(&self) -> Option<String> {
         self.known.borrow().region.clone()
     }
 
@@ -153,10 +161,7 @@ impl Client {
 
     fn request(&self, method: Method, url: Url, body: Option<&Value>) -> Result<RequestBuilder> {
         let request = self.connection(&url)?.request(method, url).header("accept", "application/json");
-        Ok(match body {
-            Some(body) => request.json(body),
-            None => request,
-        })
+        Ok(body.into_iter().fold(self.timeout.into_iter().fold(request, RequestBuilder::timeout), RequestBuilder::json))
     }
 
     fn connection(&self, url: &Url) -> Result<reqwest::Client> {

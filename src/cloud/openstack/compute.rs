@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,6 +17,20 @@ use crate::retry;
 
 /// Nova's `power_state` for a guest that is shut down.
 const SHUTDOWN: u8 = 4;
+/// OTC's own word for a server that does not exist.
+const OTC_NOT_FOUND: &str = "Ecs.0114";
+/// Actions that never start a server. Any other may have.
+const LEAVE_OFF: [&str; 9] = [
+    "stop",
+    "shelve",
+    "shelveOffload",
+    "lock",
+    "unlock",
+    "detach_volume",
+    "detach_interface",
+    "createImage",
+    "createBackup",
+];
 
 pub struct Compute {
     pub client: Client,
@@ -33,7 +50,7 @@ pub struct Server {
 
 pub enum Console {
     Text(String),
-    /// None yet, or none while the server is off.
+    /// None yet, none while the server is off, or the server is on no host.
     Missing,
     /// The cloud does not offer it to this user.
     Denied,
@@ -66,15 +83,37 @@ impl Compute {
         // A proxy or a wrong endpoint answers 404 too, but does not know which server was meant.
         let said = reply.json::<Value>().unwrap_or_default();
         let names_server = said["itemNotFound"]["message"].as_str().is_some_and(|text| text.contains(&self.server));
-        if reply.status == StatusCode::NOT_FOUND && names_server {
+        if reply.status == StatusCode::NOT_FOUND && (names_server || said["error"]["code"] == OTC_NOT_FOUND) {
             return Ok(None);
         }
         Ok(Some(accepted(reply, "read the server")?.json::<Shown>()?.server))
     }
 
-    /// Merges one key into the server's metadata.
-    pub async fn set(&self, key: &str, value: &str) -> Result<()> {
-        let reply = self.call(Method::POST, &["metadata"], Some(json!({ "metadata": { key: value } }))).await?;
+    /// When the server may last have been started; nothing if the cloud does not show its actions.
+    pub async fn last_start(&self) -> Result<Option<Timestamp>> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Actions {
+            instance_actions: Vec<Action>,
+        }
+        #[derive(Deserialize)]
+        struct Action {
+            action: String,
+            /// In UTC.
+            start_time: DateTime,
+        }
+        let reply = self.call(Method::GET, &["os-instance-actions"], None).await?;
+        if matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
+            return Ok(None);
+        }
+        let actions = accepted(reply, "list the server's actions")?.json::<Actions>()?.instance_actions;
+        let starts = actions.iter().filter(|it| !LEAVE_OFF.contains(&it.action.as_str()));
+        Ok(starts.map(|it| it.start_time).max().and_then(|time| Offset::UTC.to_timestamp(time).ok()))
+    }
+
+    /// Merges the keys of an object into the server's metadata.
+    pub async fn set(&self, items: Value) -> Result<()> {
+        let reply = self.call(Method::POST, &["metadata"], Some(json!({ "metadata": items }))).await?;
         accepted(reply, "write the server's metadata").map(drop)
     }
 
@@ -94,7 +133,7 @@ impl Compute {
         let body = json!({ "os-getConsoleOutput": { "length": lines } });
         let reply = self.call(Method::POST, &["action"], Some(body)).await?;
         Ok(match reply.status {
-            StatusCode::NOT_FOUND => Console::Missing,
+            StatusCode::NOT_FOUND | StatusCode::CONFLICT => Console::Missing,
             StatusCode::FORBIDDEN | StatusCode::NOT_IMPLEMENTED => Console::Denied,
             _ => Console::Text(accepted(reply, "read the console")?.json::<Output>()?.output.unwrap_or_default()),
         })

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use serde_json::json;
 
 use super::compute::{Compute, Console, Server};
 use super::{Client, Profile};
+use crate::cloud::written;
 use crate::gate::{Mailbox, Power, Traits};
 use crate::protocol::{Answer, Request, lines};
 use crate::retry;
@@ -73,6 +75,20 @@ impl ServerMailbox {
     fn is_ours(&self, answer: &Answer) -> bool {
         answer.to.iter().any(|id| self.posted.contains(id))
     }
+
+    async fn answer_without_console(&self) -> Result<Option<Answer>> {
+        match self.short_answer() {
+            // This one alone would let the server go, so it must describe the last boot.
+            Some(answer) if self.is_off() && !self.is_ours(&answer) => {
+                Ok(written::is_since(self.meta(written::KEY), self.compute.last_start().await?).then_some(answer))
+            }
+            // Being unable to hear is not the agent's silence, which `--if-silent` may let through.
+            None if !self.is_off() => Err(retry::transient(anyhow!(
+                "the console cannot be read; allow it, or set `report = [\"metadata\"]` in the guest"
+            ))),
+            answer => Ok(answer),
+        }
+    }
 }
 
 impl Mailbox for ServerMailbox {
@@ -89,7 +105,7 @@ impl Mailbox for ServerMailbox {
     async fn post(&mut self, request: &Request) -> Result<()> {
         self.posted.push(request.id.clone());
         self.last_post = Some(Instant::now());
-        self.compute.set(Request::KEY, &request.encode()).await
+        self.compute.set(json!({ Request::KEY: request.encode() })).await
     }
 
     async fn answers(&mut self) -> Result<Vec<Answer>> {
@@ -100,20 +116,11 @@ impl Mailbox for ServerMailbox {
             self.compute.console(if self.is_off() { ALL_LINES } else { RECENT_LINES }).await?
         };
         self.console_denied = matches!(console, Console::Denied);
-        let short = self.short_answer();
-        let Console::Text(text) = console else {
-            // Being unable to hear is not the agent's silence, which `--if-silent` may let through.
-            let deaf = anyhow!("the console cannot be read; allow it, or set `report = [\"metadata\"]` in the guest");
-            return if short.is_some() || self.is_off() {
-                Ok(Vec::from_iter(short))
-            } else {
-                Err(retry::transient(deaf))
-            };
-        };
+        let Console::Text(text) = console else { return self.answer_without_console().await.map(Vec::from_iter) };
         let mut answers = lines::decode(if self.is_off() { lines::since_boot(&text) } else { &text });
-        // The metadata shows no sign of a later boot, so it counts only where it answers this very gate.
+        // The console may show a later boot, so beside it the metadata counts only if it answers this very gate.
         if !answers.iter().any(|answer| self.is_ours(answer)) {
-            answers.extend(short.filter(|answer| self.is_ours(answer)));
+            answers.extend(self.short_answer().filter(|answer| self.is_ours(answer)));
         }
         Ok(answers)
     }

@@ -15,14 +15,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use url::Url;
 
 pub use client::Client;
 pub use mailbox::Target;
-pub use metadata::{Machine, Metadata};
+use metadata::Machine;
+pub use metadata::Metadata;
 pub use profile::Profile;
 
-use super::poll;
+use super::{poll, written};
 use crate::config::{ConfigPath, Period};
 use crate::http::{self, Tls};
 use crate::protocol::{Answer, Request};
@@ -149,11 +151,11 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
 
 async fn report_in_metadata<T>(settings: &Settings, metadata: &Metadata, desk: &Desk) -> T {
     let mut connected = None;
-    let mut written: Option<(Answer, Instant)> = None;
+    let mut sent: Option<(Answer, Instant)> = None;
     let send = async |answers: &[Answer]| {
         let Some(answer) = answers.last() else { return Ok(()) };
         let gist = Answer { seq: 0, left: None, ..answer.clone() };
-        if written.as_ref().is_some_and(|(last, at)| *last == gist && at.elapsed() < METADATA_REPEAT) {
+        if sent.as_ref().is_some_and(|(last, at)| *last == gist && at.elapsed() < METADATA_REPEAT) {
             return Ok(());
         }
         // After an error the credentials are read again, so a rotated file is picked up.
@@ -161,9 +163,9 @@ async fn report_in_metadata<T>(settings: &Settings, metadata: &Metadata, desk: &
             Some(compute) => compute,
             None => settings.compute(metadata, &metadata.machine().await?)?,
         };
-        written = None;
-        compute.set(Answer::KEY, &answer.encode(Answer::SHORT)).await?;
-        (connected, written) = (Some(compute), Some((gist, Instant::now())));
+        sent = None;
+        compute.set(json!({ Answer::KEY: answer.encode(Answer::SHORT), written::KEY: written::now() })).await?;
+        (connected, sent) = (Some(compute), Some((gist, Instant::now())));
         Ok(())
     };
     desk.publish("openstack metadata", send).await

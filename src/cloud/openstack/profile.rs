@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+use crate::cloud::variable;
 use crate::config::ConfigPath;
 use crate::http::Tls;
 use crate::{files, text};
@@ -58,7 +59,7 @@ impl Profile {
             Some((name.to_owned(), value.into_string().ok()?))
         });
         let variables: Self = variables.collect();
-        let cloud = cloud.map(str::to_owned).or_else(|| std::env::var("OS_CLOUD").ok()).filter(|name| !name.is_empty());
+        let cloud = cloud.map(str::to_owned).or_else(|| variable("OS_CLOUD")).filter(|name| !name.is_empty());
         let Some(cloud) = cloud else { return Ok(variables) };
 
         let file = find("clouds", variables.get("client_config_file")).with_context(|| {

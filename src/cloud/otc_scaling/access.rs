@@ -7,6 +7,7 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 use super::Settings;
+use crate::cloud::hook::CALL_TIMEOUT;
 use crate::cloud::openstack::{Client, Metadata, Profile};
 use crate::http::{self, Reply};
 
@@ -44,6 +45,7 @@ impl Access {
                 client
             }
         };
+        let client = client.impatient(CALL_TIMEOUT);
         Ok((machine.uuid, Self { client, endpoint: settings.endpoint_url.clone(), base: OnceCell::new() }))
     }
 

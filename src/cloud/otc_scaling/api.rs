@@ -15,6 +15,8 @@ const MOST_PAGES: usize = 100;
 /// The group is in the middle of a scaling action or a cooldown.
 const BUSY: [&str; 4] = ["AS.0026", "AS.2033", "AS.2047", "AS.2054"];
 const NO_SUCH_HOLD: &str = "AS.7042";
+/// A policy that lacks an action, which comes with a 400.
+const NOT_ALLOWED: &str = "AS.0031";
 
 pub struct AutoScaling(pub Access);
 
@@ -76,7 +78,12 @@ impl AutoScaling {
         if error_code(&reply).as_deref() == Some(NO_SUCH_HOLD) {
             return Ok(false);
         }
-        accepted("as:instanceHooks:action", reply).map(|_| true)
+        let reply = accepted("as:instanceHooks:action", reply)?;
+        // A proxy's own page may come with a 200, and an extension that seems to have worked is not repeated.
+        if !reply.body.is_empty() {
+            reply.json::<Value>().map_err(retry::transient)?;
+        }
+        Ok(true)
     }
 
     pub async fn resize(&self, group: &Group, size: Size) -> Result<()> {
@@ -130,12 +137,15 @@ impl AutoScaling {
 
 fn accepted(permission: &str, reply: Reply) -> Result<Reply> {
     let (origin, said) = (&reply.origin, || text::one_line(&reply.text(), 150));
+    let code = if reply.status.is_success() { String::new() } else { error_code(&reply).unwrap_or_default() };
     match reply.status {
         StatusCode::UNAUTHORIZED => {
             bail!("{origin} refused the credentials; check the keys, the project and the clock ({})", said())
         }
-        StatusCode::FORBIDDEN => bail!("{origin} refused; grant the permission {permission} ({})", said()),
-        StatusCode::BAD_REQUEST if error_code(&reply).is_some_and(|code| BUSY.contains(&code.as_str())) => {
+        status if status == StatusCode::FORBIDDEN || code == NOT_ALLOWED => {
+            bail!("{origin} refused; grant the permission {permission} ({})", said())
+        }
+        StatusCode::BAD_REQUEST if BUSY.contains(&code.as_str()) => {
             Err(retry::transient(anyhow!("the group is busy: {}", said())))
         }
         _ => reply.success(),

@@ -7,24 +7,15 @@ use jiff::Timestamp;
 
 use super::TRIGGER;
 use super::watcher::{SOURCE, Watcher};
-use crate::clock;
+use crate::cloud::hook::{self, Next, Wish};
 use crate::drain::Moment;
-use crate::protocol::RunState;
-use crate::retry::{self, Backoff};
-use crate::runner::Snapshot;
+use crate::health::Health;
+use crate::{clock, retry};
 
 /// What one EXTEND adds.
 pub const EXTENSION: Duration = Duration::from_secs(3600);
 /// Early enough to outlast an outage, and a clock that is off by the 15 minutes that signatures allow.
 const EXTEND_WITHIN: Duration = Duration::from_secs(30 * 60);
-
-/// What the run, as it stands, wants of the hook.
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Wish {
-    Nothing,
-    Extend,
-    Answer(&'static str),
-}
 
 /// The end that the hook showed when it was last extended.
 #[derive(Debug, Clone, Copy)]
@@ -34,65 +25,38 @@ struct Extended {
 }
 
 pub async fn keep(watcher: &Watcher) -> Result<()> {
-    let runner = &watcher.link.runner;
-    runner.until(|snapshot| wish(watcher, snapshot) != Wish::Nothing).await?;
-    let health = watcher.link.health.part("otc_scaling answer");
-    let (mut backoff, mut extended) = (Backoff::default(), None);
-    loop {
-        let wanted = wish(watcher, &runner.snapshot());
-        let pause = match act(watcher, wanted, &mut extended).await {
-            Ok(news) => {
-                news.inspect(|news| health.ok(news));
-                backoff.reset();
-                watcher.settings.interval.0
-            }
-            Err(error) => {
-                health.failing(&error);
-                backoff.next_pause()
-            }
-        };
-        if let Ok(changed) = tokio::time::timeout(pause, runner.until(|now| wish(watcher, now) != wanted)).await {
-            changed?;
-        }
-    }
+    let mut extended = None;
+    hook::keep(&watcher.sources, SOURCE, "otc_scaling answer", async |wish, health| {
+        act(watcher, wish, health, &mut extended).await?;
+        Ok(Next::After(watcher.settings.interval.0))
+    })
+    .await
 }
 
-fn wish(watcher: &Watcher, snapshot: &Snapshot) -> Wish {
-    let in_run = watcher.sources.in_run(SOURCE, snapshot).next().is_some();
-    let releases = watcher.settings.on_failure.releases(snapshot, TRIGGER);
-    match snapshot.verdict_for(TRIGGER).map(|report| report.state) {
-        None if in_run => Wish::Extend,
-        Some(RunState::Drained) => Wish::Answer("CONTINUE"),
-        Some(_) if releases => Wish::Answer("ABANDON"),
-        _ => Wish::Nothing,
-    }
-}
-
-/// Acts on what the last poll saw, so a restarted agent carries on by itself. Returns news for `status`.
-async fn act(watcher: &Watcher, wish: Wish, extended: &mut Option<Extended>) -> Result<Option<String>> {
-    let Some((place, hold)) = watcher.hold.borrow().clone() else { return Ok(None) };
+/// Acts on the hold that the last poll saw.
+async fn act(watcher: &Watcher, wish: Wish, health: &Health, extended: &mut Option<Extended>) -> Result<()> {
+    let Some((place, hold)) = watcher.hold.borrow().clone() else { return Ok(()) };
     let machine = watcher.machine().await?;
     let (api, hook) = (&machine.api, &hold.hook);
     match wish {
-        Wish::Nothing => Ok(Some(format!("`{hook}` is left to time out, since the machine has not drained"))),
-        Wish::Extend => {
+        Wish::Hold => {
             if needs_extending(hold.end(), *extended, clock::now()) {
                 let result = api.call_back(&place.group_id, &hold, "EXTEND").await;
                 watcher.cannot_extend.set(result.as_ref().is_err_and(|error| !retry::is_transient(error)));
                 result?;
                 *extended = Some(Extended { from: hold.end(), at: clock::now() });
             }
-            Ok(Some(format!("holding `{hook}` while the drain lasts")))
+            health.ok(&format!("holding `{hook}` while the drain lasts"));
         }
         Wish::Answer(result) => {
-            let was_holding = api.call_back(&place.group_id, &hold, result).await?;
-            watcher.hold.take();
-            if was_holding {
+            if api.call_back(&place.group_id, &hold, result).await? {
                 tracing::info!("{TRIGGER}: answered `{hook}` with {result}");
+                health.ok(&format!("answered `{hook}` with {result}"));
             }
-            Ok(was_holding.then(|| format!("answered `{hook}` with {result}")))
+            watcher.hold.take();
         }
     }
+    Ok(())
 }
 
 fn needs_extending(end: Option<Timestamp>, last: Option<Extended>, now: Moment) -> bool {

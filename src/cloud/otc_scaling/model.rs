@@ -81,11 +81,17 @@ pub struct Hook {
     #[serde(rename = "lifecycle_hook_type")]
     kind: String,
     default_timeout: u32,
+    default_result: Option<String>,
 }
 
 impl Hook {
     pub fn is_for_removal(&self) -> bool {
         self.kind == "INSTANCE_TERMINATING"
+    }
+
+    /// Then a hook that nobody answered looks just like one that a drained machine did.
+    pub fn continues_by_default(&self) -> bool {
+        self.default_result.as_deref() == Some("CONTINUE")
     }
 
     pub fn timeout(&self) -> Duration {

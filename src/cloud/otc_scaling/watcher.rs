@@ -22,7 +22,6 @@ const NOT_FOUND_FOR: u32 = 15;
 
 pub struct Watcher {
     pub settings: Settings,
-    pub link: Link,
     pub sources: Sources,
     /// The hold that the last poll saw.
     pub hold: RefCell<Option<(Rc<Place>, Hold)>>,
@@ -40,10 +39,9 @@ pub struct Search {
 
 impl Watcher {
     pub fn new(settings: Settings, link: Link) -> Self {
-        let sources = Sources::new(TRIGGER, link.clone(), settings.on_failure, REJOIN_AFTER.0);
+        let sources = Sources::new(TRIGGER, link, settings.on_failure, REJOIN_AFTER.0);
         Self {
             settings,
-            link,
             sources,
             hold: RefCell::default(),
             cannot_extend: Cell::new(false),
@@ -56,7 +54,7 @@ impl Watcher {
             return Ok(machine);
         }
         let machine = Rc::new(self.settings.connect().await?);
-        self.link.runner.set_instance(&machine.id).await?;
+        self.sources.link.runner.set_instance(&machine.id).await?;
         self.machine.replace(Some(machine.clone()));
         Ok(machine)
     }
@@ -84,7 +82,7 @@ impl Watcher {
             id: "scale-in".to_owned(),
             cause: Cause::Held,
             kind: place.kind,
-            due: hold.end().filter(|_| self.cannot_extend.get()).map_or(Due::Unknown, Due::At),
+            due: hold.end().filter(|_| self.cannot_extend.get()).map_or(Due::Never, Due::At),
             course: Course::Certain,
         });
         self.hold.replace(hold.map(|hold| (place, hold)));

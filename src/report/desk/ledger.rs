@@ -20,7 +20,7 @@ pub enum Admission {
     Older,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ledger {
     seen: Vec<String>,

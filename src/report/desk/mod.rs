@@ -10,21 +10,23 @@
 //! }
 //! ```
 
+mod file;
 mod ledger;
 mod publish;
 
 use std::cell::{Cell, RefCell};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tokio::sync::watch;
 
+use crate::cloud::poll;
 use crate::drain::{Cause, Moment, Notice};
 use crate::protocol::{Action, Answer, AnswerState, Facts, Report, Request, RunState};
-use crate::retry::{self, Backoff};
+use crate::retry::Backoff;
 use crate::runner::{Link, Snapshot};
-use crate::{clock, files, text};
+use crate::{clock, text};
+use file::LedgerFile;
 use ledger::{Admission, Ledger};
 
 /// How long polls come faster after a drain. Neutron's rate limit, where it is on, allows no more.
@@ -34,8 +36,7 @@ const MOST_REPLIES: usize = 3;
 
 pub struct Desk {
     link: Link,
-    /// Where the ledger outlives a crash.
-    file: Option<PathBuf>,
+    file: Option<LedgerFile>,
     ledger: RefCell<Ledger>,
     polled: Cell<bool>,
     /// The last text that was not a request, so that it is logged once.
@@ -48,8 +49,8 @@ pub struct Desk {
 impl Desk {
     /// `name` tells this mailbox's file from another's: `openstack`, `aws`, `fleet`.
     pub fn open(name: &str, link: &Link) -> Self {
-        let file = link.state_dir.as_ref().map(|folder| folder.join(format!("requests-{name}.json")));
-        let saved = file.as_ref().and_then(|file| serde_json::from_slice(&files::read(file, files::SMALL).ok()?).ok());
+        let file = link.state_dir.as_ref().map(|folder| LedgerFile::new(folder.join(format!("requests-{name}.json"))));
+        let saved = file.as_ref().and_then(LedgerFile::load);
         Self {
             link: link.clone(),
             file,
@@ -73,24 +74,13 @@ impl Desk {
         if self.file.is_none() {
             return std::future::pending().await;
         }
-        let health = self.link.health.part(part);
-        let mut backoff = Backoff::new(interval, LONGEST_BACKOFF.max(interval));
-        loop {
-            match fetch().await {
-                Ok(text) => {
-                    health.ok("watching for a gate's request");
-                    backoff.reset();
-                    self.take(text.as_deref()).await;
-                    let interval = if self.expects_poweroff() { interval / 3 } else { interval };
-                    // The jitter shortens the pause, so that `interval` is the longest that a request waits.
-                    tokio::time::sleep(retry::jitter(interval.mul_f64(0.8))).await;
-                }
-                Err(error) => {
-                    health.failing(&error);
-                    backoff.pause_after(&error).await;
-                }
-            }
-        }
+        let backoff = Backoff::new(interval, LONGEST_BACKOFF.max(interval));
+        let pace = || if self.expects_poweroff() { interval / 3 } else { interval };
+        poll::at_pace(&self.link.health.part(part), backoff, pace, async || {
+            self.take(fetch().await?.as_deref()).await;
+            Ok("watching for a gate's request".to_owned())
+        })
+        .await
     }
 
     /// A gate that has just read `drained` is about to ask again.
@@ -106,7 +96,8 @@ impl Desk {
     /// whatever the first call brings is ignored.
     pub async fn take(&self, text: Option<&str>) {
         let first_poll = !self.polled.replace(true);
-        let Some(request) = text.filter(|_| self.file.is_some()).and_then(|text| self.read(text)) else { return };
+        let Some(file) = &self.file else { return };
+        let Some(request) = text.and_then(|text| self.read(text)) else { return };
         let admission = self.ledger.borrow_mut().admit(&request, first_poll);
         let reply = match admission {
             Admission::Seen => return,
@@ -117,7 +108,10 @@ impl Desk {
                 Some(Answer { detail: format!("{error:#}"), ..Answer::new(AnswerState::Refused) })
             }),
         };
-        self.save();
+        let ledger = self.ledger.borrow().clone();
+        if let Err(error) = file.save(ledger).await {
+            tracing::warn!("{error:#}");
+        }
         self.replies.send_modify(|replies| {
             replies.extend(reply.map(|reply| (clock::now(), Answer { to: vec![request.id], ..reply })));
             replies.drain(..replies.len().saturating_sub(MOST_REPLIES));
@@ -176,14 +170,6 @@ impl Desk {
             worst_case: config.plan.worst_case().as_secs(),
         };
         Answer { facts: Some(facts), ..Answer::new(AnswerState::Ready) }
-    }
-
-    /// A full disk must not stop a drain. Without the file, a gate asks again after a crash.
-    fn save(&self) {
-        let bytes = serde_json::to_vec(&*self.ledger.borrow()).unwrap_or_default();
-        if let Some(Err(error)) = self.file.as_ref().map(|file| files::write_atomically(file, &bytes, 0o600)) {
-            tracing::warn!("{error:#}");
-        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::time::Instant;
 
 use super::{Desk, LONGEST_BACKOFF, current};
 use crate::clock;
@@ -27,12 +28,25 @@ impl Desk {
     /// `lines::encode` turns them all into text. A mailbox with room for one short answer sends the last, with
     /// `Answer::encode`. Several publishers may run at once. The machine is not released, for a few seconds, until
     /// `send` has succeeded with the run's last state.
-    pub async fn publish<T>(&self, part: &str, mut send: impl AsyncFnMut(&[Answer]) -> Result<()>) -> T {
+    pub async fn publish<T>(&self, part: &str, send: impl AsyncFnMut(&[Answer]) -> Result<()>) -> T {
+        self.publish_rationed(part, || None, send).await
+    }
+
+    /// For a mailbox with a rate limit. A `send` that waited for its turn would write a state that has passed.
+    pub async fn publish_rationed<T>(
+        &self,
+        part: &str,
+        next_turn: impl Fn() -> Option<Instant>,
+        mut send: impl AsyncFnMut(&[Answer]) -> Result<()>,
+    ) -> T {
         let health = self.link.health.part(part);
         let (mut feed, mut replies) = (self.link.runner.subscribe(), self.replies.subscribe());
         let mut backoff = Backoff::new(Duration::from_millis(500), LONGEST_BACKOFF);
         let mut pause = FIRST_REPEAT;
         loop {
+            if let Some(turn) = next_turn() {
+                tokio::time::sleep_until(turn).await;
+            }
             replies.mark_unchanged();
             let snapshot = self.link.runner.snapshot();
             let answers = self.answers(&snapshot, pause);

@@ -87,6 +87,11 @@ class Cloud(Server):
                 server.note("delete")
                 del self.servers[server.id]
                 return Reply(204)
+            case "POST", ["metadata" | "action"] if server.shelved:
+                return fault(409, f"Instance {server.id} is not ready")
+            case "GET", ["os-instance-actions"]:
+                actions = [{"action": name, "start_time": f"{at:%Y-%m-%dT%H:%M:%S.%f}"} for name, at in server.actions]
+                return Reply.json({"instanceActions": actions[::-1]})
             case "POST", ["metadata"]:
                 return _merge(server, body["metadata"])
             case "DELETE", ["metadata", key] if key in server.metadata:

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Protocol
 from uuid import uuid4
@@ -70,6 +71,8 @@ class Instance:
         self.metadata: dict[str, str] = {}
         self.volumes: set[str] = set()
         self.events: list[tuple[float, str]] = []
+        self.actions = [("create", datetime.now(UTC) - timedelta(minutes=1))]
+        self.shelved = False
         self.locked = False
         self.stopping = False
         self.service = Server(self._serve_guest)
@@ -84,6 +87,8 @@ class Instance:
 
     @property
     def status(self) -> str:
+        if self.shelved:
+            return "SHELVED_OFFLOADED"
         if self.machine.running:
             self._off_since = None
             return "ACTIVE"

@@ -1,5 +1,6 @@
 """`[aws]` against stand-ins for the metadata service and Auto Scaling."""
 
+import signal
 import time
 
 import pytest
@@ -212,6 +213,20 @@ def test_maintenance_that_is_put_off_is_undone(start, imds, work):
     work.wait_for("stop")
     event |= {"NotBefore": event_time(86400), "NotAfter": event_time(90000)}
     work.wait_for("stop", "undone")
+
+
+def test_maintenance_that_lies_ahead_is_forgotten_with_its_table(start, imds, work, condition):
+    agent = start(top='timeout = "1h"')
+    imds.schedule("instance-stop", 7200)
+    condition(agent, "aws maintenance", saying="stop at")
+    # With steps that need this long, a remembered event would start its drain at once.
+    agent.config.write_text(f'timeout = "1h"\n{work.step}')
+    agent.process.signal(signal.SIGHUP)
+    until(lambda: "aws maintenance" not in agent.status()["health"], interval=0.2)
+    agent.config.write_text(f'timeout = "3h"\nmetrics = {{ file = "{agent.directory}/m.prom" }}\n{work.step}')
+    agent.process.signal(signal.SIGHUP)
+    until((agent.directory / "m.prom").exists)
+    assert not agent.status()["run"]
 
 
 def test_maintenance_from_before_this_boot_is_over(start, imds, condition):

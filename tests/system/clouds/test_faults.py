@@ -38,6 +38,8 @@ class Cloud:
 def cloud(request) -> Cloud:
     """Each with a notice that could be withdrawn."""
     server = request.getfixturevalue({"aws": "imds", "azure": "azure", "gcp": "gce"}[request.param])
+    if request.param == "gcp":
+        server.longest_wait = 0.05
     part, path, give_notice = {
         "aws": ("maintenance", "maintenance", lambda: server.schedule("instance-stop", 600)),
         "azure": ("events", "scheduledevents", lambda: server.schedule("Reboot", 600)),

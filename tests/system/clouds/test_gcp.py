@@ -1,5 +1,7 @@
 """`[gcp]` against a stand-in for the metadata server."""
 
+import json
+
 import pytest
 
 from rig.wait import until
@@ -44,6 +46,7 @@ def test_a_preemption_is_heard_by_long_poll(start, gce, work):
 
 
 def test_a_migration_an_idle_state_and_an_old_shutdown_drain_nothing(start, gce, polled):
+    gce.longest_wait = 0.1
     gce.set("maintenance-event", "MIGRATE_ON_HOST_MAINTENANCE")
     gce.set("shutdown-details/", {"stopState": "UNSPECIFIED"})
     agent = start()
@@ -78,6 +81,23 @@ def test_guest_attributes_show_the_verdict_and_keep_to_the_rate_limit(start_agen
     gce.set("preempted", "TRUE")
     until(lambda: gce.reported_state() == "drained", timeout=120)
     assert gce.throttled == 0
+
+
+@pytest.mark.slow
+def test_a_write_that_had_to_wait_for_the_rate_limit_tells_of_the_present(start, gce, work):
+    agent = start()
+    for number in range(7):
+        until(lambda count=number + 2: len(gce.writes) >= count)
+        probe = {"v": 1, "id": f"p{number}", "at": "2030-01-01T12:00:00Z", "do": "probe", "kind": "stop"}
+        gce.set("attributes/lameduck-request", json.dumps(probe))
+    until(lambda: len(gce.writes) >= 9)
+    work.finish()
+    agent.cli("drain", check=True)
+    agent.cli("undrain", check=True)
+    agent.wait_for_state("restored")
+    before = len(gce.requests)
+    puts = until(lambda: [request.body for request in gce.requests[before:] if request.method == "PUT"], timeout=120)
+    assert b'"state":"restored"' in puts[0] and gce.throttled == 0
 
 
 def test_a_real_guest_drains_and_powers_off_to_end_a_graceful_shutdown(guest, gce):

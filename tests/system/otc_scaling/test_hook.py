@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from rig.http import DROP, Reply, Server
+from rig.http import DROP, HANG, Reply, Server
 from rig.last_step import example
 from rig.wait import until
 from standins.otc_group import LAUNCH, REMOVAL, Group
@@ -102,12 +102,39 @@ def test_a_short_hook_is_extended_once_and_answered_after_a_crash(start, finish,
     assert cloud.callbacks == ["EXTEND", "EXTEND", "CONTINUE"]
 
 
-def test_a_hook_that_cannot_be_extended_is_the_deadline(start, cloud):
+def test_a_hook_that_cannot_be_extended_is_the_deadline_until_it_can(start, cloud):
     cloud.group.hooks["lameduck"], cloud.denied = (REMOVAL, 300), {"EXTEND"}
     agent = start()
     cloud.scale_in()
     condition(agent, False, "as:instanceHooks:action", "otc_scaling answer")
     until(lambda: agent.status()["run"]["seconds_left"] < 300, interval=0.2)
+    cloud.denied = set()
+    until(lambda: agent.status()["run"]["seconds_left"] > 300, interval=0.2)
+
+
+def test_a_proxys_page_does_not_pass_for_an_extension(start, cloud):
+    cloud.group.hooks["lameduck"] = (REMOVAL, 300)
+    cloud.inject(Reply(200, "<html>Sign in</html>"), when=lambda request: request.method == "PUT")
+    start()
+    cloud.scale_in()
+    until(lambda: cloud.callbacks == ["EXTEND"])
+
+
+def test_calls_that_hang_are_made_again(start, cloud):
+    cloud.group.hooks["lameduck"] = (REMOVAL, 300)
+
+    def is_callback(request):
+        return request.method == "PUT"
+
+    cloud.inject(HANG, when=is_callback)
+    agent = start()
+    cloud.scale_in()
+    cloud.wait_for_request(is_callback)
+    cloud.inject(HANG)
+    until(lambda: cloud.callbacks == ["EXTEND"])
+    polls(cloud)
+    assert agent.log().count("did not answer in time") == 2
+    assert agent.status()["run"]["state"] == "draining"
 
 
 @pytest.mark.parametrize(("keys", "callbacks"), [("", ["ABANDON"]), ('on_failure = "hold"', [])])
@@ -121,11 +148,14 @@ def test_a_failed_drain_is_never_continued(start, finish, cloud, keys, callbacks
     assert cloud.callbacks == callbacks
 
 
-def test_a_hook_that_someone_else_ends_does_not_undo_the_drain(start, cloud):
+def test_a_hook_that_someone_else_ends_does_not_undo_the_drain_even_after_a_restart(start, cloud):
     agent = start()
     cloud.scale_in()
     agent.wait_for_state("draining")
+    cloud.me.lingers = 10**6
     cloud.me.holds["lameduck"].status = "CONTINUE"
+    polls(cloud)
+    agent.restart()
     polls(cloud)
     assert agent.status()["run"]["state"] == "draining"
 

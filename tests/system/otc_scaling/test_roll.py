@@ -174,6 +174,7 @@ def test_a_large_group_is_read_whole_and_a_machine_added_by_hand_stays(lameduck,
     [
         (lambda group: None, ["--dry-run"], 0, "web-1, web-2, web-3"),
         (lambda group: group.hooks.clear(), [], 1, "pass --without-hook"),
+        (lambda group: setattr(group, "default_result", "CONTINUE"), [], 1, "set its default result to ABANDON"),
         (lambda group: setattr(group, "name", "web-2"), [], 1, 'no scaling group "web"'),
         (lambda group: setattr(group, "status", "PAUSED"), [], 1, "the group is PAUSED"),
         (lambda group: setattr(group.machines[2], "protected", True), [], 1, "web-3 is protected"),

@@ -56,12 +56,9 @@ impl<'a> Roll<'a> {
     pub async fn prepare(api: &'a AutoScaling, group: &str, options: Options, show: &'a dyn Fn(&str)) -> Result<Self> {
         let group = api.find_group(group).await?;
         ensure!(group.configuration.is_some(), "the group {} has no configuration to roll to", group.name);
-        ensure!(
-            options.without_hook || api.hooks(&group.id).await?.iter().any(Hook::is_for_removal),
-            "the group {} has no INSTANCE_TERMINATING hook, so its machines would go undrained; \
-             add one, or pass --without-hook",
-            group.name
-        );
+        if !options.without_hook {
+            check_hooks(&group.name, api.hooks(&group.id).await?)?;
+        }
         let failures = api.activities(&group.id).await?.into_iter().filter(Activity::has_failed);
         let known_failures = failures.map(|activity| activity.id).collect();
         Ok(Self { api, group_id: group.id, options, show, known_failures, leaving: BTreeMap::new(), ready_since: None })
@@ -203,6 +200,21 @@ impl<'a> Roll<'a> {
         let said = text::one_line(failed.description.as_deref().unwrap_or_default(), 300);
         bail!("the group's scaling action {} failed: {said}", failed.id)
     }
+}
+
+fn check_hooks(group: &str, mut hooks: Vec<Hook>) -> Result<()> {
+    hooks.retain(Hook::is_for_removal);
+    ensure!(
+        !hooks.is_empty(),
+        "the group {group} has no INSTANCE_TERMINATING hook, so its machines would go undrained; \
+         add one, or pass --without-hook"
+    );
+    ensure!(
+        !hooks.iter().all(Hook::continues_by_default),
+        "the removal hook of {group} ends with CONTINUE when it times out, so a machine that never drained would pass \
+         for one that did; set its default result to ABANDON, or pass --without-hook"
+    );
+    Ok(())
 }
 
 fn write_size(Size { min, desired, max }: Size) -> String {
