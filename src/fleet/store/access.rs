@@ -117,15 +117,13 @@ impl Access {
     }
 
     fn open_consul(&self, address: Option<&str>) -> Result<Api> {
-        Connection { address, token_file: self.token_file.as_ref(), tls: &self.tls }.open(Variables::Process)
+        Connection { address, token_file: self.token_file.as_ref(), tls: &self.tls }
+            .endpoint(Variables::Process)?
+            .open()
     }
 
     fn open_etcd(&self) -> Result<Vec<Api>> {
-        let path = |key: &Option<ConfigPath>, name| Variables::Process.path(key.as_ref(), name);
-        let mut tls = Tls { ca_file: path(&self.tls.ca_file, "ETCDCTL_CACERT")?, ..self.tls.clone() };
-        if tls.cert_file.is_none() {
-            (tls.cert_file, tls.key_file) = (path(&None, "ETCDCTL_CERT")?, path(&tls.key_file, "ETCDCTL_KEY")?);
-        }
+        let tls = Variables::Process.tls(&self.tls, ["ETCDCTL_CACERT", "ETCDCTL_CERT", "ETCDCTL_KEY"])?;
         let open = |address: &str| Api::new(ETCD, Address::parse(address, tls != Tls::default())?, &tls);
         if self.addresses.is_empty() {
             let listed = Variables::Process.get("ETCDCTL_ENDPOINTS")?;

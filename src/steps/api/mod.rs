@@ -3,7 +3,7 @@
 mod address;
 mod variables;
 
-use anyhow::{Context as _, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use reqwest::header::HeaderValue;
 use reqwest::{Certificate, Client, ClientBuilder, Method, RequestBuilder, StatusCode};
 use serde::de::DeserializeOwned;
@@ -13,6 +13,7 @@ pub use address::Address;
 pub use variables::Variables;
 
 use crate::http::{self, Reply, Tls};
+use crate::steps::Context;
 use crate::{retry, text};
 
 /// Lists of allocations or shards grow with the cluster.
@@ -46,6 +47,18 @@ impl Endpoint {
     pub fn open(self) -> Result<Api> {
         Api::new(self.product, self.address, &self.tls)?.with_credential(self.header, self.credential)
     }
+
+    /// Also says what the step waits for, in case the first call gets no answer.
+    pub fn open_for(self, context: &Context) -> Result<Api> {
+        context.detail(format!("waiting for {} to answer", self.address));
+        self.open()
+    }
+}
+
+/// An empty value, as from a template's unset variable, must not pass for the default or for everything.
+pub fn require_filled(key: &str, value: Option<&str>) -> Result<()> {
+    ensure!(value.is_none_or(|value| !value.trim().is_empty()), "`{key}` is empty; fill it in or remove it");
+    Ok(())
 }
 
 #[derive(Clone)]
@@ -136,7 +149,11 @@ impl Api {
 
     /// The JSON of a GET that must succeed.
     pub async fn get<T: DeserializeOwned>(&self, segments: &[&str]) -> Result<T> {
-        self.send(self.request(Method::GET, segments)?).await?.success()?.json()
+        self.query(segments, &[]).await
+    }
+
+    pub async fn query<T: DeserializeOwned>(&self, segments: &[&str], query: &[(&str, &str)]) -> Result<T> {
+        self.send(self.request(Method::GET, segments)?.query(query)).await?.success()?.json()
     }
 
     /// The credential without a scheme such as `Bearer`.

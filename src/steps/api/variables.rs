@@ -45,18 +45,13 @@ impl Variables<'_> {
         Ok(self.first(names)?.map(|value| value.trim().to_owned()))
     }
 
-    /// `keys`, completed from `PREFIX_CACERT`, `PREFIX_CLIENT_CERT` and `PREFIX_CLIENT_KEY`.
-    pub fn tls(self, keys: &Tls, prefix: &str) -> Result<Tls> {
-        let path = |key, suffix| self.path(key, &format!("{prefix}_{suffix}"));
-        let ca_file = path(keys.ca_file.as_ref(), "CACERT")?;
+    /// `keys`, completed from the variables that name the CA, the client certificate and its key.
+    pub fn tls(self, keys: &Tls, [ca, certificate, key]: [&str; 3]) -> Result<Tls> {
+        let ca_file = self.path(keys.ca_file.as_ref(), ca)?;
         if keys.cert_file.is_some() {
             // A key from a variable would belong to another certificate.
             return Ok(Tls { ca_file, ..keys.clone() });
         }
-        Ok(Tls {
-            ca_file,
-            cert_file: path(None, "CLIENT_CERT")?,
-            key_file: path(keys.key_file.as_ref(), "CLIENT_KEY")?,
-        })
+        Ok(Tls { ca_file, cert_file: self.path(None, certificate)?, key_file: self.path(keys.key_file.as_ref(), key)? })
     }
 }

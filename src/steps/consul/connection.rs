@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::config::ConfigPath;
 use crate::http::Tls;
-use crate::steps::api::{Address, Api, Endpoint, Product, Variables};
+use crate::steps::api::{Address, Endpoint, Product, Variables};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:8500";
 
@@ -23,18 +23,16 @@ pub struct Connection<'a> {
 
 impl Connection<'_> {
     /// Reads the files and variables. Uses no network.
-    pub fn open(&self, variables: Variables<'_>) -> Result<Api> {
-        self.endpoint(variables)?.open()
-    }
-
     pub fn endpoint(&self, variables: Variables<'_>) -> Result<Endpoint> {
         let secure = variables.get("CONSUL_HTTP_SSL")?.is_some_and(|flag| flag.starts_with(['1', 't', 'T']));
         let address = variables.or(self.address, "CONSUL_HTTP_ADDR")?;
-        let address = Address::parse(address.as_deref().unwrap_or(DEFAULT_ADDRESS), secure)?
+        let address = address.as_deref().unwrap_or(DEFAULT_ADDRESS).trim();
+        // As with `consul`, the flag wins over an `http://`.
+        let address = Address::parse(address.strip_prefix("http://").unwrap_or(address), secure)?
             .with_server_name(variables.get("CONSUL_TLS_SERVER_NAME")?);
         let token_file = variables.path(self.token_file, "CONSUL_HTTP_TOKEN_FILE")?;
         let credential = variables.secret(token_file.as_ref(), &["CONSUL_HTTP_TOKEN"])?;
-        let tls = variables.tls(self.tls, "CONSUL")?;
+        let tls = variables.tls(self.tls, ["CONSUL_CACERT", "CONSUL_CLIENT_CERT", "CONSUL_CLIENT_KEY"])?;
         Ok(Endpoint { product: CONSUL, address, tls, header: "X-Consul-Token", credential })
     }
 }

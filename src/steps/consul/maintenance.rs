@@ -1,11 +1,20 @@
 //! Maintenance flags. Each is a critical check, whose note tells ours from an operator's.
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
-use super::Record;
 use super::agent::Agent;
 use crate::steps::Context;
 use crate::text;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// The note on the flags that this step set.
+    reason: String,
+    /// Those flags: the IDs of services, or none for the node.
+    flags: Vec<Option<String>>,
+}
 
 fn check_id(service: Option<&str>) -> String {
     service.map_or("_node_maintenance".to_owned(), |id| format!("_service_maintenance:{id}"))

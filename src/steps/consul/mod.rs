@@ -3,16 +3,16 @@
 mod agent;
 mod connection;
 mod maintenance;
+mod removal;
 
 use anyhow::{Result, bail, ensure};
-use reqwest::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::connection::Connection;
 
 use self::agent::Agent;
-use super::api::{Address, Api, Variables};
+use super::api::{Address, Api, Variables, require_filled};
 use super::{Context, Environment, StepKind};
 use crate::config::{ConfigPath, Trust};
 use crate::http::Tls;
@@ -48,17 +48,6 @@ enum ConsulAction {
     Leave,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Record {
-    /// The note on the maintenance flags that this step set.
-    reason: String,
-    /// The flags that it set: the IDs of services, or none for the node.
-    flags: Vec<Option<String>>,
-    /// The agent or service was there before the step removed it, so its absence is no mistake.
-    seen: bool,
-}
-
 impl Consul {
     /// Whether the agent is gone after this step, and its sessions with it.
     pub fn leaves(&self) -> bool {
@@ -75,9 +64,7 @@ impl Consul {
     }
 
     fn open(&self, context: &Context) -> Result<Api> {
-        let api = self.connection().open(Variables::Step(&context.step.environment))?;
-        context.detail(format!("waiting for {} to answer", api.address()));
-        Ok(api)
+        self.connection().endpoint(Variables::Step(&context.step.environment))?.open_for(context)
     }
 
     async fn agent<'a>(&self, api: &'a Api) -> Result<Agent<'a>> {
@@ -94,54 +81,6 @@ impl Consul {
         }
         Ok(ids.into_iter().map(Some).collect())
     }
-
-    async fn deregister(&self, api: &Api, context: &Context) -> Result<()> {
-        let service = self.service.as_deref().unwrap_or_default();
-        let agent = context.retry(async || self.agent(api).await).await?;
-        let mut removed = Vec::new();
-        let check = async || {
-            let ids = agent.service_ids(service).await?;
-            match (context.recall::<Record>()?.is_some_and(|record| record.seen), ids.is_empty()) {
-                (false, true) => agent.require_visible(service).await?,
-                (false, false) => context.remember(&Record { seen: true, ..Record::default() }).await?,
-                (true, _) => {}
-            }
-            for id in ids {
-                agent.put(&["service", "deregister", &id], &[]).await?;
-                removed.push(id);
-            }
-            let listed = agent.in_catalog(service).await?;
-            Ok(listed.then(|| format!("the catalog still has {service}; check the agent's own token and its servers")))
-        };
-        context.wait_while(check).await?;
-        context.detail(match removed.is_empty() {
-            true => format!("{agent} has no service `{service}`"),
-            false => format!("deregistered {} from {}", removed.join(", "), agent.node),
-        });
-        Ok(())
-    }
-
-    async fn leave(&self, api: &Api, context: &Context) -> Result<()> {
-        let leave = async || {
-            let agent = self.agent(api).await?;
-            context.remember(&Record { seen: true, ..Record::default() }).await?;
-            context.detail(format!("waiting for {} to leave", agent.node));
-            api.send(api.request(Method::PUT, &["v1", "agent", "leave"])?).await?.success().map(drop)
-        };
-        let attempt = async || match leave().await {
-            Err(error) if nothing_listens(&error) && context.recall::<Record>()?.is_some_and(|r| r.seen) => Ok(()),
-            result => result,
-        };
-        context.retry(attempt).await?;
-        context.detail(format!("the agent at {} has left", api.address()));
-        Ok(())
-    }
-}
-
-/// Unlike silence, these show that the agent has exited.
-fn nothing_listens(error: &anyhow::Error) -> bool {
-    let said = format!("{error:#}");
-    [nix::libc::ECONNREFUSED, nix::libc::ENOENT].iter().any(|code| said.contains(&format!("(os error {code})")))
 }
 
 impl StepKind for Consul {
@@ -155,7 +94,7 @@ impl StepKind for Consul {
     }
 
     fn validate(&self) -> Result<()> {
-        ensure!(self.service.as_ref().is_none_or(|name| !name.trim().is_empty()), "`service` is empty; fill it in");
+        require_filled("service", self.service.as_deref())?;
         ensure!(
             self.action != ConsulAction::Deregister || self.service.is_some(),
             "`deregister` needs a `service`; to remove the whole node, use `leave`"
@@ -178,19 +117,18 @@ impl StepKind for Consul {
 
     async fn run(&self, context: &Context) -> Result<()> {
         let api = self.open(context)?;
-        match self.action {
-            ConsulAction::Deregister => self.deregister(&api, context).await,
-            ConsulAction::Leave => self.leave(&api, context).await,
-            ConsulAction::Maintenance => {
-                let agent = context.retry(async || self.agent(&api).await).await?;
-                let flags = context.retry(async || self.flags(&agent).await).await?;
-                maintenance::enable(&agent, &flags, context).await
-            }
+        if self.leaves() {
+            return removal::leave(&api, self.node.as_deref(), context).await;
+        }
+        let agent = context.retry(async || self.agent(&api).await).await?;
+        match (self.action, &self.service) {
+            (ConsulAction::Deregister, Some(service)) => removal::deregister(&agent, service, context).await,
+            _ => maintenance::enable(&agent, &context.retry(async || self.flags(&agent).await).await?, context).await,
         }
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(record) = context.recall::<Record>()? else { return Ok(()) };
+        let Some(record) = context.recall::<maintenance::Record>()? else { return Ok(()) };
         let api = self.open(context)?;
         context.retry(async || maintenance::disable(&self.agent(&api).await?, &record, context).await).await
     }

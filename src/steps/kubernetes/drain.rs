@@ -11,7 +11,7 @@ use super::eviction::Terms;
 use super::nodes::{self, Target};
 use super::objects::{Node, Pod};
 use super::pods::{Pods, SIDE_BY_SIDE};
-use super::volumes::Volumes;
+use super::volumes;
 use crate::retry::Backoff;
 
 /// Many pods end at once when asked, so the look after an eviction comes early.
@@ -24,7 +24,6 @@ pub struct Drain<'a> {
     began: Instant,
     pauses: Backoff,
     pub pods: Pods,
-    volumes: Volumes,
     /// As of the latest round.
     pub nodes: Vec<Node>,
 }
@@ -33,8 +32,7 @@ impl<'a> Drain<'a> {
     pub fn new(settings: &'a Kubernetes, cluster: &'a Cluster<'a>, target: &'a Target, nodes: Vec<Node>) -> Self {
         let interval = cluster.context.step.interval.0;
         let pauses = Backoff::new(FIRST_PAUSE.min(interval), interval);
-        let (pods, volumes) = Default::default();
-        Self { settings, cluster, target, began: Instant::now(), pauses, pods, volumes, nodes }
+        Self { settings, cluster, target, began: Instant::now(), pauses, pods: Pods::default(), nodes }
     }
 
     pub async fn finish(&mut self) -> Result<()> {
@@ -54,7 +52,9 @@ impl<'a> Drain<'a> {
         self.nodes.retain(|known| present.iter().all(|node| node.name() != known.name()));
         self.nodes.iter_mut().for_each(Node::forget_status);
         self.nodes.extend(present);
-        self.volumes.note(&self.nodes);
+        if self.settings.wait_for_volumes {
+            volumes::note(self.cluster.context, &self.nodes).await?;
+        }
 
         let (chosen, others) = list_pods(self.settings, self.cluster, &self.nodes).await?;
         let (leaving, mut staying) = self.pods.sort(self.settings, chosen)?;
@@ -68,7 +68,7 @@ impl<'a> Drain<'a> {
             return Ok(None);
         }
         staying.extend(others);
-        self.volumes.waiting_for(self.cluster, &self.nodes, &staying).await
+        volumes::waiting_for(self.cluster, &self.nodes, &staying).await
     }
 
     fn terms(&self) -> Terms {

@@ -8,6 +8,7 @@ mod nodes;
 pub(super) mod objects;
 mod plugin;
 mod pods;
+mod record;
 mod volumes;
 
 use anyhow::{Result, ensure};
@@ -17,12 +18,13 @@ use serde::{Deserialize, Serialize};
 use self::access::Access;
 use self::cluster::Cluster;
 use self::drain::Drain;
-use self::nodes::{Record, Target};
+use self::nodes::Target;
 use self::objects::Node;
 use self::pods::Pods;
+use self::record::Record;
+use super::api::require_filled;
 use super::{Context, Environment, StepKind};
 use crate::config::{ConfigPath, Period, Trust};
-use crate::protocol::Kind;
 use crate::text;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -85,15 +87,14 @@ impl StepKind for Kubernetes {
             (None, Some(node)) => format!("node {node}"),
             (None, None) => "this node".to_owned(),
         };
-        format!("drain {target}{}", if self.delete_node { ", and delete on terminate" } else { "" })
+        format!("drain {target}{}", if self.delete_node { ", and delete it" } else { "" })
     }
 
     fn validate(&self) -> Result<()> {
         ensure!(self.node.is_none() || self.selector.is_none(), "give `node` or `selector`, not both");
-        // An empty selector, as from a template's unset variable, would choose the whole cluster.
-        for (key, value) in [("node", &self.node), ("selector", &self.selector), ("pod_selector", &self.pod_selector)] {
-            ensure!(value.as_ref().is_none_or(|value| !value.trim().is_empty()), "`{key}` is empty; fill it in");
-        }
+        require_filled("node", self.node.as_deref())?;
+        require_filled("selector", self.selector.as_deref())?;
+        require_filled("pod_selector", self.pod_selector.as_deref())?;
         ensure!(
             self.grace_period.is_none_or(|period| period >= Period::seconds(1)),
             "a `grace_period` under 1s removes pods from the API while they still run; use at least \"1s\""
@@ -105,6 +106,10 @@ impl StepKind for Kubernetes {
         self.access().verify()
     }
 
+    fn short_of_terminate(&self) -> Option<Box<Self>> {
+        self.delete_node.then(|| Self { delete_node: false, ..self.clone() }.into())
+    }
+
     fn undoes(&self) -> bool {
         true
     }
@@ -114,31 +119,31 @@ impl StepKind for Kubernetes {
         let target = context.retry(async || Target::of(self, &cluster).await).await?;
         let nodes = context.retry(async || target.nodes(&cluster).await).await?;
         if nodes.is_empty() {
-            let deleted = context.recall::<Record>()?.is_some_and(|record| record.deleting);
-            ensure!(deleted || self.missing_ok, target.missing(&cluster));
+            ensure!(Record::of(context)?.deleting || self.missing_ok, target.missing(&cluster));
             context.detail(format!("no such node is left at {}", cluster.address));
             return Ok(());
         }
         context.detail(format!("cordoning {} and evicting pods", names(&nodes)));
         let mut drain = Drain::new(self, &cluster, &target, nodes);
         drain.finish().await?;
-        let deletes = self.delete_node && context.attempt.kind == Kind::Terminate;
-        if deletes {
+        if self.delete_node {
             nodes::delete(&cluster, &drain.nodes).await?;
         }
-        let outcome = if deletes { "drained and deleted" } else { "drained" };
+        let outcome = if self.delete_node { "drained and deleted" } else { "drained" };
         context.detail(format!("{} {outcome}: {}", names(&drain.nodes), drain.pods.summary()));
         Ok(())
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(record) = context.recall::<Record>()?.filter(|record| !record.cordoned.is_empty()) else {
+        let record = Record::of(context)?;
+        if record.cordoned.is_empty() {
             return Ok(());
-        };
+        }
         let cluster = Cluster::connect(self.access(), context).await?;
         let mut lifted = 0;
         for name in &record.cordoned {
-            lifted += usize::from(context.retry(async || nodes::uncordon(&cluster, name).await).await?);
+            lifted +=
+                usize::from(context.retry(async || nodes::uncordon(&cluster, name, &record.manager).await).await?);
         }
         context.detail(format!("{} uncordoned", text::count(lifted, "node")));
         Ok(())

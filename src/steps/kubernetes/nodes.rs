@@ -1,26 +1,14 @@
 //! Finding nodes, and the changes made to them: cordon, uncordon, delete.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context as _, Result, anyhow};
 use reqwest::{Method, StatusCode};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Kubernetes;
 use super::cluster::Cluster;
 use super::objects::Node;
-
-const FIELD_MANAGER: &str = "lameduck";
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Record {
-    /// The nodes that were schedulable until this step came.
-    pub cordoned: BTreeSet<String>,
-    /// The drain was over and deletion had begun, so a missing node is no mistake.
-    pub deleting: bool,
-}
+use super::record::Record;
+use crate::runner::host_name;
 
 pub enum Target {
     Node(String),
@@ -71,48 +59,43 @@ async fn own_name(cluster: &Cluster<'_>) -> Result<String> {
             return Ok(name.to_owned());
         }
     }
-    let host = nix::unistd::gethostname().context("cannot read the host name; set `node`")?;
-    Ok(host.to_string_lossy().to_lowercase())
+    Ok(host_name().to_lowercase())
 }
 
 /// Cordons those that are not, after recording them for `uncordon`.
 pub async fn cordon(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<()> {
     let open: Vec<&Node> = nodes.iter().filter(|node| !node.cordoned()).collect();
-    if open.is_empty() {
-        return Ok(());
-    }
-    let mut record: Record = cluster.context.recall()?.unwrap_or_default();
-    record.cordoned.extend(open.iter().map(|node| node.name().to_owned()));
-    cluster.context.remember(&record).await?;
+    let names = open.iter().map(|node| node.name().to_owned());
+    let record = Record::update(cluster.context, |record| record.cordoned.extend(names)).await?;
     for node in open {
-        set_unschedulable(cluster, node, json!(true)).await?;
+        set_unschedulable(cluster, node, json!(true), &record.manager).await?;
     }
     Ok(())
 }
 
 /// Says whether there was a cordon of ours to lift. One that somebody has set anew is theirs.
-pub async fn uncordon(cluster: &Cluster<'_>, name: &str) -> Result<bool> {
+pub async fn uncordon(cluster: &Cluster<'_>, name: &str, manager: &str) -> Result<bool> {
     match cluster.get::<Node>(&["api", "v1", "nodes", name]).await? {
-        Some(node) if node.cordoned() && node.cordoned_by().all(|manager| manager == FIELD_MANAGER) => {
-            set_unschedulable(cluster, &node, Value::Null).await.map(|()| true)
+        Some(node) if node.cordoned() && node.cordoned_by().all(|owner| owner == manager) => {
+            set_unschedulable(cluster, &node, Value::Null, manager).await.map(|()| true)
         }
         _ => Ok(false),
     }
 }
 
 /// The version makes this fail, transiently, if the node has changed since it was read.
-async fn set_unschedulable(cluster: &Cluster<'_>, node: &Node, value: Value) -> Result<()> {
+async fn set_unschedulable(cluster: &Cluster<'_>, node: &Node, value: Value, manager: &str) -> Result<()> {
     let patch = json!({
         "metadata": { "resourceVersion": node.metadata.resource_version },
         "spec": { "unschedulable": value },
     });
     let path = ["api", "v1", "nodes", node.name()];
-    cluster.found(cluster.call(Method::PATCH, &path, &[("fieldManager", FIELD_MANAGER)], &patch).await?).map(drop)
+    cluster.found(cluster.call(Method::PATCH, &path, &[("fieldManager", manager)], &patch).await?).map(drop)
 }
 
 pub async fn delete(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<()> {
     let context = cluster.context;
-    context.remember(&Record { deleting: true, ..context.recall()?.unwrap_or_default() }).await?;
+    Record::update(context, |record| record.deleting = true).await?;
     for node in nodes {
         let path = ["api", "v1", "nodes", node.name()];
         context

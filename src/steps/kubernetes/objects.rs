@@ -105,10 +105,10 @@ impl Pod {
         self.metadata.owner_references.iter().find(|owner| owner.controller)
     }
 
-    /// A DaemonSet's pod, or the mirror of a static one: evicting it would only bring it back.
+    /// A DaemonSet's pod, that has not finished, or the mirror of a static one: evicting it would only bring it back.
     pub fn belongs_to_node(&self) -> bool {
         let of_daemon_set = self.controller().is_some_and(|owner| owner.kind == "DaemonSet");
-        self.metadata.annotations.mirror.is_some() || of_daemon_set
+        self.metadata.annotations.mirror.is_some() || (of_daemon_set && !self.finished())
     }
 
     pub fn finished(&self) -> bool {

@@ -128,7 +128,7 @@ impl Kubernetes {
         let overdue = pod.metadata.deletion_timestamp.map(|due| Timestamp::now().duration_since(due));
         let overdue = overdue.and_then(|span| Duration::try_from(span).ok());
         let given_up = overdue.zip(self.skip_wait_for_delete_timeout).is_some_and(|(span, limit)| span >= limit.0);
-        given_up || (pod.belongs_to_node() && !pod.finished())
+        given_up || pod.belongs_to_node()
     }
 }
 

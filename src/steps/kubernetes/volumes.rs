@@ -9,6 +9,8 @@ use serde_json::Value;
 
 use super::cluster::Cluster;
 use super::objects::{Node, Pod};
+use super::record::Record;
+use crate::steps::Context;
 use crate::text;
 
 /// Where a PersistentVolume names its disk: with CSI, and with the older drivers that CSI now serves.
@@ -20,44 +22,31 @@ const DISK_FIELDS: [&str; 5] = [
     "/spec/gcePersistentDisk/pdName",
 ];
 
-/// Each node's volumes that were attached at some time in the drain, and are not yet known to be detached.
-#[derive(Default)]
-pub struct Volumes(BTreeSet<(String, String)>);
+/// Records the volumes that are attached now, so that a later attempt waits for them too.
+pub async fn note(context: &Context, nodes: &[Node]) -> Result<()> {
+    let attached = nodes.iter().flat_map(|node| node.volumes().map(|name| (node.name().to_owned(), name.to_owned())));
+    Record::update(context, |record| record.volumes.extend(attached)).await.map(drop)
+}
 
-impl Volumes {
-    pub fn note(&mut self, nodes: &[Node]) {
-        for node in nodes {
-            self.0.extend(node.volumes().map(|volume| (node.name().to_owned(), volume.to_owned())));
+pub async fn waiting_for(cluster: &Cluster<'_>, nodes: &[Node], staying: &[Pod]) -> Result<Option<String>> {
+    let noted = Record::of(cluster.context)?.volumes;
+    if noted.is_empty() {
+        return Ok(None);
+    }
+    let kept = kept_disks(cluster, staying).await?;
+    let (mut left, mut detached) = (Vec::new(), BTreeSet::new());
+    for (node, volume) in noted {
+        if kept.contains(&(node.as_str(), disk(&volume).to_owned())) {
+            continue;
+        }
+        let listed = nodes.iter().any(|n| n.name() == node && n.volumes().any(|name| name == volume));
+        match if listed { Some("still attached".to_owned()) } else { detaching(cluster, &node, &volume).await? } {
+            Some(state) => left.push(format!("{} on {node} is {state}", disk(&volume))),
+            None => detached.extend([(node, volume)]),
         }
     }
-
-    pub async fn waiting_for(
-        &mut self,
-        cluster: &Cluster<'_>,
-        nodes: &[Node],
-        staying: &[Pod],
-    ) -> Result<Option<String>> {
-        if self.0.is_empty() {
-            return Ok(None);
-        }
-        let kept = kept_disks(cluster, staying).await?;
-        let mut left = BTreeSet::new();
-        let mut first = None;
-        for (node, volume) in &self.0 {
-            if kept.contains(&(node.as_str(), disk(volume).to_owned())) {
-                continue;
-            }
-            let listed = nodes.iter().any(|n| n.name() == node && n.volumes().any(|name| name == volume));
-            let state =
-                if listed { Some("still attached".to_owned()) } else { detaching(cluster, node, volume).await? };
-            if let Some(state) = state {
-                first.get_or_insert_with(|| format!("{} on {node} is {state}", disk(volume)));
-                left.insert((node.clone(), volume.clone()));
-            }
-        }
-        self.0 = left;
-        Ok(first.map(|first| format!("{} left; {first}", text::count(self.0.len(), "volume"))))
-    }
+    Record::update(cluster.context, |record| record.volumes.retain(|volume| !detached.contains(volume))).await?;
+    Ok(left.first().map(|first| format!("{} left; {first}", text::count(left.len(), "volume"))))
 }
 
 /// A node stops listing a volume when its detachment begins. The VolumeAttachment lasts until that is over.

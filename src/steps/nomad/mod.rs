@@ -9,11 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::client::{Allocation, Client, Node};
-use super::api::{Address, Endpoint, Product, Variables};
+use super::api::{Address, Endpoint, Product, Variables, require_filled};
 use super::{Context, Environment, StepKind};
 use crate::config::{ConfigPath, Period, Trust};
 use crate::http::Tls;
-use crate::protocol::Kind;
 use crate::text;
 
 const DEFAULT_ADDRESS: &str = "http://127.0.0.1:4646";
@@ -72,7 +71,7 @@ fn nanoseconds_to_drain(time_left: Duration, wanted: Option<Period>) -> i64 {
 impl Nomad {
     fn endpoint(&self, environment: &Environment) -> Result<Endpoint> {
         let variables = Variables::Step(environment);
-        let tls = variables.tls(&self.tls, "NOMAD")?;
+        let tls = variables.tls(&self.tls, ["NOMAD_CACERT", "NOMAD_CLIENT_CERT", "NOMAD_CLIENT_KEY"])?;
         let address = variables.or(self.address.as_deref(), "NOMAD_ADDR")?;
         let address = Address::parse(address.as_deref().unwrap_or(DEFAULT_ADDRESS), tls.ca_file.is_some())?
             .with_server_name(variables.get("NOMAD_TLS_SERVER_NAME")?);
@@ -82,8 +81,7 @@ impl Nomad {
 
     fn open(&self, context: &Context) -> Result<Client> {
         let environment = &context.step.environment;
-        let api = self.endpoint(environment)?.open()?;
-        context.detail(format!("waiting for {} to answer", api.address()));
+        let api = self.endpoint(environment)?.open_for(context)?;
         Ok(Client { api, region: environment.variable("NOMAD_REGION")? })
     }
 
@@ -131,6 +129,11 @@ impl Nomad {
 
     async fn drain(&self, client: &Client, node: &Node, context: &Context) -> Result<()> {
         context.retry(async || client.require_every_namespace().await).await?;
+        // Another drain would only replace the mark of whoever emptied it.
+        let is_closed = !node.eligible() && !node.draining();
+        if is_closed && context.retry(async || self.allocations(client, &node.id).await).await?.is_empty() {
+            return Ok(());
+        }
         let mut begun_as_teardown = None;
         let mut ours = true;
         let check = async || {
@@ -149,16 +152,20 @@ impl Nomad {
 impl StepKind for Nomad {
     fn describe(&self) -> String {
         let node = self.node.as_ref().map_or("this node".to_owned(), |name| format!("node {name}"));
-        format!("drain {node}{}", if self.purge { ", and purge on terminate" } else { "" })
+        format!("drain {node}{}", if self.purge { ", and purge it" } else { "" })
     }
 
     fn validate(&self) -> Result<()> {
-        ensure!(self.node.as_ref().is_none_or(|name| !name.trim().is_empty()), "`node` is empty; fill it in");
+        require_filled("node", self.node.as_deref())?;
         self.address.iter().try_for_each(|address| Address::parse(address, false).map(drop))
     }
 
     fn verify(&self, environment: &Environment, _: Trust) -> Result<()> {
         self.endpoint(environment)?.verify()
+    }
+
+    fn short_of_terminate(&self) -> Option<Box<Self>> {
+        self.purge.then(|| Self { purge: false, ..self.clone() }.into())
     }
 
     fn undoes(&self) -> bool {
@@ -174,12 +181,11 @@ impl StepKind for Nomad {
             return Ok(());
         };
         self.drain(&client, &node, context).await?;
-        let purges = self.purge && context.attempt.kind == Kind::Terminate;
-        if purges {
+        if self.purge {
             context.remember(&Record { purging: true, ..context.recall()?.unwrap_or_default() }).await?;
             context.retry(async || client.purge(&node.id).await).await?;
         }
-        context.detail(format!("{} drained{}", node.name, if purges { " and purged" } else { "" }));
+        context.detail(format!("{} drained{}", node.name, if self.purge { " and purged" } else { "" }));
         Ok(())
     }
 

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from rig.certs import Authority
+from rig.http import DROP, Reply, Server
 from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.servers.consul import Consul
@@ -142,6 +143,22 @@ def test_an_agent_that_was_never_reached_has_not_left(lameduck, action):
     assert "CONSUL_HTTP_ADDR" in waits_with(lameduck, text, f"cannot reach {url}", "--kind", "terminate")
 
 
+@pytest.mark.parametrize(("answer", "has_left"), [(DROP, True), (Reply(500, "no"), False)])
+def test_an_agent_that_exits_has_left_unless_it_declined_to(start_agent, cleanup, answer, has_left):
+    """A stand-in, which cannot be identified a second time."""
+    itself = Reply.json({"Config": {"NodeName": "web"}})
+    server = cleanup.enter_context(Server(lambda r: answer if r.method == "PUT" else Reply(503), port=free_port()))
+    server.inject(itself)
+    agent = start_agent(step(f'consul = {{ action = "leave", address = "{server.url}" }}'))
+    agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    wait_for_detail(agent, "answered 503")
+    server.close()
+    if has_left:
+        agent.wait_for_state("drained")
+    else:
+        wait_for_detail(agent, "Connection refused")
+
+
 def test_mutual_tls_from_the_usual_variables(lameduck, consul, node, env):
     identity = consul.authority.issue()
     env |= {
@@ -154,6 +171,8 @@ def test_mutual_tls_from_the_usual_variables(lameduck, consul, node, env):
     state, detail = run(lameduck, step("consul = {}"), env=env | {"CONSUL_TLS_SERVER_NAME": "other.example"})
     assert state == "failed" and f"TLS with {node.https_url} failed" in detail
     assert run(lameduck, step("consul = {}"), env=env) == ("done", f"{node.name} in maintenance")
+    env["CONSUL_HTTP_ADDR"] = node.https_url.replace("https", "http")
+    assert run(lameduck, step("consul = {}"), env=env)[0] == "done"
 
 
 def test_a_unix_socket(lameduck, consul):

@@ -83,6 +83,16 @@ def test_an_operators_ineligibility_stays(start_agent, nomad, env):
     assert not eligible(nomad)
 
 
+def test_an_ineligible_node_with_work_is_drained_and_stays_ineligible(start_agent, nomad, env):
+    nomad.run_job("report", "batch")
+    nomad.api("POST", f"/v1/node/{nomad.node_id}/eligibility", {"Eligibility": "ineligible"})
+    agent = start_agent(step("nomad = {}"), env)
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 allocation left")
+    agent.cli("undrain", check=True)
+    assert (nomad.node()["DrainStrategy"], eligible(nomad)) == (None, False)
+
+
 def test_an_operators_drain_is_followed_and_left_alone(start_agent, nomad, env):
     nomad.run_job("report", "batch")
     drain = f"/v1/node/{nomad.node_id}/drain"
@@ -127,15 +137,18 @@ def test_mistakes_name_the_address_and_the_fix(lameduck, nomad, env):
     assert "NOMAD_ADDR" in waits_with(lameduck, step(f'nomad = {{ address = "{url}" }}'), f"cannot reach {url}")
 
 
-def test_the_example_keeps_system_jobs_and_purges_only_on_terminate(lameduck, tmp_path):
+def test_the_example_keeps_system_jobs_and_purges_once_the_run_is_a_terminate(start_agent, lameduck, tmp_path):
     with Nomad(tmp_path) as nomad:
         nomad.run_job("logs", "system")
         nomad.run_job("web")
         token = lameduck.write("token", nomad.create_token(POLICY) + "\n")
         text = example("nomad.toml", {"http://127.0.0.1:4646": nomad.url, "/etc/lameduck/nomad.token": token})
-        assert run(lameduck, text) == ("done", f"{NAME} drained")
+        agent = start_agent(text)
+        agent.cli("drain", "--kind", "stop", check=True)
         assert nomad.running() == {"logs"}
         created = nomad.node()["CreateIndex"]
-        assert run(lameduck, text, "--kind", "terminate") == ("done", f"{NAME} drained and purged")
+        agent.cli("drain", "--kind", "terminate", check=True)
+        details = [step["detail"] for step in agent.status()["run"]["steps"]]
+        assert details == [f"{NAME} drained", f"{NAME} drained and purged"]
         # A client that still runs registers anew.
         assert (nomad.node() or {}).get("CreateIndex") != created

@@ -1,5 +1,7 @@
 """`kubernetes`, against a real API server and controller manager."""
 
+import json
+
 import pytest
 
 from rig.last_step import example, run, step, wait_for_detail, waits_with
@@ -25,7 +27,7 @@ def test_a_kubelet_drains_its_own_node_and_can_repeat(lameduck, cluster, site):
     site.add_node(f"{site.name}-other")
     site.add_pod("elsewhere", nodeName=f"{site.name}-other")
     site.add_pod("daemon", owner=site.add_workload("daemonsets", "logs"))
-    site.add_pod("static", MIRROR, owner=False)
+    site.add_pod("static", MIRROR, owner=False, phase="Failed")
     site.add_pod("web-1")
     site.add_pod("bare", owner=False, volumes=[{"name": "scratch", "emptyDir": {}}])
     text = example("kubernetes.toml", {"/etc/kubernetes/kubelet.conf": cluster.kubelet_kubeconfig(site.name)})
@@ -55,15 +57,18 @@ def test_it_waits_for_pods_side_by_side_across_a_crash_and_undoes(start_agent, c
     assert not site.cordoned()
 
 
-@pytest.mark.parametrize("when", ["before", "anew"])
-def test_an_operators_cordon_stays(start_agent, cluster, site, env, when):
+@pytest.mark.parametrize("when", ["before", "anew", "by another lameduck"])
+def test_an_operators_cordon_stays(start_agent, lameduck, cluster, site, env, when):
     if when == "before":
         cluster.kubectl("cordon", site.name)
     agent = start_agent(config(site), env)
     agent.cli("drain", check=True)
-    if when == "anew":
+    if when != "before":
         cluster.kubectl("uncordon", site.name)
+    if when == "anew":
         cluster.kubectl("cordon", site.name)
+    if when == "by another lameduck":
+        assert run(lameduck, config(site), env=env)[0] == "done"
     agent.cli("undrain", check=True)
     assert site.cordoned()
 
@@ -181,6 +186,12 @@ def test_it_waits_until_the_volumes_of_evicted_pods_are_detached(start_agent, cl
     wait_for_detail(agent, f"1 volume left; {site.name}-data on {site.name} is still attached")
     cluster.api("PATCH", node_status, {"status": {"volumesInUse": None}})
     wait_for_detail(agent, f"{site.name}-data on {site.name} is detaching")
+    # The node no longer lists it, so only the step's own record does.
+    agent.kill9()
+    failing = {"status": {"detachError": {"message": "the disk is busy"}}}
+    cluster.api("PATCH", f"{ATTACHMENTS}/{names[f'{site.name}-data']}/status", failing)
+    agent.start()
+    wait_for_detail(agent, "is failing to detach: the disk is busy")
     cluster.api("PATCH", f"{ATTACHMENTS}/{names[f'{site.name}-data']}", {"metadata": {"finalizers": None}})
     agent.wait_for_state("drained")
     assert set(attachments()) == {f"{site.name}-logs"}
@@ -192,7 +203,7 @@ def test_a_pool_is_all_cordoned_first_and_followed_as_it_grows(start_agent, clus
         site.add_node(name, **pool)
         site.add_pod(f"on-{name}", {"labels": SLOW}, nodeName=name)
     site.add_pod("outside")
-    text = example("kubernetes-pool.toml", {"=workers": f"={site.name}"})
+    text = example("kubernetes-pool.toml", {"=workers": f"={site.name}", "[[step]]": '[[step]]\nwhen = ["terminate"]'})
     agent = begin(start_agent, text, env, "--kind", "terminate")
     wait_for_detail(agent, "2 pods left")
 
@@ -210,12 +221,25 @@ def test_a_pool_is_all_cordoned_first_and_followed_as_it_grows(start_agent, clus
     assert (site.cordoned(), set(site.pods())) == (False, {"outside"})
 
 
-def test_the_node_is_deleted_only_on_terminate(lameduck, site, env):
+def test_the_node_is_deleted_only_once_the_run_is_a_terminate(start_agent, lameduck, site, env):
     text = config(site, ", delete_node = true, missing_ok = true")
-    assert run(lameduck, text, "--kind", "stop", env=env)[0] == "done"
+    agent = start_agent(text, env)
+    agent.cli("drain", "--kind", "stop", check=True)
     assert site.cordoned()
-    assert [run(lameduck, text, "--kind", "terminate", env=env)[0] for _ in range(2)] == ["done", "done"]
+    agent.cli("drain", "--kind", "terminate", check=True)
     assert site.node() is None
+    steps = [(step["name"], step["state"], step["attempts"]) for step in agent.status()["run"]["steps"]]
+    assert steps == [("it", "done", 1), ("it (terminate)", "done", 1)]
+    assert run(lameduck, text, "--kind", "terminate", env=env)[0] == "done"
+
+
+def test_what_follows_the_step_follows_the_deletion(lameduck, cluster, site):
+    """A kubelet may drain its node, but not delete it."""
+    text = config(site, ", delete_node = true") + '[[step]]\nname = "next"\nafter = ["it"]\nrun = "true"'
+    env = {"KUBECONFIG": str(cluster.kubelet_kubeconfig(site.name))}
+    done = lameduck.run("run", "--json", "--kind", "terminate", "-c", lameduck.config(text), env=env)
+    assert [step["state"] for step in json.loads(done.stdout)["steps"]] == ["done", "failed", "skipped"]
+    assert run(lameduck, text, "--kind", "stop", env=env)[0] == "done"
 
 
 def test_more_pods_than_one_page(lameduck, site, env):

@@ -1,0 +1,69 @@
+//! What cannot be undone: deregistering a service, and leaving the cluster.
+
+use anyhow::Result;
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+
+use super::agent::Agent;
+use crate::steps::Context;
+use crate::steps::api::Api;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    /// The run whose request to leave may have reached the agent. Without one, an agent that is gone has only died.
+    asked_by: Option<String>,
+}
+
+pub async fn deregister(agent: &Agent<'_>, service: &str, context: &Context) -> Result<()> {
+    let mut removed = Vec::new();
+    let check = async || {
+        let ids = agent.service_ids(service).await?;
+        if ids.is_empty() && removed.is_empty() {
+            agent.require_visible(service).await?;
+        }
+        for id in ids {
+            agent.put(&["service", "deregister", &id], &[]).await?;
+            removed.push(id);
+        }
+        let listed = agent.in_catalog(service).await?;
+        Ok(listed.then(|| format!("the catalog still has {service}; check the agent's own token and its servers")))
+    };
+    context.wait_while(check).await?;
+    context.detail(match removed.is_empty() {
+        true => format!("{agent} has no service `{service}`"),
+        false => format!("deregistered {} from {}", removed.join(", "), agent.node),
+    });
+    Ok(())
+}
+
+pub async fn leave(api: &Api, node: Option<&str>, context: &Context) -> Result<()> {
+    let this_run = Some(context.attempt.run.clone());
+    let attempt = async || {
+        let earlier: Record = context.recall()?.unwrap_or_default();
+        let agent = match Agent::identify(api, node).await {
+            Err(error) if nothing_listens(&error) && earlier.asked_by == this_run => return Ok(()),
+            agent => agent?,
+        };
+        context.remember(&Record { asked_by: this_run.clone() }).await?;
+        context.detail(format!("waiting for {} to leave", agent.node));
+        let failure = match api.send_unchecked(api.request(Method::PUT, &["v1", "agent", "leave"])?).await {
+            Ok(reply) if reply.status.is_success() => return Ok(()),
+            Ok(reply) => api.unless_refused(reply).map_or_else(|refusal| refusal, |reply| reply.error()),
+            Err(error) if nothing_listens(&error) => error,
+            // It may have left, and exited before it could answer.
+            Err(error) => return Err(error),
+        };
+        context.remember(&earlier).await?;
+        Err(failure)
+    };
+    context.retry(attempt).await?;
+    context.detail(format!("the agent at {} has left", api.address()));
+    Ok(())
+}
+
+/// Unlike silence, these show that the agent has exited.
+fn nothing_listens(error: &anyhow::Error) -> bool {
+    let said = format!("{error:#}");
+    [nix::libc::ECONNREFUSED, nix::libc::ENOENT].iter().any(|code| said.contains(&format!("(os error {code})")))
+}

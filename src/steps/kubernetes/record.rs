@@ -1,0 +1,39 @@
+//! What the step remembers from one attempt to the next, and for its undo.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::steps::Context;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// The field manager of its cordons. It names the run, since another lameduck may drain the same node.
+    pub manager: String,
+    /// The nodes that were schedulable until this step came.
+    pub cordoned: BTreeSet<String>,
+    /// Each node's volumes that were attached at some time in the drain. A node stops listing one before it is detached.
+    pub volumes: BTreeSet<(String, String)>,
+    /// The drain was over and deletion had begun, so a missing node is no mistake.
+    pub deleting: bool,
+}
+
+impl Record {
+    pub fn of(context: &Context) -> Result<Self> {
+        let first = || Self { manager: format!("lameduck-{}", context.attempt.run), ..Self::default() };
+        Ok(context.recall()?.unwrap_or_else(first))
+    }
+
+    /// Saves it only if `change` makes a difference.
+    pub async fn update(context: &Context, change: impl FnOnce(&mut Self)) -> Result<Self> {
+        let before = Self::of(context)?;
+        let mut record = before.clone();
+        change(&mut record);
+        if record != before {
+            context.remember(&record).await?;
+        }
+        Ok(record)
+    }
+}
