@@ -32,15 +32,14 @@ fn entries(settings: &Map<String, Value>) -> Option<Vec<&str>> {
 
 impl Exclusions {
     pub async fn read(api: &Api) -> Result<Self> {
-        let request = api.request(Method::GET, &["_cluster", "settings"])?.query(&[("flat_settings", "true")]);
-        api.send(request).await?.success()?.json()
+        api.query(&["_cluster", "settings"], &[("flat_settings", "true")]).await
     }
 
     /// Reads once every write that could have been based on an older list has been applied.
     pub async fn read_settled(api: &Api) -> Result<Self> {
         tokio::time::sleep(SETTLE).await;
         let behind_the_queue = [("wait_for_events", "languid"), ("timeout", "20s")];
-        api.send(api.request(Method::GET, &["_cluster", "health"])?.query(&behind_the_queue)).await?.success()?;
+        api.query::<Value>(&["_cluster", "health"], &behind_the_queue).await?;
         Self::read(api).await
     }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use self::exclusion::Exclusions;
 use self::node::Node;
-use super::api::{Address, Api, Endpoint, Product, Variables};
+use super::api::{Address, Api, Endpoint, Product, Variables, require_filled};
 use super::{Context, Environment, StepKind};
 use crate::config::{ConfigPath, Trust};
 use crate::http::Tls;
@@ -81,9 +81,7 @@ impl Elasticsearch {
     }
 
     fn open(&self, context: &Context) -> Result<Api> {
-        let api = self.endpoint(&context.step.environment)?.open()?;
-        context.detail(format!("waiting for {} to answer", api.address()));
-        Ok(api)
+        self.endpoint(&context.step.environment)?.open_for(context)
     }
 }
 
@@ -104,17 +102,28 @@ async fn keep_excluded(api: &Api, node: &Node, context: &Context) -> Result<()> 
     }
 }
 
+/// Why a node that counts no shard may not go yet.
+async fn doubt_of_emptiness(api: &Api, node: &Node) -> Result<Option<String>> {
+    if !Exclusions::read_settled(api).await?.in_force(&node.id) {
+        return Ok(Some("another writer dropped the exclusion; adding it again".to_owned()));
+    }
+    if let Some(shard) = node.stranded_shard(api).await? {
+        return Ok(Some(format!(
+            "{shard} has no working copy, and its data is on {}; recover or delete it",
+            node.name
+        )));
+    }
+    // Last, so that a shard which was assigned meanwhile is counted.
+    Ok((node.shards(api).await? != Some(0)).then(|| format!("counting the shards of {} again", node.name)))
+}
+
 async fn empty(api: &Api, node: &Node, context: &Context) -> Result<()> {
     let mut explained: Option<(Instant, String)> = None;
     let check = async || {
         keep_excluded(api, node, context).await?;
         let left = match node.shards(api).await? {
             None => return Ok(Some(format!("{} left the cluster before it was empty; start it again", node.name))),
-            Some(0) => {
-                let stays =
-                    Exclusions::read_settled(api).await?.in_force(&node.id) && node.shards(api).await? == Some(0);
-                return Ok((!stays).then(|| "another writer dropped the exclusion; adding it again".to_owned()));
-            }
+            Some(0) => return doubt_of_emptiness(api, node).await,
             Some(shards) => text::count(shards, "shard"),
         };
         explained.take_if(|(at, _)| at.elapsed() >= context.step.interval.0 * INTERVALS_PER_EXPLANATION);
@@ -136,7 +145,7 @@ impl StepKind for Elasticsearch {
     }
 
     fn validate(&self) -> Result<()> {
-        ensure!(self.node.as_ref().is_none_or(|name| !name.trim().is_empty()), "`node` is empty; fill it in");
+        require_filled("node", self.node.as_deref())?;
         ensure!(
             self.api_key_file.is_none() || (self.user.is_none() && self.password_file.is_none()),
             "give `api_key_file` or `user` with `password_file`, not both"

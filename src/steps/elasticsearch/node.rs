@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context as _, Result, bail, ensure};
 use reqwest::Method;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use crate::runner::host_name;
 use crate::steps::api::Api;
 use crate::text;
 
@@ -41,13 +41,25 @@ struct Shard {
     id: Option<String>,
 }
 
-async fn query<T: DeserializeOwned>(api: &Api, path: &[&str], query: &[(&str, &str)]) -> Result<T> {
-    api.send(api.request(Method::GET, path)?.query(query)).await?.success()?.json()
+#[derive(Deserialize)]
+struct Stores {
+    indices: BTreeMap<String, IndexStores>,
+}
+
+#[derive(Deserialize)]
+struct IndexStores {
+    shards: BTreeMap<String, ShardStores>,
+}
+
+#[derive(Deserialize)]
+struct ShardStores {
+    /// Each has the ID of its node among its keys.
+    stores: Vec<Map<String, Value>>,
 }
 
 async fn nodes(api: &Api, which: &str) -> Result<Vec<Node>> {
     let fields = [("filter_path", "cluster_name,nodes.*.name,nodes.*.host,nodes.*.ip,nodes.*.roles")];
-    let listed: Nodes = query(api, &["_nodes", which, "os"], &fields).await?;
+    let listed: Nodes = api.query(&["_nodes", which, "os"], &fields).await?;
     Ok(listed.nodes.into_iter().map(|(id, node)| Node { id, ..node }).collect())
 }
 
@@ -79,11 +91,10 @@ impl Node {
 
     fn is_at(&self, host: &str) -> bool {
         let host = host.trim_matches(['[', ']']);
-        let own_name = nix::unistd::gethostname().unwrap_or_default();
         host == "localhost"
             || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
             || [&self.name, &self.host, &self.ip].iter().any(|known| known.eq_ignore_ascii_case(host))
-            || own_name == *self.name
+            || host_name() == self.name
     }
 
     /// OpenSearch's `search` and `warm` nodes hold shards too.
@@ -94,14 +105,26 @@ impl Node {
     /// None while the cluster does not list the node, which is not the same as empty.
     pub async fn shards(&self, api: &Api) -> Result<Option<usize>> {
         let columns = [("format", "json"), ("h", "node,shards")];
-        let rows: Vec<Allocation> = query(api, &["_cat", "allocation", &self.id], &columns).await?;
+        let rows: Vec<Allocation> = api.query(&["_cat", "allocation", &self.id], &columns).await?;
         Ok(rows.into_iter().find(|row| row.node == self.name).and_then(|row| row.shards?.parse().ok()))
+    }
+
+    /// A shard with no active primary whose files are on this node, as after a restart. No node counts it as its own.
+    pub async fn stranded_shard(&self, api: &Api) -> Result<Option<String>> {
+        if api.get::<Value>(&["_cluster", "health"]).await?["status"] != "red" {
+            return Ok(None);
+        }
+        let found: Stores = api.query(&["_shard_stores"], &[("status", "red"), ("expand_wildcards", "all")]).await?;
+        Ok(found.indices.iter().find_map(|(index, IndexStores { shards })| {
+            let is_here = |copies: &ShardStores| copies.stores.iter().any(|copy| copy.contains_key(&self.id));
+            shards.iter().find(|(_, copies)| is_here(copies)).map(|(number, _)| format!("{index}[{number}]"))
+        }))
     }
 
     /// How many shards are on their way, or else why the first one is not.
     pub async fn progress(&self, api: &Api) -> Result<String> {
         let columns = [("format", "json"), ("h", "index,shard,prirep,state,id")];
-        let mut shards: Vec<Shard> = query(api, &["_cat", "shards"], &columns).await?;
+        let mut shards: Vec<Shard> = api.query(&["_cat", "shards"], &columns).await?;
         shards.retain(|shard| shard.id.as_ref() == Some(&self.id));
         let moving = shards.iter().filter(|shard| shard.state != "STARTED").count();
         let Some(shard) = shards.first().filter(|_| moving == 0) else { return Ok(format!("{moving} moving")) };

@@ -80,6 +80,10 @@ class OpenSearch:
         """How many each node holds."""
         return {row["node"]: int(row["shards"]) for row in self.api("GET", "/_cat/allocation?format=json")}
 
+    def translogs(self, name: str) -> list[Path]:
+        """The files without which that node cannot open its shards."""
+        return list((self._home / name).glob("data/**/translog/*"))
+
     def close(self) -> None:
         for process in self.processes.values():
             process.stop(grace=0)

@@ -142,6 +142,25 @@ def test_a_wrong_node_is_no_empty_node(lameduck, cluster, name):
 
 
 @slow
+def test_a_node_with_the_only_files_of_an_unassigned_shard_is_no_empty_node(start_agent, lameduck, cluster):
+    settings = {"number_of_replicas": 0, "routing.allocation.require._name": "b", "allocation.max_retries": 1}
+    cluster.api("PUT", "/logs", {"settings": settings})
+    cluster.api("POST", "/logs/_doc?refresh", {"line": "text"})
+    cluster.api("POST", "/logs/_close?wait_for_active_shards=1")
+    for file in cluster.translogs("b"):
+        file.unlink()
+    cluster.api("POST", "/logs/_open?wait_for_active_shards=0")
+    until(lambda: cluster.shards().get("UNASSIGNED") and cluster.shards()["b"] == 0)
+
+    assert run(lameduck, config(cluster.url, ', node = "c"'))[0] == "done"
+    agent = start_agent(config(cluster.url, ', node = "b"'))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "logs[0] has no working copy, and its data is on b")
+    cluster.api("DELETE", "/logs")
+    agent.wait_for_state("drained")
+
+
+@slow
 def test_a_node_that_dies_with_its_shards_is_no_empty_node(start_agent, cluster):
     """Last, since the node stays dead."""
     add_index(cluster, 1, 2)
