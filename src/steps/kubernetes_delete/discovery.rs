@@ -1,8 +1,10 @@
 //! From a type as kubectl takes it (`pvc`, `Deployment`, `nodepools.karpenter.sh`) to its place in the API.
 
 use anyhow::Result;
+use reqwest::StatusCode;
 use serde::Deserialize;
 
+use crate::retry;
 use crate::steps::kubernetes::cluster::Cluster;
 
 #[derive(Debug, Clone, Deserialize)]
@@ -77,12 +79,15 @@ pub async fn find(cluster: &Cluster<'_>, type_name: &str) -> Result<Option<Resou
     let mut failure = None;
     for group in groups.filter(|group| wanted_group.is_none_or(|wanted| wanted == group.name)) {
         for Version { version } in group.versions {
-            // An extension's server may be down without that mattering to this type.
-            let listed = cluster.get::<Resources>(&root(&group.name, &version)).await.unwrap_or_else(|error| {
-                failure = Some(error);
-                None
-            });
-            let mut resources = listed.into_iter().flat_map(|listed| listed.resources);
+            let reply = cluster.read(&root(&group.name, &version)).await?;
+            // An extension's server may be down, or just removed, without that mattering to this type. To pass over
+            // any other failure could make `service` mean a later group's type of that name.
+            if !group.name.is_empty() && matches!(reply.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::NOT_FOUND)
+            {
+                failure = Some(cluster.error(&reply)).filter(retry::is_transient).or(failure);
+                continue;
+            }
+            let mut resources = cluster.success(reply)?.json::<Resources>()?.resources.into_iter();
             if let Some(resource) = resources.find(|resource| resource.is_called(name)) {
                 return Ok(Some(Resource { group: group.name, version, ..resource }));
             }

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::object::Object;
+use super::api::require_filled;
 use super::kubernetes::access::Access;
 use super::kubernetes::cluster::Cluster;
 use super::{Context, Environment, StepKind};
@@ -77,7 +78,7 @@ impl StepKind for KubernetesDelete {
 
     fn validate(&self) -> Result<()> {
         ensure!(!self.objects.is_empty(), "`objects` is empty; name at least one, as TYPE/NAME");
-        ensure!(self.namespace.as_ref().is_none_or(|name| !name.trim().is_empty()), "`namespace` is empty; fill it in");
+        require_filled("namespace", self.namespace.as_deref())?;
         self.objects.iter().try_for_each(|written| parse(written).map(drop))
     }
 

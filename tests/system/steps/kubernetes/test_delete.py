@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from rig.http import Reply, Server
 from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.servers.kubernetes import SLOW
 from rig.wait import until
@@ -116,6 +117,25 @@ def test_a_mistake_deletes_nothing(lameduck, cluster, site, admin, env):
     state, detail = run(lameduck, config(site, "cm/first"), "--kind", "terminate", env=env)
     assert state == "failed" and f"{cluster.url} refused" in detail and "RBAC" in detail
     assert "deletionTimestamp" not in cluster.get(f"{site.core}/configmaps/first")["metadata"]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_server_does_not_turn_a_type_into_another_groups(lameduck, cluster, cleanup, status):
+    """A stand-in with Knative's `services` beside the usual ones."""
+    services = {"resources": [{"name": "services", "kind": "Service", "namespaced": True}]}
+    groups = [{"name": "serving.knative.dev", "versions": [{"version": "v1"}]}]
+    replies = {
+        "/apis": Reply.json({"groups": groups}),
+        "/api/v1": Reply.json(services),
+        "/apis/serving.knative.dev/v1": Reply.json(services),
+    }
+    server = cleanup.enter_context(Server(lambda r: replies.get(r.path, Reply.json({"reason": "NotFound"}, 404))))
+    server.inject(Reply(status), when=lambda request: request.path == "/api/v1")
+    env = {"KUBECONFIG": str(cluster.kubeconfig({"token": "any"}, server=server.url))}
+    assert (
+        run(lameduck, step('kubernetes_delete.objects = ["service/a/b"]'), "--kind", "terminate", env=env)[0] == "done"
+    )
+    assert server.requests[-1].path == "/api/v1/namespaces/a/services/b"
 
 
 def test_doctor_finds_a_mistyped_name_and_deletes_nothing(lameduck, cluster, site, admin):
