@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use self::socket::{Server, Socket, State};
 use super::{Context, StepKind};
 use crate::config::{OneOrMore, Period};
+use crate::runner::host_name;
 use crate::{retry, text};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -41,7 +42,7 @@ impl Haproxy {
     /// The step's servers on one balancer. Names reach a command only as HAProxy itself spelled them.
     async fn find(&self, socket: &Socket) -> Result<Vec<Server>> {
         let mut servers = socket.servers().await?;
-        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let host = host_name();
         let wanted = self.server.as_deref().unwrap_or(std::slice::from_ref(&host));
         let is_named = |server: &Server, name: &str| match self.server {
             Some(_) => server.name == name || server.path() == name,

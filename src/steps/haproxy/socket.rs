@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -30,7 +30,9 @@ pub enum State {
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 pub struct Server {
     #[serde(rename = "be_name")]
-    pub backend: String,
+    backend: String,
+    #[serde(rename = "be_id")]
+    backend_id: u32,
     #[serde(rename = "srv_name")]
     pub name: String,
     #[serde(rename = "srv_admin_state")]
@@ -55,6 +57,7 @@ impl Server {
 
 #[derive(Deserialize)]
 struct Counters {
+    pxname: String,
     svname: String,
     scur: usize,
     qcur: usize,
@@ -87,9 +90,11 @@ impl Socket {
 
     /// Those in progress and those queued for the server.
     pub async fn sessions(&self, server: &Server) -> Result<usize> {
-        let rows: Vec<Counters> = self.table(&format!("show stat {} 4 -1", server.backend), b',').await?;
-        let row = rows.iter().find(|row| row.svname == server.name);
-        let row = row.with_context(|| format!("HAProxy at {self} has no counters for {}", server.path()))?;
+        // By number, since a name would select a frontend that is called the same.
+        let rows: Vec<Counters> = self.table(&format!("show stat {} 4 -1", server.backend_id), b',').await?;
+        let row = rows.iter().find(|row| row.pxname == server.backend && row.svname == server.name);
+        // A reload may have renumbered the backends.
+        let row = row.ok_or_else(|| retry::transient(anyhow!("{self} has no counters for {}", server.path())))?;
         Ok(row.scur.saturating_add(row.qcur))
     }
 
@@ -126,6 +131,10 @@ impl Socket {
     async fn table<Row: DeserializeOwned>(&self, command: &str, delimiter: u8) -> Result<Vec<Row>> {
         let reply = self.ask(command).await?;
         let (_, table) = reply.split_once("# ").ok_or_else(|| self.unexpected(&reply))?;
+        if !table.ends_with("\n\n") {
+            // What is missing may be one of the step's servers.
+            return Err(retry::transient(anyhow!("HAProxy at {self} hung up in the middle of an answer")));
+        }
         let mut reader = csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).from_reader(table.as_bytes());
         reader.deserialize().collect::<Result<_, _>>().map_err(|_| self.unexpected(&reply))
     }

@@ -15,6 +15,7 @@ from rig.process import Process, free_ports
 class Haproxy:
     """The backends `web` (behind `url`) and `api` both hold `servers`, a port for each name.
 
+    The frontend is called `web` too, as is common.
     The cookie `server=NAME` sticks to a server. `socket` and `tcp_socket` have level admin, `operator_socket` has not.
     """
 
@@ -42,7 +43,7 @@ class Haproxy:
                 timeout connect 60s
                 timeout client 300s
                 timeout server 300s
-            frontend front
+            frontend web
                 bind 127.0.0.1:{self.port}
                 default_backend web
             backend web

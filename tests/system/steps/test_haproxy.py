@@ -2,6 +2,7 @@
 
 import http.client
 import socket
+import socketserver
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rig.http import Reply, Server
-from rig.last_step import example, run, step, wait_for_detail
+from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.servers.haproxy import Haproxy
 from rig.wait import until
 
@@ -185,7 +186,22 @@ def test_the_traffic_port_is_not_taken_for_an_empty_balancer(lameduck, balancer)
     assert "set `socket` to a `stats socket`" in detail
 
 
+def test_an_answer_that_is_cut_short_is_not_a_shorter_list(lameduck, balancer, cleanup):
+    whole = balancer.command("show servers state")
+    without_api = whole[: whole.rindex("\n", 0, whole.index(" api ")) + 1]
+
+    class CutShort(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.rfile.readline()
+            self.wfile.write(without_api.encode())
+
+    server = cleanup.enter_context(socketserver.TCPServer(("127.0.0.1", 0), CutShort))
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    cleanup.callback(server.shutdown)
+    waits_with(lameduck, config(f"127.0.0.1:{server.server_address[1]}", "web-1"), "in the middle of an answer")
+
+
 def test_a_name_cannot_carry_a_second_command(lameduck):
-    done = lameduck.run("check", "-c", lameduck.config(config("admin.sock", "web/web-1; disable frontend front")))
+    done = lameduck.run("check", "-c", lameduck.config(config("admin.sock", "web/web-1; disable frontend web")))
     assert done.returncode == 2
     assert "write BACKEND/SERVER" in done.stderr
