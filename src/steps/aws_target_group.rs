@@ -1,5 +1,7 @@
 //! `aws_target_group`: leaves a load balancer's target group, and waits until its connections have drained.
 
+use std::net::IpAddr;
+
 use anyhow::{Context as _, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -60,6 +62,14 @@ impl Registration {
     }
 }
 
+impl Target {
+    /// An IPv6 address has many spellings.
+    fn is_among(&self, ids: &[String]) -> bool {
+        let address = |id: &str| id.parse::<IpAddr>().ok();
+        ids.iter().any(|id| *id == self.id || (address(id).is_some() && address(id) == address(&self.id)))
+    }
+}
+
 impl std::fmt::Display for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.id)?;
@@ -112,7 +122,7 @@ impl AwsTargetGroup {
     async fn registrations(&self, api: &Api, ids: &[String]) -> Result<Vec<Registration>> {
         let mut all = self.describe_health(api, None).await?;
         all.retain(|one| {
-            ids.contains(&one.target.id) && self.port.is_none_or(|port| one.target.port == Some(port)) && !one.is_gone()
+            one.target.is_among(ids) && self.port.is_none_or(|port| one.target.port == Some(port)) && !one.is_gone()
         });
         Ok(all)
     }
@@ -137,9 +147,9 @@ impl AwsTargetGroup {
     /// Being absent is normal after Auto Scaling or an earlier run, but must not hide a mistake that can be seen.
     async fn check_absent(&self, api: &Api, ids: &[String]) -> Result<()> {
         let all = self.describe_health(api, None).await?;
-        if let (Some(port), Some(other)) = (self.port, all.iter().find(|one| ids.contains(&one.target.id))) {
+        if let (Some(port), Some(other)) = (self.port, all.iter().find(|one| one.target.is_among(ids))) {
             ensure!(
-                other.is_gone() || self.port_is_in_use(&all),
+                other.is_gone() || all.iter().any(|one| one.target.port == self.port),
                 "no target of {} has port {port}, but {} is registered; correct `port`",
                 self.name(),
                 other.target
@@ -150,10 +160,6 @@ impl AwsTargetGroup {
             self.describe_health(api, Some(target)).await.with_context(|| format!("check `target` ({target})"))?;
         }
         Ok(())
-    }
-
-    fn port_is_in_use(&self, all: &[Registration]) -> bool {
-        all.iter().any(|one| one.target.port == self.port)
     }
 }
 
@@ -168,7 +174,7 @@ impl StepKind for AwsTargetGroup {
 
     fn validate(&self) -> Result<()> {
         check_region(self.parse_arn()?.0)?;
-        let valid = |target: &String| target.starts_with("i-") || target.parse::<std::net::IpAddr>().is_ok();
+        let valid = |target: &String| target.starts_with("i-") || target.parse::<IpAddr>().is_ok();
         ensure!(self.target.as_ref().is_none_or(valid), "`target` must be an instance id or an IP address");
         self.access().validate()
     }
@@ -193,7 +199,13 @@ impl StepKind for AwsTargetGroup {
             ours.retain(|target| !active.contains(target));
             ours.extend_from_slice(&active);
             context.remember(&ours).await?;
-            context.retry(async || self.change(&api, "DeregisterTargets", &active).await).await?;
+            if let Err(refusal) = context.retry(async || self.change(&api, "DeregisterTargets", &active).await).await {
+                // Undo must leave alone what is still there. A try whose answer was lost may have removed some.
+                let present = self.registrations(&api, &ids).await.unwrap_or_default();
+                ours.retain(|target| !present.iter().any(|one| one.target == *target && !one.is_draining()));
+                context.remember(&ours).await?;
+                return Err(refusal);
+            }
         }
         context
             .wait_while(async || {
@@ -206,7 +218,7 @@ impl StepKind for AwsTargetGroup {
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(ours) = context.recall::<Vec<Target>>()? else { return Ok(()) };
+        let Some(ours) = context.recall::<Vec<Target>>()?.filter(|ours| !ours.is_empty()) else { return Ok(()) };
         let api = self.api().await?;
         context.retry(async || self.change(&api, "RegisterTargets", &ours).await).await
     }

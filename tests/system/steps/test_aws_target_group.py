@@ -97,6 +97,20 @@ def test_a_refusal_names_the_address_and_the_permission(lameduck, balancer):
     assert len(balancer.calls("DeregisterTargets")) == 1
 
 
+def test_undo_does_not_register_what_the_step_failed_to_deregister(start_agent, balancer):
+    balancer.denied = {"DeregisterTargets"}
+    agent = start_agent(config(balancer))
+    assert agent.cli("drain").returncode == 1
+    del balancer.targets[INSTANCE, 80]
+    agent.cli("undrain", check=True)
+    assert balancer.targets == {NEIGHBOUR: "healthy"}
+
+
+def test_an_address_is_found_in_any_spelling(lameduck, balancer):
+    balancer.targets["2001:db8::a", 80] = "healthy"
+    waits_with(lameduck, config(balancer, target="2001:DB8:0:0:0:0:0:A"), "2001:db8::a:80 is draining")
+
+
 def test_an_unreachable_api_is_named(lameduck, balancer):
     url = f"http://127.0.0.1:{free_port()}"
     waits_with(lameduck, config(balancer, endpoint_url=url), f"cannot reach {url}")
