@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{CommandLine, Context, Environment, StepKind};
 use crate::config::{ConfigPath, Trust};
 use crate::process::{self, Process};
+use crate::runner::host_name;
 use crate::{files, retry, text};
 
 const ADCLI: &str = "adcli";
@@ -56,7 +57,7 @@ struct Account {
 
 impl ActiveDirectory {
     fn account(&self) -> Result<Account> {
-        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let host = host_name();
         let domain_of = |name: &str| name.split_once('.').map(|(_, domain)| domain.to_owned());
         let domain = self.domain.clone().or_else(|| domain_of(self.computer.as_ref().unwrap_or(&host)));
         let domain = domain.context("the computer's name does not include a domain; set `domain`")?;
@@ -162,7 +163,7 @@ impl StepKind for ActiveDirectory {
         let account = self.account()?;
         let Account { domain, computer } = &account;
         context.detail(format!("deleting {computer} from {domain}"));
-        if context.recall::<Found>()?.is_none() {
+        if context.recall::<Found>()?.is_none_or(|found| found.computer != *computer) {
             if !context.retry(async || self.find(context, &account).await).await? {
                 context.detail(format!("{domain} has no {computer}"));
                 return Ok(());

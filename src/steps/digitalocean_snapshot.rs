@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use url::Url;
 
-use super::api::{Address, Api, Product, Variables};
+use super::api::{Address, Api, Product, Variables, require_filled};
 use super::{Context, Environment, StepKind};
 use crate::config::{ConfigPath, Text, Trust};
 use crate::http::{self, Tls};
@@ -50,6 +50,8 @@ pub struct DigitaloceanSnapshot {
 /// The snapshot that this run wants. Its name is chosen first, so that it can be found if the answer is lost.
 #[derive(Serialize, Deserialize)]
 struct Order {
+    #[serde(default)]
+    run: String,
     name: String,
     action: Option<u64>,
 }
@@ -126,7 +128,7 @@ impl Droplet {
             let body: serde_json::Value = reply.json()?;
             let listed = body.get(what).and_then(|list| Vec::<T>::deserialize(list).ok());
             items.extend(listed.with_context(|| format!("{} sent no list of {what}", reply.origin))?);
-            if body.pointer("/links/pages/next").is_none() {
+            if !body["links"]["pages"]["next"].is_string() {
                 return Ok(items);
             }
         }
@@ -185,7 +187,7 @@ impl StepKind for DigitaloceanSnapshot {
     fn validate(&self) -> Result<()> {
         let is_id = self.droplet.as_ref().is_none_or(|id| id.0.parse::<u64>().is_ok());
         ensure!(is_id, "`droplet` is the droplet's id, a number; `doctl compute droplet list` shows it");
-        ensure!(self.name.as_ref().is_none_or(|name| !name.trim().is_empty()), "`name` is empty; remove it");
+        require_filled("name", self.name.as_deref())?;
         self.api_url.iter().chain(&self.metadata_url).try_for_each(http::check_scheme)
     }
 
@@ -197,12 +199,14 @@ impl StepKind for DigitaloceanSnapshot {
     async fn run(&self, context: &Context) -> Result<()> {
         context.detail("asking DigitalOcean for the droplet");
         let droplet = context.retry(async || self.droplet(context).await).await?;
-        let mut order = match context.recall()? {
+        // A record can outlast a boot, and what was written since is in no earlier snapshot.
+        let run = context.attempt.run.clone();
+        let mut order = match context.recall::<Order>()?.filter(|order| order.run == run) {
             Some(order) => order,
             None => {
                 let own_name = context.retry(async || droplet.name().await).await?;
                 let time = Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
-                Order { name: format!("{}-{time}", self.name.as_ref().unwrap_or(&own_name)), action: None }
+                Order { run, name: format!("{}-{time}", self.name.as_ref().unwrap_or(&own_name)), action: None }
             }
         };
         context.remember(&order).await?;

@@ -123,6 +123,17 @@ impl Session {
         self.existed(collection, self.send(method, collection).await?)
     }
 
+    /// If the client may have gone in a try whose answer was lost, the refusal of its own key shows that it did.
+    async fn delete(&self, collection: &str, client_may_be_gone: bool) -> Result<()> {
+        let reply = self.send(Method::DELETE, collection).await?;
+        // A wrong clock gets the same status.
+        let key_refused = reply.status == StatusCode::UNAUTHORIZED && !reply.text().contains("clock");
+        if client_may_be_gone && key_refused && self.signer.user == self.node {
+            return Ok(());
+        }
+        self.existed(collection, reply).map(drop)
+    }
+
     async fn send(&self, method: Method, collection: &str) -> Result<Reply> {
         let segments = [collection, &self.node];
         let headers = self.signer.headers(method.as_str(), self.api.url(&segments)?.path())?;
@@ -131,10 +142,15 @@ impl Session {
         self.api.send_unchecked(request).await
     }
 
+    /// Any web server can say 404, and so does Chef for an organization that it does not have.
+    fn names_the_node(&self, reply: &Reply) -> bool {
+        let said = reply.json::<serde_json::Value>().unwrap_or_default()["error"].to_string();
+        said.split([' ', '\'', '"']).any(|word| word == self.node) && !said.contains("organization '")
+    }
+
     fn existed(&self, collection: &str, reply: Reply) -> Result<bool> {
         match reply.status {
-            // Any web server can say 404; only Chef says it in JSON.
-            StatusCode::NOT_FOUND if reply.json::<serde_json::Value>().is_ok() => Ok(false),
+            StatusCode::NOT_FOUND if self.names_the_node(&reply) => Ok(false),
             StatusCode::FORBIDDEN => bail!(
                 "Chef at {} forbids {} access to {collection}/{} ({}); grant it read and delete, or set `user` and \
                  `key_file` to an admin's",
@@ -186,23 +202,19 @@ impl StepKind for Chef {
         let session = self.connect(context).await?;
         let (node, address) = (&session.node, session.api.address());
         context.detail(format!("deleting {node} from Chef at {address}"));
-        if context.recall::<Progress>()?.is_none() {
+        let earlier = context.recall::<Progress>()?;
+        if earlier.is_none() {
             if !context.retry(async || self.find(&session).await).await? {
                 context.detail(format!("Chef at {address} has no {node}"));
                 return Ok(());
             }
             context.remember(&Progress::Found).await?;
         }
-        if context.recall()? != Some(Progress::NodeDeleted) {
-            context.retry(async || session.call(Method::DELETE, "nodes").await).await?;
-            context.remember(&Progress::NodeDeleted).await?;
-        }
-        let delete_client = async || match session.send(Method::DELETE, "clients").await? {
-            // This key has just deleted the node, so the client went in a try whose answer was lost.
-            reply if reply.status == StatusCode::UNAUTHORIZED && session.signer.user == *node => Ok(false),
-            reply => session.existed("clients", reply),
-        };
-        context.retry(delete_client).await?;
+        // Even if an earlier attempt deleted it: Chef may have run since, and saved it again.
+        let node_deleted = earlier == Some(Progress::NodeDeleted);
+        context.retry(async || session.delete("nodes", node_deleted).await).await?;
+        context.remember(&Progress::NodeDeleted).await?;
+        context.retry(async || session.delete("clients", true).await).await?;
         context.detail(format!("deleted the node and client {node}"));
         Ok(())
     }

@@ -7,7 +7,7 @@ import pytest
 
 from rig.certs import Authority
 from rig.http import DROP, HANG, Reply, Server
-from rig.last_step import example, run, step, waits_with
+from rig.last_step import example, pretend_a_boot, run, step, waits_with
 from rig.process import free_port
 from rig.servers import call
 from rig.servers.goiardi import Goiardi
@@ -133,9 +133,12 @@ def test_an_unreachable_server_is_named(lameduck, node):
     assert "check `server_url`" in waits_with(lameduck, config, f"cannot reach {url}", *TERMINATE)
 
 
-@pytest.mark.parametrize("status", [200, 404])
-def test_another_web_server_is_not_an_empty_chef(lameduck, node, cleanup, status):
-    other = cleanup.enter_context(Server(lambda _: Reply(status, "<html>")))
+@pytest.mark.parametrize(
+    "reply",
+    [Reply(200, "<html>"), Reply(404, "<html>"), Reply.json({"error": ["organization 'typo' does not exist."]}, 404)],
+)
+def test_another_web_server_or_organization_is_not_an_empty_chef(lameduck, node, cleanup, reply):
+    other = cleanup.enter_context(Server(lambda _: reply))
     config = OWN.replace(" }", f', server_url = "{other.url}", missing_ok = true }}')
     assert run(lameduck, config, *TERMINATE)[0] == "failed"
 
@@ -156,3 +159,20 @@ def test_a_crash_after_the_key_is_deleted_still_ends_drained(start_agent, lamedu
     agent.kill9()
     agent.start()
     agent.wait_for_state("drained")
+
+
+def test_a_wrong_clock_is_not_a_deleted_client(lameduck, chef, node, authority, cleanup):
+    relay = cleanup.enter_context(Relay(chef.url, authority.client_context(), DROP))
+    skew = Reply.json({"error": [f"Failed to authenticate as {node}. Synchronize the clock on your host."]}, 401)
+    relay.inject(skew, when=lambda request: "/clients/" in request.path)
+    state, detail = run(lameduck, OWN.replace(" }", f', server_url = "{relay.url}" }}'), *TERMINATE)
+    assert (state, chef.holds(node)) == ("failed", ["clients"]) and "Synchronize the clock" in detail
+
+
+def test_a_node_that_came_back_and_registered_again_is_deleted_again(start_agent, lameduck, chef, node):
+    agent = start_agent(step(f'chef.config_file = "{lameduck.directory}/chef/client.rb"'))
+    agent.cli("drain", *TERMINATE, check=True)
+    pretend_a_boot(agent)
+    lameduck.write("chef/client.pem", chef.register(node), 0o600)
+    agent.cli("drain", *TERMINATE, check=True)
+    assert chef.holds(node) == []

@@ -3,7 +3,7 @@
 import pytest
 
 from rig.http import Reply
-from rig.last_step import example, run, step, wait_for_detail, waits_with
+from rig.last_step import example, pretend_a_boot, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.wait import until
 from standins.digitalocean import DROPLET, TOKEN, DigitalOcean
@@ -40,6 +40,17 @@ def test_it_waits_for_the_snapshot_and_takes_no_second_after_a_crash(start_agent
     agent.start()
     agent.wait_for_state("drained")
     assert len(cloud.actions) == 1
+
+
+def test_a_snapshot_from_before_a_boot_does_not_count(start_agent, cloud):
+    cloud.outcome = "completed"
+    agent = start_agent(config(cloud.url))
+    agent.cli("drain", "--kind", "terminate", check=True)
+    # Names are by the second, which no real boot is as quick as.
+    cloud.snapshots[0]["name"] = "earlier"
+    pretend_a_boot(agent)
+    agent.cli("drain", "--kind", "terminate", check=True)
+    assert len(cloud.snapshots) == 2
 
 
 def test_a_lost_answer_takes_no_second_snapshot(lameduck, cloud):
