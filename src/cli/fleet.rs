@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 
-use super::{Exit, Global, Outcome, failed, no_verdict, usage};
+use super::{Exit, Global, Outcome, failed, no_verdict, table, usage};
 use crate::config::{Config, Trust};
 use crate::fleet::{Access, Backend, Credentials, Group, Member, Overview};
 use crate::text;
@@ -133,15 +133,9 @@ fn show(overview: &Overview, now: Timestamp) -> String {
     if names.is_empty() {
         return heading;
     }
-    let titles = ["NAME", "STATE", "KIND", "SLOT", "SEEN", "STEP", "DETAIL"].map(str::to_owned);
-    let rows: Vec<_> = [titles].into_iter().chain(names.into_iter().map(|name| row(name, overview, now))).collect();
-    let widths: [usize; 7] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default());
-    let line = |row: &[String; 7]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        cells.collect::<String>().trim_end().to_owned()
-    };
-    format!("{heading}\n\n{}", rows.iter().map(line).collect::<Vec<_>>().join("\n"))
+    let titles = ["NAME", "STATE", "KIND", "SLOT", "SEEN", "STEP", "DETAIL"];
+    let rows = names.into_iter().map(|name| row(name, overview, now).into());
+    format!("{heading}\n\n{}", table::render(&titles, rows))
 }
 
 fn row(name: &str, Overview { holders, queue, members, .. }: &Overview, now: Timestamp) -> [String; 7] {

@@ -14,7 +14,7 @@ pub(super) enum Folder {
     Queue,
     /// `NAME`: a `Member`.
     Members,
-    /// `NAME/LETTER`: what a member and a gate say to each other.
+    /// `NAME/LETTER`: what a member and a gate say to each other, and the member's fence.
     Mail,
 }
 

@@ -3,6 +3,7 @@
 //! Each waiter watches only the ticket just ahead of its own, and the first watches the holders, so a hand-over
 //! wakes two machines however long the queue is.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -31,6 +32,10 @@ pub struct Claimant<'a> {
     name: &'a str,
     slot_key: String,
     ticket_key: String,
+    /// A forced write has no ticket, so it requires that this key has not changed.
+    fence_key: String,
+    /// One may still be on its way, to land after the release and hold the slot for ever.
+    has_forced: Cell<bool>,
 }
 
 impl<'a> Claimant<'a> {
@@ -44,6 +49,8 @@ impl<'a> Claimant<'a> {
             name,
             slot_key: key(Folder::Slots),
             ticket_key: key(Folder::Queue),
+            fence_key: group.key(Folder::Mail, &[name, "fence"]),
+            has_forced: Cell::new(false),
         }
     }
 
@@ -71,11 +78,21 @@ impl<'a> Claimant<'a> {
     }
 
     pub async fn force(&self) -> Result<SlotNews> {
-        let held = self.store.get(&self.slot_key).await?;
-        self.hold(held.as_ref(), true, &[]).await.map(|_| SlotNews::Taken)
+        loop {
+            let (held, fence) = tokio::try_join!(self.store.get(&self.slot_key), self.store.get(&self.fence_key))?;
+            let not_released = fence.as_ref().map_or(Check::Absent(&self.fence_key), Check::Unchanged);
+            self.has_forced.set(true);
+            if self.hold(held.as_ref(), true, &[not_released]).await? {
+                return Ok(SlotNews::Taken);
+            }
+        }
     }
 
     pub async fn release(&self) -> Result<SlotNews> {
+        if self.has_forced.get() {
+            self.store.commit(&[], &[Change::put(&self.fence_key, &random_id())?]).await?;
+            self.has_forced.set(false);
+        }
         // The ticket goes first: without it, a take that is still on its way misses.
         for key in [&self.ticket_key, &self.slot_key] {
             while let Some(entry) = self.store.get(key).await?

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -132,6 +132,12 @@ async fn query(api: &Api, scope: &Scope, after: Option<u64>) -> Result<(Vec<Entr
         request = reqwest::RequestBuilder::from_parts(client, built);
     }
     let reply = api.send(request).await?;
+    // Holders that the token may not see would pass for free slots. Consul says so from 1.11.
+    ensure!(
+        reply.header("X-Consul-Results-Filtered-By-ACLs") != Some("true"),
+        "Consul at {} hides part of {path} from this token; let it read and write the whole group",
+        api.address()
+    );
     let index = reply.header("X-Consul-Index").and_then(|index| index.parse().ok());
     let pairs: Vec<Pair> = if reply.status == StatusCode::NOT_FOUND { Vec::new() } else { reply.success()?.json()? };
     let Some(index) = index else { bail!("{} does not answer as Consul does; check the address", api.address()) };

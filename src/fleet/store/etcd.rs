@@ -95,31 +95,42 @@ impl Etcd {
 
     async fn call_at(&self, api: &Api, path: &[&str], body: &Value) -> Result<Value> {
         let mut reply = api.send_unchecked(self.request(api, path, body).await?).await?;
-        // Tokens expire, and are void after any change to users or roles.
-        if reply.status.is_client_error() && self.token.take().is_some() {
+        // Tokens expire, and are void after any change to users or roles. For a JWT, etcd 3.4 says so with a 500.
+        let may_be_void = reply.status.is_client_error() || reply.status == StatusCode::INTERNAL_SERVER_ERROR;
+        if may_be_void && self.token.take().is_some() {
             reply = api.send_unchecked(self.request(api, path, body).await?).await?;
         }
         answer(api, reply)
     }
 
     async fn request(&self, api: &Api, path: &[&str], body: &Value) -> Result<RequestBuilder> {
-        let post = |path, body: &Value| -> Result<RequestBuilder> {
-            // A member that is cut off from the leader then says so, where it would have kept quiet.
-            Ok(api.request(Method::POST, path)?.header("Grpc-Metadata-Hasleader", "true").json(body).timeout(PATIENCE))
+        let known = self.token.borrow().clone();
+        let token = match known {
+            None => self.log_in(api).await?,
+            known => known,
         };
-        let mut token = self.token.borrow().clone();
-        if token.is_none()
-            && let Some((name, password)) = self.servers.access.login()?
-        {
-            let login = post(&["v3", "auth", "authenticate"], &json!({ "name": name, "password": password }))?;
-            let granted = answer(api, api.send_unchecked(login).await?.masking(&password))?;
-            let mut value = HeaderValue::try_from(granted["token"].as_str().context("etcd gave no token")?)?;
-            value.set_sensitive(true);
-            token = Some(value);
-            self.token.replace(token.clone());
-        }
-        Ok(token.into_iter().fold(post(path, body)?, |request, token| request.header(AUTHORIZATION, token)))
+        Ok(token.into_iter().fold(post(api, path, body)?, |request, token| request.header(AUTHORIZATION, token)))
     }
+
+    async fn log_in(&self, api: &Api) -> Result<Option<HeaderValue>> {
+        let Some((name, password)) = self.servers.access.login()? else { return Ok(None) };
+        let login = post(api, &["v3", "auth", "authenticate"], &json!({ "name": name, "password": password }))?;
+        let reply = api.send_unchecked(login).await?;
+        // As with etcdctl, so that members can be given their password before authentication is turned on.
+        if reply.text().contains("authentication is not enabled") {
+            return Ok(None);
+        }
+        let granted = answer(api, reply.masking(&password))?;
+        let mut token = HeaderValue::try_from(granted["token"].as_str().context("etcd gave no token")?)?;
+        token.set_sensitive(true);
+        self.token.replace(Some(token.clone()));
+        Ok(Some(token))
+    }
+}
+
+fn post(api: &Api, path: &[&str], body: &Value) -> Result<RequestBuilder> {
+    // A member that is cut off from the leader then says so, where it would have kept quiet.
+    Ok(api.request(Method::POST, path)?.header("Grpc-Metadata-Hasleader", "true").json(body).timeout(PATIENCE))
 }
 
 fn answer(api: &Api, mut reply: http::Reply) -> Result<Value> {

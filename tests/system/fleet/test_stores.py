@@ -2,13 +2,16 @@
 
 import json
 import signal
+from base64 import b64decode
 
 import pytest
 
-from rig.http import Reply, Server
+from rig.http import HANG, Reply, Server
 from rig.process import free_port
+from rig.servers import call
 from rig.servers.consul import Consul
 from rig.servers.etcd import Etcd
+from rig.wait import until
 
 PASSWORD = "correct horse"
 
@@ -23,7 +26,7 @@ def own_store(request, tmp_path, cleanup):
     return store, store.servers[0]
 
 
-def test_with_the_store_down_only_a_drain_that_can_wait_waits(own_store, fleet_on):
+def test_with_the_store_down_a_drain_that_can_wait_waits(own_store, fleet_on):
     store, server = own_store
     fleet = fleet_on(store)
     leaving = fleet.holder("leaving", "--kind", "terminate")
@@ -35,17 +38,21 @@ def test_with_the_store_down_only_a_drain_that_can_wait_waits(own_store, fleet_o
     patient.cli("drain", "--no-wait", check=True)
     assert fleet.wait_for_detail(patient, f"cannot reach {store.url}")["state"] == "waiting"
     assert fleet.cli("status").returncode == 3
-
-    spot = fleet.run("spot", "--deadline", "15s")
-    assert spot.wait() == 0
-    report = json.loads(spot.stdout())
-    assert report["state"] == "drained" and "the fleet slot is still held" in report["detail"]
-    assert fleet.started() == ["leaving", "spot"]
+    assert fleet.started() == ["leaving"]
 
     server.start()
     leaving.wait_for_state("drained")
     patient.wait_for_state("drained")
     assert fleet.holders() == ["patient"]
+
+
+def test_with_the_store_down_a_machine_that_goes_regardless_still_drains(etcd, fleet_on):
+    fleet = fleet_on(etcd)
+    fleet.let_finish()
+    spot = fleet.run("spot", "--deadline", "15s", urls=[f"127.0.0.1:{free_port()}"])
+    assert spot.wait() == 0
+    report = json.loads(spot.stdout())
+    assert report["state"] == "drained" and "the fleet slot is still held" in report["detail"]
 
 
 def test_waiters_outlast_a_store_that_hangs(own_store, fleet_on):
@@ -64,8 +71,45 @@ def test_waiters_outlast_a_store_that_hangs(own_store, fleet_on):
     assert [event for event, _ in fleet.marks()] == ["start", "end"] * 3
 
 
-def test_etcd_with_tls_and_a_password(tmp_path, cleanup, authority, fleet_on):
-    store = cleanup.enter_context(Etcd(tmp_path / "store", authority=authority))
+def test_a_forced_write_that_arrives_after_the_release_holds_no_slot(etcd, fleet_on, cleanup):
+    fleet, delayed = fleet_on(etcd), []
+
+    def relay(request):
+        puts = [change["request_put"] for change in request.json().get("success", []) if "request_put" in change]
+        if any(b"/slots/" in b64decode(put["key"]) for put in puts):
+            delayed.append(request)
+            return HANG
+        return Reply.json(call("POST", etcd.url + request.path, request.body))
+
+    run = fleet.run("a", "--teardown", urls=[cleanup.enter_context(Server(relay)).url])
+    until(lambda: delayed, what="the write of the slot")
+    fleet.let_finish()
+    assert run.wait() == 0
+    etcd.api(delayed[0].path, delayed[0].json())
+    assert fleet.holders() == []
+
+
+def test_etcd_without_authentication_takes_a_member_that_has_a_password(etcd, fleet_on):
+    fleet = fleet_on(etcd)
+    fleet.env = {"ETCDCTL_USER": f"drains:{PASSWORD}"}
+    assert fleet.holders() == []
+
+
+def test_slots_that_consul_hides_from_the_token_are_not_free(lameduck, cleanup):
+    """A stand-in, since the header is newer than the tests' Consul."""
+
+    def hiding(request):
+        hidden = {"X-Consul-Results-Filtered-By-ACLs": "true"} if "/slots/" in request.path else {}
+        return Reply(404, headers={"X-Consul-Index": "7", **hidden})
+
+    done = lameduck.run("fleet", "status", "--consul", cleanup.enter_context(Server(hiding)).url, "--group", "g")
+    assert done.returncode == 3 and "hides part of lameduck/g/slots/" in done.stderr
+
+
+@pytest.mark.parametrize("tokens", ["simple", "jwt,sign-method=HS256,priv-key={secret}"])
+def test_etcd_with_tls_and_a_password(tmp_path, cleanup, authority, lameduck, fleet_on, tokens):
+    flags = ("--bcrypt-cost", "4", "--auth-token", tokens.format(secret=lameduck.write("secret", "s" * 32)))
+    store = cleanup.enter_context(Etcd(tmp_path / "store", authority=authority, flags=flags))
     store.enable_auth("drains", PASSWORD, "lameduck/")
     fleet, identity = fleet_on(store), authority.issue()
     assert "TLS with" in fleet.cli("status").stderr
