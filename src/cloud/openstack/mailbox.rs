@@ -69,7 +69,7 @@ impl ServerMailbox {
     }
 
     fn is_off(&self) -> bool {
-        self.seen.as_ref().is_none_or(|(server, _)| server.power() != Power::On)
+        self.seen.as_ref().is_some_and(|(server, _)| server.power() != Power::On)
     }
 
     fn is_ours(&self, answer: &Answer) -> bool {
@@ -83,7 +83,7 @@ impl ServerMailbox {
                 Ok(written::is_since(self.meta(written::KEY), self.compute.last_start().await?).then_some(answer))
             }
             // Being unable to hear is not the agent's silence, which `--if-silent` may let through.
-            None if !self.is_off() => Err(retry::transient(anyhow!(
+            None if self.seen.is_some() && !self.is_off() => Err(retry::transient(anyhow!(
                 "the console cannot be read; allow it, or set `report = [\"metadata\"]` in the guest"
             ))),
             answer => Ok(answer),
