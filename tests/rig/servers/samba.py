@@ -1,5 +1,6 @@
 """Samba as a domain controller, in network and mount namespaces of its own. Needs root."""
 
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -103,6 +104,8 @@ class Samba:
             *(f"--targetdir={self._directory}", f"--configfile={self._directory}/empty.conf"),
             *(f"--option={name}={value}" for name, value in options.items()),
         )
+        # It takes the resolver, which is itself, as its forwarder: one unknown name would circle for ever.
+        self._config.write_text(re.sub(r".*dns forwarder.*\n", "", self._config.read_text()))
         # A service that is left out would add this.
         self.tool("spn", "add", f"ldap/{CONTROLLER}", "DC1$")
 
