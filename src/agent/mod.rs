@@ -68,7 +68,7 @@ impl Agent {
         let config = Arc::new(Config::read(config_path, Trust::Agent)?);
         let health = Board::default();
         let folders = Folders { state: paths::state_dir(), fallback: paths::runtime_dir() };
-        let mut saver = Saver::new(folders, Identity::current(systemd::userspace_id().await), health.part("state"));
+        let saver = Saver::new(folders, Identity::current(systemd::userspace_id().await), health.part("state"));
         let saved = saver.open(Some(&*config).filter(|_| !hurried)).await;
         let config_health = health.part("config");
         match config.verify() {

@@ -72,7 +72,11 @@ pub async fn run(args: Args, global: Global) -> Outcome {
 
     handle.notice(notice).await.map_err(failed)?;
     let report = follow(&handle, &mut live, &mut signals).await.map_err(failed)?;
-    let _ = tokio::time::timeout(RELEASE_LIMIT, handle.until(|snapshot| snapshot.slot.wish != SlotWish::Release)).await;
+    // A drained run has waited for its release already.
+    if report.state != RunState::Drained {
+        let stay = limit.map_or(RELEASE_LIMIT, |limit| limit.since(clock::now()).min(RELEASE_LIMIT));
+        let _ = tokio::time::timeout(stay, handle.until(|snapshot| snapshot.slot.wish != SlotWish::Release)).await;
+    }
     let exit = live.finish(&report, RunState::Drained);
     for (part, condition) in health.conditions().into_iter().filter(|(_, condition)| !condition.ok) {
         warn!("{part}: {}", condition.detail);

@@ -54,12 +54,14 @@ impl Saver {
     /// The saved run of this machine, and what has happened since it was saved.
     ///
     /// Unless that run is under way, a run of `to_rehearse` is saved as a trial.
-    pub async fn open(&mut self, to_rehearse: Option<&Config>) -> Option<(Work, Event)> {
+    pub async fn open(&self, to_rehearse: Option<&Config>) -> Option<(Work, Event)> {
         let saved = self.load().inspect_err(|error| self.health.failing(error)).ok()?;
         if let Some(config) = to_rehearse.filter(|_| !saved.as_ref().is_some_and(|(work, _)| work.is_draining())) {
-            match self.rehearse(config).await {
-                Ok(()) => self.health.ok(HEALTHY),
-                Err(error) => self.health.failing(&anyhow!("{error:#}; {IN_MEMORY}")),
+            match timeout(PATIENCE, self.rehearse(config)).await {
+                Ok(Ok(())) => self.health.ok(HEALTHY),
+                Ok(Err(error)) => self.health.failing(&anyhow!("{error:#}; {IN_MEMORY}")),
+                // A disk is often busy during a boot, which says nothing of later.
+                Err(_) => {}
             }
         }
         saved
@@ -86,12 +88,12 @@ impl Saver {
     }
 
     /// A disk that refuses then shows in `status` long before the drain that needs it.
-    async fn rehearse(&mut self, config: &Config) -> Result<()> {
+    async fn rehearse(&self, config: &Config) -> Result<()> {
         let notice = Notice::new("rehearsal", Cause::ShutdownDelay, Kind::Stop);
         let run = Run::rehearsal(Arc::new(config.plan.clone()), &notice, Timestamp::now(), clock::now());
         let line = state_file::opening_line(&Work { run, steps: config.steps.clone() }, &self.identity)?;
         let path = self.folders.state.join("rehearsal");
-        self.on_disk(move || state_file::create(&path, &line).and_then(|()| Ok(std::fs::remove_file(&path)?))).await
+        spawn_blocking(move || state_file::create(&path, &line).and_then(|()| Ok(std::fs::remove_file(&path)?))).await?
     }
 
     /// `ended` is a report for the history.

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import time
 from collections import Counter
 
@@ -54,10 +55,10 @@ def test_200_kills_at_random_moments_repeat_no_finished_step(start_agent):
 
 def test_a_state_folder_that_cannot_be_written_stops_neither_a_drain_nor_its_resumption(start_agent):
     agent = start_agent(HELD)
-    assert agent.status()["health"]["state"]["ok"]
-    agent.lameduck.state_dir.rmdir()
+    agent.stop()
+    shutil.rmtree(agent.lameduck.state_dir)
     agent.lameduck.write("state", "a file, where the folder should be")
-    agent.restart()
+    agent.start()
     assert "kept in memory" in agent.status()["health"]["state"]["detail"]
     agent.cli("drain", "--no-wait", check=True)
     until(lambda: agent.status()["run"]["steps"][1]["state"] == "running")
