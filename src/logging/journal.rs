@@ -1,7 +1,7 @@
 //! journald's native protocol. `tracing-journald` would wait for a stalled journald past any deadline.
 
 use std::fmt::Debug;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
@@ -42,24 +42,30 @@ impl Journal {
 
     fn log(&self, entry: &Entry) {
         let lost = self.lost.load(Relaxed);
-        let caught_up = lost == 0 || {
+        if lost > 0 {
             let mut apology = Entry::new(Level::WARN);
             apology.add("MESSAGE", &format!("journald was not reading, so {lost} messages are lost"));
-            self.socket.send_to(&apology.0, &self.path).is_ok()
-        };
-        let sent = caught_up && self.socket.send_to(&entry.0, &self.path).is_ok();
-        self.lost.store(
-            if sent {
-                0
-            } else if caught_up {
-                1
-            } else {
-                lost + 1
-            },
-            Relaxed,
-        );
-        if sent == (lost > 0) {
-            let _ = self.socket.set_nonblocking(!sent);
+            if self.send(&apology) {
+                self.set_lost(0);
+            }
+        }
+        let lost = self.lost.load(Relaxed);
+        if lost > 0 || !self.send(entry) {
+            self.set_lost(lost + 1);
+        }
+    }
+
+    fn set_lost(&self, count: u64) {
+        self.lost.store(count, Relaxed);
+        let _ = self.socket.set_nonblocking(count > 0);
+    }
+
+    fn send(&self, entry: &Entry) -> bool {
+        loop {
+            match self.socket.send_to(&entry.0, &self.path) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                sent => return sent.is_ok(),
+            }
         }
     }
 }

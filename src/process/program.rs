@@ -1,11 +1,13 @@
-//! Why a program cannot start. The kernel says "No such file" for half of these.
+//! Finding a program, and why it cannot start. The kernel says "No such file" for half of these.
 
 use std::ffi::OsStr;
+use std::fs::Metadata;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::anyhow;
+use anyhow::{Context, Result, anyhow};
 
 /// The file that `program` names: from `dir` if it has a slash, or else on the search path.
 pub fn find_program(program: &OsStr, dir: &Path, search_path: Option<&OsStr>) -> Option<PathBuf> {
@@ -15,7 +17,11 @@ pub fn find_program(program: &OsStr, dir: &Path, search_path: Option<&OsStr>) ->
     let search_path = search_path.map(OsStr::to_owned).or_else(|| std::env::var_os("PATH"));
     std::env::split_paths(&search_path.unwrap_or_else(|| "/usr/bin:/bin".into()))
         .map(|folder| dir.join(folder).join(program))
-        .find(|path| path.is_file())
+        .find(|path| path.metadata().is_ok_and(|file| file.is_file() && is_executable(&file)))
+}
+
+fn is_executable(file: &Metadata) -> bool {
+    file.permissions().mode() & 0o111 != 0
 }
 
 /// The cause and its fix, if there is one to see. A shell also runs scripts that have no `#!`.
@@ -31,7 +37,7 @@ pub fn why_it_cannot_start(path: &Path, through_shell: bool) -> Option<String> {
     if !metadata.is_file() {
         return Some(format!("{shown} is not a file"));
     }
-    if metadata.permissions().mode() & 0o111 == 0 {
+    if !is_executable(&metadata) {
         return Some(format!("{shown} is not executable; run `chmod +x {shown}`"));
     }
     let mut start = Vec::new();
@@ -52,15 +58,23 @@ pub fn why_it_cannot_start(path: &Path, through_shell: bool) -> Option<String> {
         .then(|| format!("{shown} needs the interpreter {interpreter}, which is not installed"))
 }
 
-pub(super) fn explain(command: &std::process::Command, error: std::io::Error) -> anyhow::Error {
-    let name = command.get_program().display();
-    let dir = command.get_current_dir().unwrap_or(Path::new("."));
+pub(super) fn dir_of(command: &Command) -> &Path {
+    command.get_current_dir().unwrap_or(Path::new("."))
+}
+
+/// Absolute, since the program starts in another folder.
+pub(super) fn file_of(command: &Command) -> Result<PathBuf> {
+    let name = command.get_program();
+    let search_path = command.get_envs().find(|(key, _)| *key == "PATH").and_then(|(_, value)| value);
+    let file = find_program(name, dir_of(command), search_path)
+        .with_context(|| format!("{} is not on the PATH; install it or give its full path", name.display()))?;
+    Ok(std::path::absolute(file)?)
+}
+
+pub(super) fn explain(command: &Command, file: &Path, error: std::io::Error) -> anyhow::Error {
+    let (name, dir) = (command.get_program().display(), dir_of(command));
     if !dir.is_dir() {
         return anyhow!("cannot start {name} in {}, which is not a folder", dir.display());
     }
-    let search_path = command.get_envs().find(|(key, _)| *key == "PATH").and_then(|(_, value)| value);
-    let Some(path) = find_program(command.get_program(), dir, search_path) else {
-        return anyhow!("{name} is not on the PATH; install it or give its full path");
-    };
-    why_it_cannot_start(&path, false).map_or_else(|| anyhow!("cannot start {name}: {error}"), anyhow::Error::msg)
+    why_it_cannot_start(file, false).map_or_else(|| anyhow!("cannot start {name}: {error}"), anyhow::Error::msg)
 }

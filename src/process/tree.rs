@@ -22,8 +22,8 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn of(leader: Option<u32>) -> Self {
-        Self { leader: leader.and_then(|id| i32::try_from(id).ok()), known: HashSet::new() }
+    pub fn of(leader: Pid) -> Self {
+        Self { leader: Some(leader.as_raw()), known: HashSet::new() }
     }
 
     /// The program ended by itself. What it left running, it meant to.

@@ -54,3 +54,26 @@ fn bad_bytes_and_escapes_become_plain_text() {
 fn a_step_that_reads_its_input_finds_none() {
     assert_eq!(step("cat", "60s").run().code, 0);
 }
+
+#[test]
+fn a_step_starts_with_no_signal_blocked_and_sigpipe_at_work() {
+    let sandbox = Sandbox::new(
+        r#"step = [
+            { name = "a", run = ["grep", "SigBlk", "/proc/self/status"] },
+            { name = "b", run = "kill -PIPE $$" },
+        ]"#,
+    );
+    assert_eq!(sandbox.run().steps("detail"), ["SigBlk: 0000000000000000", "killed by SIGPIPE"]);
+}
+
+#[test]
+fn a_program_that_the_kernel_refuses_fails_with_the_reason() {
+    let sandbox = Sandbox::new(r#"step = [{ name = "a", run = ["./foreign"] }]"#);
+    let finished = sandbox.write("foreign", b"\x7fELF\0 for another machine", 0o755).run();
+    assert_eq!(finished.steps("detail"), ["cannot start ./foreign: Exec format error (os error 8)"]);
+}
+
+#[test]
+fn a_step_that_a_signal_with_no_name_ends_has_failed() {
+    assert_eq!(step("kill -40 $$", "60s").run().steps("state"), ["failed"]);
+}

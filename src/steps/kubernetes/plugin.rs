@@ -1,6 +1,5 @@
 //! A kubeconfig's `exec` credential plugin, run like any command of the step.
 
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
@@ -56,16 +55,14 @@ pub async fn run(exec: &ExecConfig, context: &Context) -> Result<Credential> {
 
     // A step's output is logged, so the credential takes a pipe of its own.
     let (writer, reader) = pipe::pipe()?;
-    let writer = writer.into_blocking_fd()?;
-    // SAFETY: one system call, on a descriptor that was opened before the fork.
-    unsafe { command.pre_exec(move || Ok(nix::unistd::dup2_stdout(&writer)?)) };
+    let process = Process { stdout: Some(writer.into_blocking_fd()?), ..Process::new(command) };
     let read = async move {
         let mut output = Vec::new();
         reader.take(files::SMALL).read_to_end(&mut output).await.map(|_| output)
     };
 
     context.detail(format!("waiting for the credential plugin `{program}`"));
-    let (ended, output) = tokio::join!(context.execute(Process::new(command)), read);
+    let (ended, output) = tokio::join!(context.execute(process), read);
     let (status, last_line) = ended?;
     ensure!(
         status.success(),

@@ -83,6 +83,22 @@ def test_a_full_and_a_read_only_disk_stop_no_drain_and_an_ordinary_user_starts_n
     assert report["steps"][0]["detail"] == "eve eve /home/eve"
 
 
+def test_a_stalled_journald_does_not_stall_a_drain(guest):
+    guest.install_lameduck("""
+        [[step]]
+        name = "chatty"
+        run = "kill -STOP $(pidof systemd-journald); seq 2000"
+        [[step]]
+        name = "scores"
+        run = "echo $(cat /proc/$PPID/oom_score_adj /proc/self/oom_score_adj)"
+    """)
+    report = json.loads(guest.run("lameduck drain --json").stdout)
+    # Only the agent is shielded from the OOM killer.
+    assert [step["detail"] for step in report["steps"]] == ["2000", "-900 0"]
+    guest.run("kill -CONT $(pidof systemd-journald); journalctl --sync; lameduck undrain; journalctl --sync")
+    assert "messages are lost" in guest.run("journalctl -t lameduck -p warning").stdout
+
+
 def test_a_power_cut_is_undone_by_the_machine_and_not_by_its_clone(guest, start_guest):
     guest.install_lameduck(CONFIG)
     guest.run("sync; lameduck drain --no-wait")
