@@ -13,6 +13,8 @@ use crate::protocol::{Action, Answer, AnswerState, Kind};
 const PROBE_ACK_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Of this many reads, one goes to whichever of power and answers is not being waited for.
 const TURNS: u32 = 4;
+/// A step that crashes the machine would otherwise be asked for without end.
+const MOST_FRESH_STARTS: u32 = 10;
 
 #[derive(Debug, Clone, PartialEq)]
 #[allow(clippy::large_enum_variant, reason = "one is made each second, and none is kept")]
@@ -39,6 +41,7 @@ pub struct Judge {
     best: Option<(usize, Answer)>,
     /// Answers to ids before this index are from a run that is no more.
     first_valid: usize,
+    fresh_starts: u32,
     /// The last report in the mailbox, whoever it is for.
     last: Option<Answer>,
     power: Option<Power>,
@@ -80,6 +83,7 @@ impl Judge {
             round: Round { action, first_id: 0, post_at, answered: false },
             best: None,
             first_valid: 0,
+            fresh_starts: 0,
             last: None,
             power: None,
             read: None,
@@ -181,6 +185,8 @@ impl Judge {
             // The machine has started again, or another run has begun: what was said before is void.
             (self.best, self.first_valid) = (None, self.ids.len());
             self.begin(Action::Drain, now, self.ack_timeout);
+            self.fresh_starts += 1;
+            self.verdict = (self.fresh_starts > MOST_FRESH_STARTS).then(|| Verdict::Late(self.last.clone()));
         } else if let Some((index, answer)) = news {
             self.best = Some((*index, (*answer).clone()));
             self.follow(*index, answer, now);

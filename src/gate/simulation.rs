@@ -182,3 +182,10 @@ fn an_agent_that_falls_silent_is_late_and_cannot_be_waived() {
     assert!(matches!(verdict, Verdict::Late(Some(_))), "{verdict:?}");
     assert_eq!(verdict.grade(Goal::Drain, &options), Grade::NoVerdict);
 }
+
+#[test]
+fn a_machine_that_reboots_during_every_drain_is_not_asked_for_ever() {
+    let crashing = Second { event: Event::Reboot, ..CALM };
+    let (verdict, ..) = play(&[], &crashing, &Options::default(), true);
+    assert!(matches!(verdict, Verdict::Late(Some(_))), "{verdict:?}");
+}
