@@ -36,6 +36,8 @@ struct Target {
     id: String,
     port: Option<u16>,
     availability_zone: Option<String>,
+    /// A QUIC target cannot be registered without it.
+    quic_server_id: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -135,6 +137,7 @@ impl AwsTargetGroup {
                 ("Port", target.port.map(|port| port.to_string())),
                 // AWS works out any other zone itself, and refuses one for an instance.
                 ("AvailabilityZone", target.availability_zone.clone().filter(|zone| zone == "all")),
+                ("QuicServerId", target.quic_server_id.clone()),
             ];
             fields.extend(
                 values.into_iter().filter_map(|(key, value)| Some((format!("Targets.member.{number}.{key}"), value?))),

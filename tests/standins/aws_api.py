@@ -165,6 +165,7 @@ class LoadBalancing(QueryApi):
 
     def __init__(self, imds: Imds) -> None:
         self.targets: dict[tuple[str, int], str] = {}
+        self.quic_server_id: str | None = None
         super().__init__(imds)
 
     def finish_draining(self) -> None:
@@ -175,7 +176,8 @@ class LoadBalancing(QueryApi):
         def describe(target: tuple[str, int]) -> dict[str, Any]:
             state = self.targets.get(target)
             health = {"State": state} if state else {"State": "unused", "Reason": "Target.NotRegistered"}
-            return {"Target": {"Id": target[0], "Port": target[1]}, "TargetHealth": health}
+            quic = {"QuicServerId": self.quic_server_id} if self.quic_server_id else {}
+            return {"Target": {"Id": target[0], "Port": target[1], **quic}, "TargetHealth": health}
 
         return {"TargetHealthDescriptions": [describe(target) for target in self._named(fields) or self.targets]}
 
@@ -183,6 +185,8 @@ class LoadBalancing(QueryApi):
         self.targets |= {target: "draining" for target in self._named(fields) if target in self.targets}
 
     def RegisterTargets(self, fields: dict[str, str]) -> None:
+        if fields.get("Targets.member.1.QuicServerId") != self.quic_server_id:
+            raise Refusal("ValidationError", "QuicServerId is required for QUIC, and refused for other protocols")
         self.targets |= dict.fromkeys(self._named(fields), "initial")
 
     def _named(self, fields: dict[str, str]) -> list[tuple[str, int]]:

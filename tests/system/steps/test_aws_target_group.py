@@ -43,7 +43,8 @@ def test_it_finds_itself_waits_out_the_draining_and_undoes_only_its_own_change(s
     assert balancer.targets == {NEIGHBOUR: "healthy", (name, 80): "initial", (name, 81): "initial"}
 
 
-def test_a_crash_does_not_lose_the_undo(start_agent, balancer):
+def test_a_crash_does_not_lose_the_undo_or_a_quic_targets_id(start_agent, balancer):
+    balancer.quic_server_id = "0x0123456789abcdef"
     agent = start_agent(config(balancer))
     agent.cli("drain", "--no-wait", check=True)
     wait_for_detail(agent, "is draining")
