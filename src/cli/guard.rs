@@ -9,12 +9,15 @@ use crate::{agent, clock, logging, retry};
 
 /// Long enough for PID 1 to come back from a `daemon-reexec`.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// The same as the agent's `WatchdogSec=`, which systemd does not offer to an `ExecStop=` command.
+const WATCHDOG_SECONDS: u32 = 60;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {}
 
 pub async fn run(_args: Args, global: Global) -> Outcome {
     logging::for_service();
+    tokio::task::spawn_local(die_if_stuck());
     let asked = tokio::time::timeout(PATIENCE, retry::while_transient(shutdown_notice, |_| {})).await;
     let notice = asked.context("systemd does not answer").flatten();
     let Some(notice) =
@@ -26,6 +29,14 @@ pub async fn run(_args: Args, global: Global) -> Outcome {
     let report = agent::drain_for_shutdown(&global.config, notice).await.map_err(failed)?;
     tracing::info!("the shutdown may go on: {}", report.summary());
     Ok(Exit::Success)
+}
+
+/// A script on a mount that hangs blocks the one thread, and its deadlines with it. SIGALRM ends the process.
+async fn die_if_stuck() {
+    loop {
+        nix::unistd::alarm::set(WATCHDOG_SECONDS);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
 }
 
 async fn shutdown_notice() -> Result<Option<Notice>> {

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from rig.wait import until
 
 CONFIG = """
@@ -97,6 +99,19 @@ def test_a_stalled_journald_does_not_stall_a_drain(guest):
     assert [step["detail"] for step in report["steps"]] == ["2000", "-900 0"]
     guest.run("kill -CONT $(pidof systemd-journald); journalctl --sync; lameduck undrain; journalctl --sync")
     assert "messages are lost" in guest.run("journalctl -t lameduck -p warning").stdout
+
+
+@pytest.mark.slow
+def test_a_script_on_a_mount_that_hangs_does_not_keep_the_guard(guest):
+    guest.install_lameduck('[[step]]\nname = "far"\nrun = "/mnt/drain"', files={"/mnt/drain": "#!/bin/sh\n"})
+    stopped = "-p ExecStop='/bin/sh -c \"echo stopped >/dev/ttyS1\"' -p Before=lameduck-guard.service"
+    guest.run(f"systemctl stop lameduck && systemd-run {stopped} sleep infinity")
+    # Nothing ever answers the kernel on this descriptor.
+    mount = "modprobe fuse; exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /mnt"
+    guest.run(f"systemd-run -p DefaultDependencies=no sh -c '{mount}; sleep infinity'")
+    guest.run("until grep -q ^hung /proc/mounts; do sleep 0.2; done")
+    guest.spawn("systemctl poweroff")
+    guest.evidence.wait_for("stopped", timeout=200)
 
 
 def test_a_power_cut_is_undone_by_the_machine_and_not_by_its_clone(guest, start_guest):
