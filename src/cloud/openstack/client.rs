@@ -160,8 +160,14 @@ impl Client {
     }
 
     fn request(&self, method: Method, url: Url, body: Option<&Value>) -> Result<RequestBuilder> {
-        let request = self.connection(&url)?.request(method, url).header("accept", "application/json");
-        Ok(body.into_iter().fold(self.timeout.into_iter().fold(request, RequestBuilder::timeout), RequestBuilder::json))
+        let mut request = self.connection(&url)?.request(method, url).header("accept", "application/json");
+        if let Some(timeout) = self.timeout {
+            request = request.timeout(timeout);
+        }
+        Ok(match body {
+            Some(body) => request.json(body),
+            None => request,
+        })
     }
 
     fn connection(&self, url: &Url) -> Result<reqwest::Client> {
