@@ -25,6 +25,13 @@ fn format_1_resumes_at_the_interrupted_step() {
 }
 
 #[test]
+fn format_1_opens_with_every_action_of_the_first_release() {
+    let (work, _) = parse(include_bytes!("../../../tests/formats/run-1-every-action.jsonl")).unwrap();
+    assert_eq!(work.steps.len(), 15);
+    work.steps.iter().for_each(|step| assert_eq!(step.action.key(), step.name));
+}
+
+#[test]
 fn a_file_cut_anywhere_opens_at_its_last_whole_line() {
     for length in (0..FORMAT_1.len()).step_by(7) {
         let cut = &FORMAT_1.as_bytes()[..length];
