@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -86,9 +87,9 @@ def test_cost_of_polling(cleanup, start_agent, record):
 
 @pytest.mark.timeout(900)
 def test_nothing_grows(cleanup, start_agent, record):
-    """One agent polls all three stand-ins as fast as they answer. Measured after 5,000 requests and 100,000 more.
+    """One agent polls three stand-ins as fast as they answer. Measured after 5,000 requests, and twice 100,000 more.
 
-    Memory is the anonymous part, since the kernel drops the binary's own pages as it likes. It takes a minute or two.
+    Memory is the anonymous part, since the kernel drops the binary's own pages as it likes. It takes a few minutes.
     """
     clouds = [stand_in(name, cleanup) for name in CLOUDS]
     pid = start_agent("".join(cloud.config('interval = "1us"') for cloud in clouds)).process.pid
@@ -101,6 +102,8 @@ def test_nothing_grows(cleanup, start_agent, record):
                 cloud.server.requests.clear()
         return resident_mib(pid, "RssAnon"), open_files(pid)
 
-    (memory, files), (memory_later, files_later) = size_after(5000), size_after(POLLS)
-    record(f"Heap after {POLLS:,} polls", memory_later, "MiB", against=memory, against_what="before", at_most=1.05)
-    record(f"Open files after {POLLS:,} polls", files_later, "files", against=files, against_what="before", at_most=1.1)
+    sizes = [size_after(5000), size_after(POLLS), size_after(POLLS)]
+    for which, ((memory, files), (memory_later, files_later)) in zip(["first", "next"], pairwise(sizes), strict=True):
+        span = f"over the {which} {POLLS:,} polls"
+        record(f"Heap {span}", memory_later, "MiB", against=memory, against_what="before", at_most=1.05)
+        record(f"Open files {span}", files_later, "files", against=files, against_what="before", at_most=1.1)

@@ -3,7 +3,11 @@
 import statistics
 import time
 
-ROUNDS = 3
+import pytest
+
+pytestmark = pytest.mark.timeout(900)
+
+ROUNDS = 5
 # Lets the guest finish what installing has set off.
 SETTLE = 2
 

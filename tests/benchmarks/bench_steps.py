@@ -1,4 +1,4 @@
-"""The cost of a step: trivial scripts in `steps.d`, the best of five rounds, with the rivals alternating."""
+"""The cost of a step: trivial scripts in `steps.d`, the best of nine rounds, with the rivals alternating."""
 
 import subprocess
 import time
@@ -6,7 +6,7 @@ import time
 from rig import binary
 
 SIZES = (100, 1000)
-ROUNDS = 5
+ROUNDS = 9
 
 
 def seconds(action) -> float:
