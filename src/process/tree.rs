@@ -43,6 +43,7 @@ impl Tree {
         self.let_go();
     }
 
+    /// Oldest first, so that a script has its signal before it sees its child end, and does not go on.
     fn members(&mut self) -> Vec<Pid> {
         let Some(leader) = self.leader else { return Vec::new() };
         let processes = living_processes();
@@ -61,7 +62,9 @@ impl Tree {
                 !belongs
             });
             if members.len() == before {
-                return members.into_iter().map(Pid::from_raw).collect();
+                let mut found: Vec<&Stat> = processes.iter().filter(|process| members.contains(&process.id)).collect();
+                found.sort_by_key(|process| (process.started, process.id));
+                return found.into_iter().map(|process| Pid::from_raw(process.id)).collect();
             }
         }
     }

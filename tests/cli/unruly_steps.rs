@@ -77,3 +77,10 @@ fn a_program_that_the_kernel_refuses_fails_with_the_reason() {
 fn a_step_that_a_signal_with_no_name_ends_has_failed() {
     assert_eq!(step("kill -40 $$", "60s").run().steps("state"), ["failed"]);
 }
+
+#[test]
+fn a_stopped_script_does_not_go_on_when_its_children_end() {
+    let sandbox = step("for _ in $(seq 50); do (sleep 600; echo >>went-on) & done; wait; echo >>went-on", "2s");
+    assert_eq!(sandbox.run().steps("state"), ["timed_out"]);
+    assert_eq!(sandbox.read("went-on"), "");
+}
