@@ -24,3 +24,4 @@ pub mod runner;
 pub mod steps;
 pub mod systemd;
 pub mod text;
+pub mod write_queue;

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{Folders, Identity, Work, history, state_file};
@@ -16,9 +15,8 @@ use crate::config::Config;
 use crate::drain::{Cause, Changes, Event, Notice, Run};
 use crate::health::Health;
 use crate::protocol::{Kind, Report};
+use crate::write_queue::{PATIENCE, WriteQueue};
 
-/// How long a drain waits for its disk.
-const PATIENCE: Duration = Duration::from_secs(1);
 const DISK_RETRY: Duration = Duration::from_secs(10);
 /// Past this many appended bytes, the file is written afresh.
 const LONGEST_TAIL: usize = 8 << 20;
@@ -31,8 +29,7 @@ pub struct Saver {
     health: Health,
     /// The file to append to, while it is known to be whole.
     tail: Option<Tail>,
-    /// It may outlast our patience, and the next one must not overtake it.
-    last_write: Option<JoinHandle<Result<()>>>,
+    disk: WriteQueue,
 }
 
 struct Tail {
@@ -44,7 +41,7 @@ struct Tail {
 
 impl Saver {
     pub fn new(folders: Folders, identity: Identity, health: Health) -> Self {
-        Self { folders, identity, health, tail: None, last_write: None }
+        Self { disk: WriteQueue::new(folders.state.clone()), folders, identity, health, tail: None }
     }
 
     fn file(&self, in_fallback: bool) -> PathBuf {
@@ -105,7 +102,7 @@ impl Saver {
         }
         if let Some(report) = ended {
             let folder = self.folders.state.clone();
-            if let Err(error) = self.on_disk(move || history::record(&folder, &report)).await {
+            if let Err(error) = self.disk.write(move || history::record(&folder, &report)).await {
                 tracing::warn!("the run may be missing from the history: {error:#}");
             }
         }
@@ -121,7 +118,7 @@ impl Saver {
             let length = tail.length + line.len();
             let appended = match tail.in_fallback {
                 true => state_file::append(&path, &line),
-                false => self.on_disk(move || state_file::append(&path, &line)).await,
+                false => self.disk.write(move || state_file::append(&path, &line)).await,
             };
             if appended.is_ok() {
                 self.tail = Some(Tail { length, ..tail });
@@ -130,7 +127,7 @@ impl Saver {
         }
         let line: Arc<[u8]> = state_file::opening_line(work, &self.identity)?.into();
         let (path, for_disk) = (self.file(false), line.clone());
-        let on_disk = self.on_disk(move || state_file::create(&path, &for_disk)).await;
+        let on_disk = self.disk.write(move || state_file::create(&path, &for_disk)).await;
         match &on_disk {
             Ok(()) => {
                 let _ = std::fs::remove_file(self.file(true));
@@ -148,16 +145,5 @@ impl Saver {
             length: 0,
         });
         Ok(())
-    }
-
-    /// A write that is too slow still lands in its turn, if the machine lasts that long.
-    async fn on_disk(&mut self, write: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        let stuck = self.last_write.take().filter(|earlier| !earlier.is_finished());
-        let patience = if stuck.is_some() { Duration::ZERO } else { PATIENCE };
-        let task = self.last_write.insert(spawn_local(async move {
-            OptionFuture::from(stuck).await;
-            spawn_blocking(write).await?
-        }));
-        timeout(patience, task).await.map_err(|_| anyhow!("{} is too slow", self.folders.state.display()))??
     }
 }
