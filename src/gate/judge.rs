@@ -106,13 +106,17 @@ impl Judge {
         let awaits_first_answer = self.round.post_at > Some(now) && self.turn < TURNS && now < self.deadline;
         match self.power {
             _ if post_due && self.ids.is_empty() => Next::Post(self.round.action),
-            None if self.traits.sees_power && !awaits_first_answer => Next::ReadPower,
+            _ if self.has_power_to_read() && !awaits_first_answer => Next::ReadPower,
             Some(Power::Off) => Next::ReadAnswers,
             _ if now >= self.deadline && self.delivered => Next::ReadAnswers,
             _ if post_due => Next::Post(self.round.action),
             _ if self.traits.sees_power && self.turn.is_multiple_of(TURNS) != powering_off => Next::ReadPower,
             _ => Next::ReadAnswers,
         }
+    }
+
+    fn has_power_to_read(&self) -> bool {
+        self.traits.sees_power && self.power.is_none()
     }
 
     fn by_power(&self) -> Option<Verdict> {
@@ -132,7 +136,7 @@ impl Judge {
 
     /// Time alone decides nothing until the mailbox has been read once more, or has stayed unreadable.
     fn by_time(&self, now: Duration) -> Option<Verdict> {
-        let looked = self.read >= Some(self.deadline) && (self.power.is_some() || !self.traits.sees_power);
+        let looked = self.read >= Some(self.deadline) && !self.has_power_to_read();
         let patience =
             if self.delivered || self.goal == Goal::Status { self.traits.round_trip } else { self.traits.pace };
         if !looked && now < self.deadline.saturating_add(patience) {
@@ -267,7 +271,7 @@ impl Judge {
 
     /// A request is out, and there is no verdict yet.
     pub fn is_under_way(&self) -> bool {
-        self.delivered && self.verdict.is_none() && (self.seems_on() || (self.heard && self.power.is_none()))
+        self.delivered && self.verdict.is_none() && (self.seems_on() || (self.heard && self.has_power_to_read()))
     }
 
     /// Whether the machine is known to be running, or cannot be seen.
