@@ -10,6 +10,7 @@ use std::fs::{DirBuilder, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -17,7 +18,7 @@ use nix::errno::Errno;
 use nix::libc;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio::task::spawn_local;
+use tokio::task::{spawn_blocking, spawn_local};
 
 pub use parts::Parts;
 pub use takeover::drain_for_shutdown;
@@ -31,7 +32,7 @@ use crate::{paths, systemd};
 pub struct Agent {
     link: Link,
     config: watch::Sender<Arc<Config>>,
-    config_health: Health,
+    config_health: Rc<Health>,
     parts: Parts,
     _seat: Seat,
 }
@@ -70,14 +71,13 @@ impl Agent {
         let folders = Folders { state: paths::state_dir(), fallback: paths::runtime_dir() };
         let saver = Saver::new(folders, Identity::current(systemd::userspace_id().await), health.part("state"));
         let saved = saver.open(Some(&*config).filter(|_| !hurried)).await;
-        let config_health = health.part("config");
-        match config.verify() {
-            Ok(()) => config_health.ok(&loaded(&config)),
-            Err(error) if hurried || saved.as_ref().is_some_and(|(work, _)| work.is_draining()) => {
-                config_health.failing(&error)
-            }
-            Err(error) => return Err(error),
+        let config_health = Rc::new(health.part("config"));
+        if hurried || saved.as_ref().is_some_and(|(work, _)| work.is_draining()) {
+            spawn_local(verify_meanwhile(config.clone(), config_health.clone()));
+        } else {
+            config.verify()?;
         }
+        config_health.ok(&loaded(&config));
 
         let (mut runner, handle) = Runner::new(config.clone(), Some(saver));
         if let Some((work, since)) = saved {
@@ -116,10 +116,11 @@ impl Agent {
 
     async fn reload(&mut self) -> Result<()> {
         let path = self.config.borrow().path.clone();
-        match Config::load(&path, Trust::Agent).map(Arc::new) {
+        // A script on a mount that hangs must not stop a drain.
+        match spawn_blocking(move || Config::load(&path, Trust::Agent)).await?.map(Arc::new) {
             Ok(config) => {
                 self.link.runner.configure(config.clone()).await?;
-                tracing::info!("reloaded {}", path.display());
+                tracing::info!("reloaded {}", config.path.display());
                 self.config_health.ok(&loaded(&config));
                 self.config.send_replace(config);
                 self.parts.follow_config(true).await;
@@ -127,6 +128,13 @@ impl Agent {
             Err(error) => self.config_health.failing(&error.context("reload failed, so the old config stays")),
         }
         Ok(())
+    }
+}
+
+/// Shows in `status` what is wrong with the config's files. The drain does not wait for that, since a mount may hang.
+async fn verify_meanwhile(config: Arc<Config>, health: Rc<Health>) {
+    if let Ok(Err(error)) = spawn_blocking(move || config.verify()).await {
+        health.failing(&error);
     }
 }
 

@@ -31,7 +31,7 @@ pub async fn run(_args: Args, global: Global) -> Outcome {
     Ok(Exit::Success)
 }
 
-/// A script on a mount that hangs blocks the one thread, and its deadlines with it. SIGALRM ends the process.
+/// A file on a mount that hangs can block the one thread, and its deadlines with it. SIGALRM ends the process.
 async fn die_if_stuck() {
     loop {
         nix::unistd::alarm::set(WATCHDOG_SECONDS);

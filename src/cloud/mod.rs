@@ -15,8 +15,3 @@ mod written;
 
 use announcer::REJOIN_AFTER;
 pub use on_failure::OnFailure;
-
-/// Terraform gives a variable that it has no value for as an empty one.
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}

@@ -123,6 +123,11 @@ impl Config {
     }
 }
 
+/// One of our own variables. Terraform gives one that it has no value for as empty.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 fn plan(settings: &Settings, drafts: &[Draft]) -> Result<Plan> {
     let (steps, order) = ordering::resolve(drafts)?;
     ordering::check_reserved(drafts, settings.timeout.0)?;

@@ -17,15 +17,19 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn of(user: User) -> Result<Self> {
+    /// `None` for the user that we are already.
+    pub fn of(user: User) -> Result<Option<Self>> {
+        if user.uid == geteuid() {
+            return Ok(None);
+        }
         ensure!(geteuid().is_root(), "only root can run a command as {}", user.name);
         let groups = getgrouplist(&CString::new(user.name.as_str())?, user.gid)
             .with_context(|| format!("cannot list the groups of {}", user.name))?;
-        Ok(Self { user, groups: groups.into_iter().map(Gid::as_raw).collect() })
+        Ok(Some(Self { user, groups: groups.into_iter().map(Gid::as_raw).collect() }))
     }
 
     /// For a child before its `exec`. libc's own functions would wait for threads that only the parent has.
-    pub fn assume(&self) -> nix::Result<()> {
+    pub(super) fn assume(&self) -> nix::Result<()> {
         // SAFETY: the kernel only reads the list, which has this length.
         unsafe {
             Errno::result(syscall(SYS_setgroups, self.groups.len(), self.groups.as_ptr()))?;

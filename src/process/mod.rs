@@ -10,20 +10,20 @@ mod tree;
 use std::io::{PipeWriter, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use nix::unistd::{Pid, User, geteuid};
+use nix::unistd::Pid;
 use tokio::net::unix::pipe;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+pub use account::Account;
 pub use output::{LINE_LIMIT, Line};
 pub use program::{find_program, why_it_cannot_start};
 
-use account::Account;
 use launch::Launch;
 
 /// Input is written before the program starts, so it must fit the smallest pipe.
@@ -33,7 +33,9 @@ const FILE_LIMIT: u64 = 8192;
 pub struct Process {
     /// Only its program, arguments, added variables and folder count.
     pub command: Command,
-    pub user: Option<User>,
+    /// The program's absolute path, if it has been found already.
+    pub file: Option<PathBuf>,
+    pub account: Option<Account>,
     /// Standard input: the place for a password, which arguments would show to every user.
     pub input: Vec<u8>,
     /// Takes standard output, so that only standard error is read as lines.
@@ -42,19 +44,16 @@ pub struct Process {
 
 impl Process {
     pub fn new(command: Command) -> Self {
-        Self { command, user: None, input: Vec::new(), stdout: None }
+        Self { command, file: None, account: None, input: Vec::new(), stdout: None }
     }
 
     /// Runs the program until it exits, whatever its children do with its output.
     ///
     /// `stop` sends SIGTERM to it and its descendants and waits for them. Dropping the future sends SIGKILL.
     pub async fn run(self, stop: &CancellationToken, mut on_line: impl FnMut(Line<'_>)) -> Result<ExitStatus> {
-        // Had our own parent left SIGCHLD ignored, an early exit status would be thrown away.
-        drop(signal(SignalKind::child())?);
         let (reader, writer) = std::io::pipe()?;
-        let id = self.start(writer)?;
-        let mut child = child::Child::new(id);
-        let mut tree = tree::Tree::of(id);
+        let mut child = child::Child::of(|| self.start(writer))?;
+        let mut tree = tree::Tree::of(child.id);
         let mut output = output::Output::new(pipe::Receiver::from_owned_fd(reader.into())?);
         let exited = async {
             tokio::select! {
@@ -77,9 +76,8 @@ impl Process {
     }
 
     fn start(self, output: PipeWriter) -> Result<Pid> {
-        let Self { command, user, input, stdout } = self;
-        let account = user.filter(|user| user.uid != geteuid()).map(Account::of).transpose()?;
-        let (file, stdin) = (program::file_of(&command)?, standard_input(&input)?);
+        let Self { command, file, account, input, stdout } = self;
+        let (file, stdin) = (file.map_or_else(|| program::file_of(&command), Ok)?, standard_input(&input)?);
         let stdout = stdout.as_ref().map_or(output.as_fd(), OwnedFd::as_fd);
         Launch {
             file: &file,

@@ -72,9 +72,6 @@ pub(super) fn file_of(command: &Command) -> Result<PathBuf> {
 }
 
 pub(super) fn explain(command: &Command, file: &Path, error: std::io::Error) -> anyhow::Error {
-    let (name, dir) = (command.get_program().display(), dir_of(command));
-    if !dir.is_dir() {
-        return anyhow!("cannot start {name} in {}, which is not a folder", dir.display());
-    }
+    let name = command.get_program().display();
     why_it_cannot_start(file, false).map_or_else(|| anyhow!("cannot start {name}: {error}"), anyhow::Error::msg)
 }

@@ -1,16 +1,13 @@
 //! `active_directory`: deletes a computer account through `adcli`.
 
-use std::process::Command;
-
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{CommandLine, Context, Environment, StepKind};
 use crate::config::{ConfigPath, Trust};
-use crate::process::{self, Process};
 use crate::runner::host_name;
-use crate::{files, retry, text};
+use crate::{files, process, retry, text};
 
 const ADCLI: &str = "adcli";
 /// How adcli, Kerberos and LDAP say that no controller answers. adcli's exit status does not tell.
@@ -72,8 +69,7 @@ impl ActiveDirectory {
 
     /// Runs one adcli command, and says whether the account existed.
     async fn adcli(&self, context: &Context, verb: &str, Account { domain, computer }: &Account) -> Result<bool> {
-        let mut process = Process::new(Command::new(ADCLI));
-        context.step.environment.resolve(context.attempt.trust)?.apply(&mut process);
+        let mut process = CommandLine::Argv(vec![ADCLI.to_owned()]).prepare(context).await?.process;
         process.command.env("LC_ALL", "C").arg(verb).arg(format!("--domain={domain}"));
         process.command.args(self.controller.iter().map(|controller| format!("--domain-controller={controller}")));
         process.command.args(self.ldaps.then_some("--use-ldaps"));
@@ -159,7 +155,6 @@ impl StepKind for ActiveDirectory {
     }
 
     async fn run(&self, context: &Context) -> Result<()> {
-        self.verify(&context.step.environment, context.attempt.trust)?;
         let account = self.account()?;
         let Account { domain, computer } = &account;
         context.detail(format!("deleting {computer} from {domain}"));

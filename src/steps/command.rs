@@ -1,17 +1,23 @@
 //! A command from the config.
 
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
-use super::environment::Resolved;
+use super::environment::{Prepared, Resolved};
 use super::{Context, Environment};
 use crate::config::Trust;
 use crate::process::{self, Process};
 use crate::text;
+
+const SLOW_LOOKUP: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
@@ -43,43 +49,48 @@ impl CommandLine {
 
     /// Checks the program, where it can be told without running a shell.
     pub fn verify(&self, environment: &Environment, trust: Trust) -> Result<()> {
-        self.verify_in(&environment.resolve(trust)?, trust)
+        self.checked(&environment.resolve(trust).map_err(|(_, error)| error)?, trust).map(drop)
     }
 
-    fn verify_in(&self, environment: &Resolved<'_>, trust: Trust) -> Result<()> {
-        let (program, through_shell) = match self {
-            Self::Argv(words) => (words.first().map(String::as_str), false),
-            Self::Shell(script) => (leading_path(script), true),
-        };
-        let Some(program) = program else { return Ok(()) };
-        let search_path = environment.variables.get("PATH").map(OsStr::new);
-        let Some(path) = process::find_program(program.as_ref(), environment.dir, search_path) else {
-            let hint = if program.contains(' ') {
-                "give each argument as its own string"
-            } else {
-                "install it or give its full path"
-            };
-            bail!("`{program}` is not on the PATH; {hint}");
-        };
-        if let Some(cause) = process::why_it_cannot_start(&path, through_shell) {
-            bail!(cause);
+    pub(super) fn checked(&self, environment: &Resolved<'_>, trust: Trust) -> Result<Process> {
+        match self {
+            Self::Argv(words) => {
+                let (program, arguments) = words.split_first().context("the command is empty")?;
+                let mut command = Command::new(program);
+                command.args(arguments);
+                Ok(Process { file: Some(find(program, false, environment, trust)?), ..Process::new(command) })
+            }
+            Self::Shell(script) => {
+                leading_path(script).map(|program| find(program, true, environment, trust)).transpose()?;
+                let mut command = Command::new("/bin/sh");
+                command.arg("-c").arg(script);
+                Ok(Process::new(command))
+            }
         }
-        trust.check(&path, environment.user.as_ref().map(|user| user.uid))
+    }
+
+    /// Checks the command afresh, since its files may have changed since the config was loaded.
+    ///
+    /// That is done off the thread: a network mount or a directory of users often hangs as a machine goes.
+    pub async fn prepare(&self, context: &Context) -> Result<Prepared> {
+        let (line, environment, trust) = (self.clone(), context.step.environment.clone(), context.attempt.trust);
+        let mut prepared = spawn_blocking(move || {
+            let environment = environment.resolve(trust).map_err(|(_, error)| error)?;
+            let process = line.checked(&environment, trust)?;
+            environment.apply(process)
+        });
+        if let Ok(prepared) = timeout(SLOW_LOOKUP, &mut prepared).await {
+            return prepared?;
+        }
+        context.detail("cannot start yet: a mount or the user database does not answer");
+        let prepared = prepared.await;
+        context.detail("");
+        prepared?
     }
 
     /// Runs the command, and returns its status and last line.
     pub async fn execute(&self, context: &Context) -> Result<(ExitStatus, String)> {
-        let environment = context.step.environment.resolve(context.attempt.trust)?;
-        // The file may have changed since the config was loaded.
-        self.verify_in(&environment, context.attempt.trust)?;
-        let words = match self {
-            Self::Shell(script) => &["/bin/sh".to_owned(), "-c".to_owned(), script.clone()][..],
-            Self::Argv(words) => words,
-        };
-        let (program, arguments) = words.split_first().context("the command is empty")?;
-        let mut command = Command::new(program);
-        command.args(arguments);
-        context.execute_in(&environment, Process::new(command)).await
+        context.execute(self.prepare(context).await?).await
     }
 
     pub async fn succeed(&self, context: &Context) -> Result<()> {
@@ -89,6 +100,24 @@ impl CommandLine {
             (_, last_line) => bail!(last_line),
         }
     }
+}
+
+/// The file that `program` names, if it can start and is to be trusted.
+fn find(program: &str, through_shell: bool, environment: &Resolved<'_>, trust: Trust) -> Result<PathBuf> {
+    let search_path = environment.variables.get("PATH").map(OsStr::new);
+    let Some(path) = process::find_program(program.as_ref(), environment.dir, search_path) else {
+        let hint = if program.contains(' ') {
+            "give each argument as its own string"
+        } else {
+            "install it or give its full path"
+        };
+        bail!("`{program}` is not on the PATH; {hint}");
+    };
+    if let Some(cause) = process::why_it_cannot_start(&path, through_shell) {
+        bail!(cause);
+    }
+    trust.check(&path, environment.user.as_ref().map(|user| user.uid))?;
+    Ok(std::path::absolute(path)?)
 }
 
 /// The first word of a script, if it is plainly a path that has to exist.

@@ -12,10 +12,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::Step;
-use super::environment::Resolved;
+use super::environment::Prepared;
 use crate::config::Trust;
 use crate::drain::Moment;
-use crate::process::{LINE_LIMIT, Line, Process};
+use crate::process::{LINE_LIMIT, Line};
 use crate::protocol::Kind;
 use crate::{clock, retry, text};
 
@@ -126,17 +126,8 @@ impl Context {
         tokio::time::sleep(self.step.interval.0).await;
     }
 
-    /// Runs a program with the step's user, variables and folder. Returns its status and last line.
-    pub async fn execute(&self, process: Process) -> Result<(ExitStatus, String)> {
-        self.execute_in(&self.step.environment.resolve(self.attempt.trust)?, process).await
-    }
-
-    pub(super) async fn execute_in(
-        &self,
-        environment: &Resolved<'_>,
-        mut process: Process,
-    ) -> Result<(ExitStatus, String)> {
-        environment.apply(&mut process);
+    /// Runs a program with the facts of this attempt, and logs its output. Returns its status and last line.
+    pub async fn execute(&self, Prepared { mut process, secrets }: Prepared) -> Result<(ExitStatus, String)> {
         process.command.envs([
             ("LAMEDUCK_RUN", self.attempt.run.clone()),
             ("LAMEDUCK_KIND", self.attempt.kind.to_string()),
@@ -151,7 +142,7 @@ impl Context {
             if self.step.private {
                 return;
             }
-            last_line = text::one_line(&environment.mask(line.text), LINE_LIMIT);
+            last_line = text::one_line(&secrets.mask(line.text), LINE_LIMIT);
             self.detail(&last_line);
             if !line.sampled {
                 self.log_output(&last_line);

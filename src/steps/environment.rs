@@ -8,9 +8,9 @@ use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
 use super::KeyError;
-use crate::config::{ConfigPath, Text, Trust};
+use crate::config::{self, ConfigPath, Text, Trust};
 use crate::files;
-use crate::process::Process;
+use crate::process::{Account, Process};
 
 /// Shorter values, such as `1` or `true`, would mask half of any output.
 const SHORTEST_SECRET: usize = 6;
@@ -23,43 +23,46 @@ pub struct Environment {
     pub dir: PathBuf,
 }
 
-/// An `Environment` with its user looked up and its file read.
+/// An `Environment` with its user looked up, its file read and its folder found.
 pub(super) struct Resolved<'a> {
     pub user: Option<User>,
     pub variables: BTreeMap<String, String>,
     pub dir: &'a Path,
-    /// The values to mask in output, longest first, since one may contain another.
-    secrets: Vec<String>,
+    secrets: Secrets,
+}
+
+/// The values of an `env_file`, longest first, since one may contain another.
+pub struct Secrets(Vec<String>);
+
+/// A program that has been found and checked, with the step's user, variables and folder.
+pub struct Prepared {
+    pub process: Process,
+    pub secrets: Secrets,
 }
 
 impl Environment {
-    pub(super) fn verify(&self, trust: Trust) -> Result<(), KeyError> {
-        self.user().map_err(|error| ("user", error))?;
-        self.resolve(trust).map_err(|error| ("env_file", error))?;
+    /// A variable as the step's commands would see it, for built-in steps that honour a product's own.
+    pub fn variable(&self, name: &str) -> Result<Option<String>> {
+        let own = self.env.get(name).map(|value| value.0.clone()).or(self.read_file(Trust::Person, None)?.remove(name));
+        Ok(own.or_else(|| config::variable(name)).filter(|value| !value.is_empty()))
+    }
+
+    pub(super) fn resolve(&self, trust: Trust) -> Result<Resolved<'_>, KeyError> {
+        let user = self.user().map_err(|error| ("user", error))?;
+        let mut variables = self.read_file(trust, user.as_ref()).map_err(|error| ("env_file", error))?;
         if !self.dir.is_dir() {
             return Err(("dir", anyhow!("{} is not a folder", self.dir.display())));
         }
-        Ok(())
-    }
-
-    /// A variable as the step's commands would see it, for built-in steps that honour a product's own.
-    pub fn variable(&self, name: &str) -> Result<Option<String>> {
-        let value = self.resolve(Trust::Person)?.variables.remove(name).or_else(|| std::env::var(name).ok());
-        Ok(value.filter(|value| !value.is_empty()))
-    }
-
-    pub(super) fn resolve(&self, trust: Trust) -> Result<Resolved<'_>> {
-        let (user, mut variables) = (self.user()?, BTreeMap::new());
-        if let Some(path) = &self.env_file {
-            trust.check(path, user.as_ref().map(|user| user.uid))?;
-            variables = parse_variables(&files::read_text(path)?)
-                .map_err(|line| anyhow!("{path}:{line}: write NAME=value, on one line"))?;
-        }
-        let mut secrets: Vec<String> =
-            variables.values().filter(|value| value.len() >= SHORTEST_SECRET).cloned().collect();
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        let secrets = Secrets::among(variables.values());
         variables.extend(self.env.iter().map(|(name, value)| (name.clone(), value.0.clone())));
         Ok(Resolved { user, variables, dir: &self.dir, secrets })
+    }
+
+    fn read_file(&self, trust: Trust, user: Option<&User>) -> Result<BTreeMap<String, String>> {
+        let Some(path) = &self.env_file else { return Ok(BTreeMap::new()) };
+        trust.check(path, user.map(|user| user.uid))?;
+        parse_variables(&files::read_text(path)?)
+            .map_err(|line| anyhow!("{path}:{line}: write NAME=value, on one line"))
     }
 
     fn user(&self) -> Result<Option<User>> {
@@ -73,16 +76,25 @@ impl Environment {
 }
 
 impl Resolved<'_> {
-    pub fn apply(&self, process: &mut Process) {
-        process.user.clone_from(&self.user);
+    pub fn apply(self, mut process: Process) -> Result<Prepared> {
         if let Some(user) = &self.user {
             process.command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
         }
         process.command.current_dir(self.dir).envs(&self.variables);
+        process.account = self.user.map_or(Ok(None), Account::of)?;
+        Ok(Prepared { process, secrets: self.secrets })
+    }
+}
+
+impl Secrets {
+    fn among<'a>(values: impl Iterator<Item = &'a String>) -> Self {
+        let mut secrets: Vec<String> = values.filter(|value| value.len() >= SHORTEST_SECRET).cloned().collect();
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        Self(secrets)
     }
 
     pub fn mask(&self, output: &str) -> String {
-        self.secrets.iter().fold(output.to_owned(), |text, secret| text.replace(secret, "[secret]"))
+        self.0.iter().fold(output.to_owned(), |text, secret| text.replace(secret, "[secret]"))
     }
 }
 

@@ -5,7 +5,7 @@ use reqsign_aws_v4::{DefaultCredentialProvider, IMDSv2CredentialProvider, Shared
 use url::Url;
 
 use crate::cloud::signing::Host;
-use crate::cloud::variable;
+use crate::config::variable;
 use crate::http;
 
 pub struct Service {

@@ -8,7 +8,7 @@ use reqwest::{Client, StatusCode};
 use serde::Deserialize;
 use url::Url;
 
-use crate::cloud::variable;
+use crate::config::variable;
 use crate::http::{self, Reply};
 
 const DEFAULT_URL: &str = "http://169.254.169.254";

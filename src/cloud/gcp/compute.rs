@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use url::Url;
 
 use crate::cloud::signing::Signer;
-use crate::cloud::variable;
+use crate::config::variable;
 use crate::http::{self, Reply, Tls};
 use crate::{retry, text};
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use url::Url;
 
-use crate::cloud::variable;
+use crate::config::variable;
 use crate::http::{self, Reply};
 
 /// Time for the server to answer once a long poll's own is up.

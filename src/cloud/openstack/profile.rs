@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use crate::cloud::variable;
-use crate::config::ConfigPath;
+use crate::config::{ConfigPath, variable};
 use crate::http::Tls;
 use crate::{files, text};
 

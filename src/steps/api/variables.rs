@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::config::ConfigPath;
+use crate::config::{self, ConfigPath};
 use crate::files;
 use crate::http::Tls;
 use crate::steps::Environment;
@@ -19,7 +19,7 @@ impl Variables<'_> {
     pub fn get(self, name: &str) -> Result<Option<String>> {
         match self {
             Self::Step(environment) => environment.variable(name),
-            Self::Process => Ok(std::env::var(name).ok().filter(|value| !value.is_empty())),
+            Self::Process => Ok(config::variable(name)),
         }
     }
 

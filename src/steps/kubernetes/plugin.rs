@@ -1,7 +1,5 @@
 //! A kubeconfig's `exec` credential plugin, run like any command of the step.
 
-use std::process::Command;
-
 use anyhow::{Context as _, Result, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -11,9 +9,8 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
-use crate::files;
-use crate::process::{self, Process};
 use crate::steps::{CommandLine, Context};
+use crate::{files, process};
 
 #[derive(Deserialize)]
 struct Output {
@@ -41,8 +38,9 @@ impl Credential {
 
 pub async fn run(exec: &ExecConfig, context: &Context) -> Result<Credential> {
     let program = exec.command.as_deref().context("`exec` in the kubeconfig needs a `command`")?;
-    CommandLine::Argv(vec![program.to_owned()])
-        .verify(&context.step.environment, context.attempt.trust)
+    let mut plugin = CommandLine::Argv(vec![program.to_owned()])
+        .prepare(context)
+        .await
         .context("cannot run the kubeconfig's credential plugin")?;
     let variables = exec.env.iter().flatten().filter_map(|pair| pair.get("name").zip(pair.get("value")));
     let request = json!({
@@ -50,19 +48,19 @@ pub async fn run(exec: &ExecConfig, context: &Context) -> Result<Credential> {
         "kind": "ExecCredential",
         "spec": { "interactive": false, "cluster": exec.cluster },
     });
-    let mut command = Command::new(program);
+    let command = &mut plugin.process.command;
     command.args(exec.args.iter().flatten()).envs(variables).env("KUBERNETES_EXEC_INFO", request.to_string());
 
     // A step's output is logged, so the credential takes a pipe of its own.
     let (writer, reader) = pipe::pipe()?;
-    let process = Process { stdout: Some(writer.into_blocking_fd()?), ..Process::new(command) };
+    plugin.process.stdout = Some(writer.into_blocking_fd()?);
     let read = async move {
         let mut output = Vec::new();
         reader.take(files::SMALL).read_to_end(&mut output).await.map(|_| output)
     };
 
     context.detail(format!("waiting for the credential plugin `{program}`"));
-    let (ended, output) = tokio::join!(context.execute(process), read);
+    let (ended, output) = tokio::join!(context.execute(plugin), read);
     let (status, last_line) = ended?;
     ensure!(
         status.success(),

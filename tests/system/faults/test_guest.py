@@ -101,15 +101,45 @@ def test_a_stalled_journald_does_not_stall_a_drain(guest):
     assert "messages are lost" in guest.run("journalctl -t lameduck -p warning").stdout
 
 
-@pytest.mark.slow
-def test_a_script_on_a_mount_that_hangs_does_not_keep_the_guard(guest):
-    guest.install_lameduck('[[step]]\nname = "far"\nrun = "/mnt/drain"', files={"/mnt/drain": "#!/bin/sh\n"})
-    stopped = "-p ExecStop='/bin/sh -c \"echo stopped >/dev/ttyS1\"' -p Before=lameduck-guard.service"
-    guest.run(f"systemctl stop lameduck && systemd-run {stopped} sleep infinity")
+def hang_mnt(guest):
     # Nothing ever answers the kernel on this descriptor.
     mount = "modprobe fuse; exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /mnt"
     guest.run(f"systemd-run -p DefaultDependencies=no sh -c '{mount}; sleep infinity'")
     guest.run("until grep -q ^hung /proc/mounts; do sleep 0.2; done")
+
+
+def test_a_script_on_a_mount_that_hangs_fails_its_own_step_alone(guest):
+    config = """
+        [[step]]
+        name = "far"
+        run = "/mnt/drain"
+        timeout = "3s"
+        [[step]]
+        name = "near"
+        run = "echo near >/dev/ttyS1"
+        essential = true
+        timeout = "30s"
+    """
+    guest.install_lameduck(config, files={"/mnt/drain": "#!/bin/sh\n"})
+    hang_mnt(guest)
+    far, _ = json.loads(guest.run("lameduck drain --json", check=False).stdout)["steps"]
+    assert far["state"] == "timed_out"
+    assert "a mount or the user database does not answer" in far["detail"]
+    assert guest.evidence.texts() == []
+
+    # Once the machine goes regardless, the essential step runs, here under the guard.
+    guest.run("systemctl stop lameduck")
+    guest.spawn("systemctl poweroff")
+    guest.evidence.wait_for("near")
+
+
+@pytest.mark.slow
+def test_a_secret_on_a_mount_that_hangs_does_not_keep_the_guard(guest):
+    config = '[[callback]]\nurl = "http://127.0.0.1:1/"\nsecret_file = "/mnt/key"'
+    guest.install_lameduck(config, files={"/mnt/key": "whsec_" + "k" * 32})
+    stopped = "-p ExecStop='/bin/sh -c \"echo stopped >/dev/ttyS1\"' -p Before=lameduck-guard.service"
+    guest.run(f"systemctl stop lameduck && systemd-run {stopped} sleep infinity")
+    hang_mnt(guest)
     guest.spawn("systemctl poweroff")
     guest.evidence.wait_for("stopped", timeout=200)
 
