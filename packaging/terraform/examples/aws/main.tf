@@ -4,7 +4,7 @@ terraform {
   required_providers {
     aws = {
       source  = "hashicorp/aws"
-      version = ">= 5.0"
+      version = ">= 5.32"
     }
   }
 }
@@ -25,6 +25,7 @@ variable "subnet_ids" {
 }
 
 locals {
+  # Name your own units: one that does not exist fails the drain.
   config = <<-TOML
     timeout = "10m"
 
@@ -105,7 +106,18 @@ resource "aws_autoscaling_group" "machines" {
     version = aws_launch_template.machine.latest_version
   }
 
+  # Without this, a new image or config reaches no running machine. Terraform starts the refresh and does not wait for it.
+  instance_refresh {
+    strategy = "Rolling"
+
+    preferences {
+      min_healthy_percentage = 100
+      max_healthy_percentage = 150
+    }
+  }
+
   # A separate aws_autoscaling_lifecycle_hook would be destroyed before the group, and the last machines would not drain.
+  # A change to this block replaces the whole group.
   initial_lifecycle_hook {
     name                 = "lameduck"
     lifecycle_transition = "autoscaling:EC2_INSTANCE_TERMINATING"

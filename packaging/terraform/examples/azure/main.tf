@@ -4,7 +4,7 @@ terraform {
   required_providers {
     azurerm = {
       source  = "hashicorp/azurerm"
-      version = ">= 3.0"
+      version = ">= 3.4"
     }
   }
 }
@@ -15,6 +15,9 @@ provider "azurerm" {
       # On destroy, the machines then go as in a scale-in, while the set and its notification still exist.
       scale_to_zero_before_deletion = true
       force_delete                  = false
+
+      # Otherwise a new image or config has the provider reimage every machine, which gives no event.
+      roll_instances_when_required = false
     }
   }
 }
@@ -41,6 +44,7 @@ variable "ssh_public_key" {
 }
 
 locals {
+  # Name your own units: one that does not exist fails the drain.
   config = <<-TOML
     timeout = "14m"
 
@@ -60,6 +64,9 @@ resource "azurerm_linux_virtual_machine_scale_set" "machines" {
   instances           = 2
   source_image_id     = var.image_id
   admin_username      = "ops"
+
+  # Otherwise Azure boots spare machines, which may join your cluster, and deletes them again.
+  overprovision = false
 
   custom_data = base64encode("#cloud-config\n${yamlencode({
     write_files = [{ path = "/etc/lameduck/config.toml", content = local.config }]
