@@ -27,6 +27,7 @@ variable "image" {
 }
 
 locals {
+  # Name your own units: one that does not exist fails the drain.
   config = <<-TOML
     timeout = "14m"
 
@@ -58,6 +59,8 @@ resource "google_compute_instance" "machine" {
 
   metadata = {
     enable-guest-attributes = "TRUE"
+
+    # cloud-init applies this once. A change is made in place, and reaches only a new instance.
     user-data = "#cloud-config\n${yamlencode({
       write_files = [{ path = "/etc/lameduck/config.toml", content = local.config }]
       runcmd      = [["lameduck", "install"]]

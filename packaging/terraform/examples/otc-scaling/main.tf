@@ -1,3 +1,8 @@
+# A scaling group whose machines drain on scale-in, and are replaced when its configuration changes.
+#
+# `terraform destroy` deletes the hook first. So beforehand, set the group's minimum and expected instances to 0 in
+# the console, and wait until it is empty.
+
 terraform {
   required_version = ">= 1.4"
 

@@ -2,7 +2,7 @@
 resource "terraform_data" "roll" {
   triggers_replace = opentelekomcloud_as_group_v1.web.scaling_configuration_id
 
-  # Reads OS_* variables or clouds.yaml, not the provider block.
+  # Needs lameduck on PATH. It reads OS_* variables or clouds.yaml, not the provider block.
   provisioner "local-exec" {
     interpreter = ["lameduck", "roll", "otc-scaling", "--group"]
     command     = opentelekomcloud_as_group_v1.web.id
