@@ -2,17 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::retry;
 use crate::steps::api::Api;
 
 /// By ID, since an entry that outlives its machine would keep a successor of the same name or address empty.
 const KEY: &str = "cluster.routing.allocation.exclude._id";
 /// Far longer than another node takes from reading the list to sending its own version.
 const SETTLE: Duration = Duration::from_secs(1);
+/// The number of the global block "state not recovered / initialized".
+const NOT_RECOVERED: &str = "1";
 
 #[derive(Deserialize)]
 pub struct Exclusions {
@@ -32,6 +35,12 @@ fn entries(settings: &Map<String, Value>) -> Option<Vec<&str>> {
 
 impl Exclusions {
     pub async fn read(api: &Api) -> Result<Self> {
+        // After a restart of the whole cluster, its settings read as empty for a while.
+        let state: Value =
+            api.query(&["_cluster", "state", "blocks"], &[("filter_path", "cluster_name,blocks.global")]).await?;
+        if !state["blocks"]["global"][NOT_RECOVERED].is_null() {
+            return Err(retry::transient(anyhow!("the cluster at {} has not recovered its state yet", api.address())));
+        }
         api.query(&["_cluster", "settings"], &[("flat_settings", "true")]).await
     }
 
@@ -47,15 +56,26 @@ impl Exclusions {
         entries(&self.transient).or_else(|| entries(&self.persistent)).is_some_and(|list| list.contains(&id))
     }
 
-    /// The update that puts `id` on the lists or takes it off them, unless they are so already.
-    pub fn change(&self, id: &str, excluded: bool) -> Option<Value> {
-        let persistent = ("persistent", Some(entries(&self.persistent).unwrap_or_default()));
+    pub fn is_persistent(&self, id: &str) -> bool {
+        entries(&self.persistent).is_some_and(|list| list.contains(&id))
+    }
+
+    /// The update that leaves `id` on or off each list, unless they are so already. It starts no transient list.
+    pub fn change(&self, id: &str, on_persistent: bool, on_transient: bool) -> Option<Value> {
+        let layers = [
+            ("persistent", Some(entries(&self.persistent).unwrap_or_default()), on_persistent, None),
+            // Without the transient list, the persistent one that it hid would come into force.
+            ("transient", entries(&self.transient), on_transient, Some(String::new())),
+        ];
         let mut update = Map::new();
-        for (layer, list) in [persistent, ("transient", entries(&self.transient))] {
-            let Some(mut list) = list.filter(|list| list.contains(&id) != excluded) else { continue };
+        for (layer, list, listed, if_empty) in layers {
+            let Some(mut list) = list.filter(|list| list.contains(&id) != listed) else { continue };
             list.retain(|entry| *entry != id);
-            list.extend(excluded.then_some(id));
-            update.insert(layer.to_owned(), json!({ KEY: (!list.is_empty()).then(|| list.join(",")) }));
+            list.extend(listed.then_some(id));
+            update.insert(
+                layer.to_owned(),
+                json!({ KEY: if list.is_empty() { if_empty } else { Some(list.join(",")) } }),
+            );
         }
         (!update.is_empty()).then_some(Value::Object(update))
     }
@@ -76,21 +96,27 @@ mod tests {
     #[test]
     fn other_entries_stay() {
         let both = lists(json!({ "persistent": { KEY: "a, me" } }));
-        assert_eq!(both.change("me", true), None);
-        assert_eq!(both.change("me", false), Some(json!({ "persistent": { KEY: "a" } })));
-        assert_eq!(both.change("m", true), Some(json!({ "persistent": { KEY: "a,me,m" } })));
+        assert_eq!(both.change("me", true, true), None);
+        assert_eq!(both.change("me", false, false), Some(json!({ "persistent": { KEY: "a" } })));
+        assert_eq!(both.change("m", true, true), Some(json!({ "persistent": { KEY: "a,me,m" } })));
     }
 
     #[test]
     fn the_last_entry_takes_the_setting_with_it() {
         let alone = lists(json!({ "persistent": { KEY: ["me"] }, "transient": {} }));
-        assert_eq!(alone.change("me", false), Some(json!({ "persistent": { KEY: null } })));
+        assert_eq!(alone.change("me", false, false), Some(json!({ "persistent": { KEY: null } })));
     }
 
     #[test]
     fn a_transient_list_hides_the_persistent_one() {
         let hidden = lists(json!({ "persistent": { KEY: "me" }, "transient": { KEY: "a" } }));
         assert!(!hidden.in_force("me"));
-        assert_eq!(hidden.change("me", true), Some(json!({ "transient": { KEY: "a,me" } })));
+        assert_eq!(hidden.change("me", true, true), Some(json!({ "transient": { KEY: "a,me" } })));
+    }
+
+    #[test]
+    fn an_emptied_transient_list_goes_on_hiding_the_persistent_one() {
+        let hiding = lists(json!({ "persistent": { KEY: "a" }, "transient": { KEY: "me" } }));
+        assert_eq!(hiding.change("me", false, false), Some(json!({ "transient": { KEY: "" } })));
     }
 }

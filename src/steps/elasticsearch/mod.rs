@@ -10,6 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::exclusion::Exclusions;
 use self::node::Node;
@@ -20,13 +21,13 @@ use crate::http::Tls;
 use crate::text;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:9200";
-/// An explanation lists every shard of the cluster, so it is renewed only once in this many intervals.
+/// An explanation weighs every node of the cluster, so it is renewed only once in this many intervals.
 const INTERVALS_PER_EXPLANATION: u32 = 5;
 
 const ELASTICSEARCH: Product = Product {
     name: "the cluster",
     if_unreachable: "start the node, or set `address` (with https:// if it uses TLS)",
-    if_refused: "set `user` and `password_file`, or `api_key_file`, with the cluster privilege `manage`",
+    if_refused: "set `user` and `password_file`, or `api_key_file`, with `manage` on the cluster and `monitor` on every index",
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -50,6 +51,15 @@ pub struct Elasticsearch {
 struct Record {
     /// The ID that this step put on the list.
     excluded: String,
+    /// Somebody else had it on the persistent list, which a transient one hid.
+    #[serde(default)]
+    was_persistent: bool,
+}
+
+impl Record {
+    fn reversal(&self, exclusions: &Exclusions) -> Option<Value> {
+        exclusions.change(&self.excluded, self.was_persistent && exclusions.is_persistent(&self.excluded), false)
+    }
 }
 
 impl Elasticsearch {
@@ -92,11 +102,13 @@ async fn keep_excluded(api: &Api, node: &Node, context: &Context) -> Result<()> 
         return Ok(());
     }
     if context.recall::<Record>()?.is_none_or(|record| record.excluded != node.id) {
-        context.remember(&Record { excluded: node.id.clone() }).await?;
+        context
+            .remember(&Record { excluded: node.id.clone(), was_persistent: exclusions.is_persistent(&node.id) })
+            .await?;
         // Saving takes time, and the write must follow its read closely.
         exclusions = Exclusions::read(api).await?;
     }
-    match exclusions.change(&node.id, true) {
+    match exclusions.change(&node.id, true, true) {
         Some(update) => exclusion::write(api, &update).await,
         None => Ok(()),
     }
@@ -107,34 +119,36 @@ async fn doubt_of_emptiness(api: &Api, node: &Node) -> Result<Option<String>> {
     if !Exclusions::read_settled(api).await?.in_force(&node.id) {
         return Ok(Some("another writer dropped the exclusion; adding it again".to_owned()));
     }
-    if let Some(shard) = node.stranded_shard(api).await? {
-        return Ok(Some(format!(
-            "{shard} has no working copy, and its data is on {}; recover or delete it",
-            node.name
-        )));
+    if let Some(doubt) = node.stranded_shard(api).await? {
+        return Ok(Some(doubt));
     }
     // Last, so that a shard which was assigned meanwhile is counted.
-    Ok((node.shards(api).await? != Some(0)).then(|| format!("counting the shards of {} again", node.name)))
+    Ok(node
+        .shards(api)
+        .await?
+        .is_none_or(|shards| !shards.is_empty())
+        .then(|| format!("counting the shards of {} again", node.name)))
 }
 
 async fn empty(api: &Api, node: &Node, context: &Context) -> Result<()> {
     let mut explained: Option<(Instant, String)> = None;
     let check = async || {
         keep_excluded(api, node, context).await?;
-        let left = match node.shards(api).await? {
+        let shards = match node.shards(api).await? {
             None => return Ok(Some(format!("{} left the cluster before it was empty; start it again", node.name))),
-            Some(0) => return doubt_of_emptiness(api, node).await,
-            Some(shards) => text::count(shards, "shard"),
+            Some(shards) if shards.is_empty() => return doubt_of_emptiness(api, node).await,
+            Some(shards) => shards,
         };
         explained.take_if(|(at, _)| at.elapsed() >= context.step.interval.0 * INTERVALS_PER_EXPLANATION);
         let (_, progress) = match &explained {
             Some(explanation) => explanation,
             None => {
-                let progress = node.progress(api).await.unwrap_or_else(|error| format!("no explanation: {error:#}"));
+                let progress =
+                    node.progress(api, &shards).await.unwrap_or_else(|error| format!("no explanation: {error:#}"));
                 explained.insert((Instant::now(), progress))
             }
         };
-        Ok(Some(format!("{left} left; {progress}")))
+        Ok(Some(format!("{} left; {progress}", text::count(shards.len(), "shard"))))
     };
     context.wait_while(check).await
 }
@@ -174,13 +188,13 @@ impl StepKind for Elasticsearch {
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(Record { excluded }) = context.recall()? else { return Ok(()) };
+        let Some(record) = context.recall::<Record>()? else { return Ok(()) };
         let api = self.open(context)?;
         let check = async || {
-            if let Some(update) = Exclusions::read(&api).await?.change(&excluded, false) {
+            if let Some(update) = record.reversal(&Exclusions::read(&api).await?) {
                 exclusion::write(&api, &update).await?;
             }
-            let back = Exclusions::read_settled(&api).await?.change(&excluded, false).is_some();
+            let back = record.reversal(&Exclusions::read_settled(&api).await?).is_some();
             Ok(back.then(|| "another writer brought the exclusion back; removing it again".to_owned()))
         };
         context.wait_while(check).await?;
@@ -192,7 +206,7 @@ impl StepKind for Elasticsearch {
         let api = self.open(context)?;
         let node = Node::find(&api, self.node.as_deref()).await?;
         Exclusions::read(&api).await?;
-        let shards = text::count(node.shards(&api).await?.unwrap_or_default(), "shard");
+        let shards = text::count(node.shards(&api).await?.unwrap_or_default().len(), "shard");
         Ok(Some(format!("{} at {}: {shards} to move", node.name, api.address())))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -27,23 +27,37 @@ struct Nodes {
 }
 
 #[derive(Deserialize)]
-struct Allocation {
-    node: String,
-    shards: Option<String>,
+pub struct Shard {
+    index: String,
+    shard: u32,
+    primary: bool,
+    state: String,
 }
 
 #[derive(Deserialize)]
-struct Shard {
-    index: String,
-    shard: String,
-    prirep: String,
-    state: String,
-    id: Option<String>,
+struct Routing {
+    #[serde(default)]
+    routing_nodes: RoutingNodes,
+}
+
+#[derive(Default, Deserialize)]
+struct RoutingNodes {
+    nodes: BTreeMap<String, Vec<Shard>>,
+}
+
+#[derive(Deserialize)]
+struct Health {
+    status: String,
+    #[serde(default)]
+    indices: BTreeMap<String, Health>,
 }
 
 #[derive(Deserialize)]
 struct Stores {
     indices: BTreeMap<String, IndexStores>,
+    /// The nodes that did not say what they store. The reply is a success all the same.
+    #[serde(default)]
+    failures: Vec<Value>,
 }
 
 #[derive(Deserialize)]
@@ -103,37 +117,50 @@ impl Node {
     }
 
     /// None while the cluster does not list the node, which is not the same as empty.
-    pub async fn shards(&self, api: &Api) -> Result<Option<usize>> {
-        let columns = [("format", "json"), ("h", "node,shards")];
-        let rows: Vec<Allocation> = api.query(&["_cat", "allocation", &self.id], &columns).await?;
-        Ok(rows.into_iter().find(|row| row.node == self.name).and_then(|row| row.shards?.parse().ok()))
+    ///
+    /// Includes shards on their way here, which an exclusion does not call off and `_cat/allocation` does not count.
+    pub async fn shards(&self, api: &Api) -> Result<Option<Vec<Shard>>> {
+        let fields = format!("cluster_name,routing_nodes.nodes.{}", self.id);
+        // Without `nodes`, an empty node has no list.
+        let mut state: Routing =
+            api.query(&["_cluster", "state", "nodes,routing_nodes"], &[("filter_path", &fields)]).await?;
+        Ok(state.routing_nodes.nodes.remove(&self.id))
     }
 
-    /// A shard with no active primary whose files are on this node, as after a restart. No node counts it as its own.
+    /// Tells of a shard with no active primary whose files may be here, as after a restart. No node counts it.
     pub async fn stranded_shard(&self, api: &Api) -> Result<Option<String>> {
-        if api.get::<Value>(&["_cluster", "health"]).await?["status"] != "red" {
-            return Ok(None);
+        let by_index = [("level", "indices"), ("filter_path", "status,indices.*.status")];
+        let health: Health = api.query(&["_cluster", "health"], &by_index).await?;
+        for (index, _) in health.indices.iter().filter(|(_, health)| health.status == "red") {
+            // By name, since a wildcard silently leaves out the indices that the credentials may not see.
+            let request = api.request(Method::GET, &[index, "_shard_stores"])?.query(&[("status", "red")]);
+            let reply = api.send(request).await?;
+            if reply.status == StatusCode::NOT_FOUND {
+                return Ok(Some(format!("{index} has no working copy, and is being deleted")));
+            }
+            if let Some(doubt) = self.doubt_from(index, &reply.success()?.json()?) {
+                return Ok(Some(doubt));
+            }
         }
-        let found: Stores = api.query(&["_shard_stores"], &[("status", "red"), ("expand_wildcards", "all")]).await?;
-        Ok(found.indices.iter().find_map(|(index, IndexStores { shards })| {
-            let is_here = |copies: &ShardStores| copies.stores.iter().any(|copy| copy.contains_key(&self.id));
-            shards.iter().find(|(_, copies)| is_here(copies)).map(|(number, _)| format!("{index}[{number}]"))
-        }))
+        Ok(None)
+    }
+
+    fn doubt_from(&self, index: &str, found: &Stores) -> Option<String> {
+        let name = &self.name;
+        if found.failures.iter().any(|failure| failure["node"] == *self.id) {
+            return Some(format!("{index} lacks a shard, and {name} did not say whether it has the data"));
+        }
+        let is_here = |copies: &ShardStores| copies.stores.iter().any(|copy| copy.contains_key(&self.id));
+        let (number, _) = found.indices.get(index)?.shards.iter().find(|(_, copies)| is_here(copies))?;
+        Some(format!("{index}[{number}] has no working copy, and its data is on {name}; recover or delete it"))
     }
 
     /// How many shards are on their way, or else why the first one is not.
-    pub async fn progress(&self, api: &Api) -> Result<String> {
-        let columns = [("format", "json"), ("h", "index,shard,prirep,state,id")];
-        let mut shards: Vec<Shard> = api.query(&["_cat", "shards"], &columns).await?;
-        shards.retain(|shard| shard.id.as_ref() == Some(&self.id));
+    pub async fn progress(&self, api: &Api, shards: &[Shard]) -> Result<String> {
         let moving = shards.iter().filter(|shard| shard.state != "STARTED").count();
         let Some(shard) = shards.first().filter(|_| moving == 0) else { return Ok(format!("{moving} moving")) };
-        let question = json!({
-            "index": shard.index,
-            "shard": shard.shard.parse::<u32>()?,
-            "primary": shard.prirep == "p",
-            "current_node": self.id,
-        });
+        let question =
+            json!({ "index": shard.index, "shard": shard.shard, "primary": shard.primary, "current_node": self.id });
         let request = api.request(Method::POST, &["_cluster", "allocation", "explain"])?.json(&question);
         let answer: Value = api.send(request).await?.success()?.json()?;
         let name = format!("{}[{}]", shard.index, shard.shard);
@@ -166,5 +193,17 @@ mod tests {
         let node: Node = serde_json::from_value(node).unwrap();
         assert!(["localhost", "127.0.0.1", "[::1]", "10.0.0.5", "search-1"].iter().all(|host| node.is_at(host)));
         assert!(!node.is_at("search.example") && !node.is_at("10.0.0.9"));
+    }
+
+    #[test]
+    fn a_node_that_did_not_list_its_files_is_no_empty_node() {
+        let node = json!({ "name": "search-1", "host": "", "ip": "", "roles": [] });
+        let node = Node { id: "me".to_owned(), ..serde_json::from_value(node).unwrap() };
+        let doubt = |silent: &str| {
+            let indices = json!({ "logs": { "shards": { "0": { "stores": [] } } } });
+            let found = json!({ "failures": [{ "node": silent, "shard": 0, "index": "logs" }], "indices": indices });
+            node.doubt_from("logs", &serde_json::from_value(found).unwrap())
+        };
+        assert!(doubt("me").is_some() && doubt("another").is_none());
     }
 }

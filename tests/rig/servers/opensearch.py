@@ -26,7 +26,7 @@ class OpenSearch:
     """`names[0]` is the only cluster manager. `urls` is by name."""
 
     def __init__(self, directory: Path, names: tuple[str, ...]) -> None:
-        self._home = unprivileged.directory()
+        self._home, self._logs = unprivileged.directory(), directory
         ports = free_ports(2 * len(names))
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in zip(names, ports, strict=False)}
         self.url = self.urls[names[0]]
@@ -43,7 +43,8 @@ class OpenSearch:
                     "cluster.initial_cluster_manager_nodes": [names[0]],
                     "cluster.routing.allocation.disk.threshold_enabled": False,
                 }
-                self.processes[name] = self._start(self._home / name, settings, directory / f"{name}.log")
+                self._install(self._home / name, settings)
+                self.start(name)
             for process, port in zip(self.processes.values(), ports, strict=False):
                 process.wait_listening(port, timeout=600)
             until(lambda: len(self.ids()) == len(names), 300, "the nodes to join", interval=0.5)
@@ -51,7 +52,7 @@ class OpenSearch:
             self.close()
             raise
 
-    def _start(self, home: Path, settings: dict[str, Any], log: Path) -> Process:
+    def _install(self, home: Path, settings: dict[str, Any]) -> None:
         """Gives the node a home of its own, with the one module that it cannot do without."""
         installed = tools.program("opensearch").resolve().parents[1]
         for part in ("bin", "agent", "config", "modules/transport-netty4"):
@@ -64,8 +65,13 @@ class OpenSearch:
         for path in (home, *home.rglob("*")):
             if not path.is_symlink():
                 unprivileged.hand_over(path)
+
+    def start(self, name: str, *arguments: str) -> None:
+        """Starts a node that is not running, and does not wait for it."""
+        home = self._home / name
         java = {"JAVA_HOME": str(tools.program("java").resolve().parents[1]), "OPENSEARCH_TMPDIR": str(home / "tmp")}
-        return Process(unprivileged.command(home / "bin/opensearch"), log, tools.environment(home) | java, home)
+        argv = unprivileged.command(home / "bin/opensearch", *arguments)
+        self.processes[name] = Process(argv, self._logs / f"{name}.log", tools.environment(home) | java, home)
 
     def api(self, method: str, path: str, body: Any = None) -> Any:
         return call(method, self.url + path, body, {"Content-Type": "application/json"})

@@ -1,6 +1,7 @@
 """`elasticsearch`, against real OpenSearch. A proxy in front adds what this build lacks: TLS and passwords."""
 
 import base64
+import random
 import threading
 import urllib.error
 
@@ -110,6 +111,41 @@ def test_an_operators_exclusion_stays(start_agent, cluster):
 
 
 @slow
+def test_undo_leaves_a_hidden_list_as_it_was(start_agent, cluster):
+    before = {"persistent": {KEY: cluster.ids()["b"]}, "transient": {KEY: ""}}
+    cluster.api("PUT", "/_cluster/settings", before)
+    agent = start_agent(config(cluster.urls["b"]))
+    agent.cli("drain", check=True)
+    assert excluded(cluster, "transient") == ["b"]
+    agent.cli("undrain", check=True)
+    assert cluster.api("GET", "/_cluster/settings?flat_settings") == before
+
+
+@slow
+def test_a_shard_on_its_way_to_the_node_counts(start_agent, cluster, cleanup):
+    def limit_recovery(rate):
+        limits = {"indices.recovery.max_bytes_per_sec": rate, "indices.recovery.chunk_size": rate}
+        cluster.api("PUT", "/_cluster/settings", {"persistent": limits})
+
+    add_index(cluster, 1, 0)
+    # Only flushed files are throttled. These would take minutes.
+    cluster.api("POST", "/logs/_doc", {"line": random.Random(0).randbytes(1 << 20).hex()})
+    cluster.api("POST", "/logs/_flush")
+    source, target, _ = sorted("abc", key=cluster.shards().get, reverse=True)
+    cleanup.callback(limit_recovery, None)
+    limit_recovery("8kb")
+    move = {"index": "logs", "shard": 0, "from_node": source, "to_node": target}
+    cluster.api("POST", "/_cluster/reroute", {"commands": [{"move": move}]})
+    agent = start_agent(config(cluster.urls[target]))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 shard left; 1 moving")
+    assert cluster.shards()[target] == 0
+    limit_recovery(None)
+    agent.wait_for_state("drained")
+    assert (cluster.shards()[target], cluster.api("GET", "/_cluster/health")["relocating_shards"]) == (0, 0)
+
+
+@slow
 def test_two_nodes_that_write_at_once_both_end_up_excluded(start_agent, cluster, cleanup):
     add_index(cluster, 3, 0)
     both, writes = threading.Barrier(2), []
@@ -142,7 +178,7 @@ def test_a_wrong_node_is_no_empty_node(lameduck, cluster, name):
 
 
 @slow
-def test_a_node_with_the_only_files_of_an_unassigned_shard_is_no_empty_node(start_agent, lameduck, cluster):
+def test_a_node_with_the_only_files_of_an_unassigned_shard_is_no_empty_node(start_agent, lameduck, cluster, cleanup):
     settings = {"number_of_replicas": 0, "routing.allocation.require._name": "b", "allocation.max_retries": 1}
     cluster.api("PUT", "/logs", {"settings": settings})
     cluster.api("POST", "/logs/_doc?refresh", {"line": "text"})
@@ -152,12 +188,39 @@ def test_a_node_with_the_only_files_of_an_unassigned_shard_is_no_empty_node(star
     cluster.api("POST", "/logs/_open?wait_for_active_shards=0")
     until(lambda: cluster.shards().get("UNASSIGNED") and cluster.shards()["b"] == 0)
 
+    def hide_logs(request):
+        """As for credentials without that index: a wildcard leaves it out, and its name is refused."""
+        if request.path == "/_shard_stores":
+            return Reply.json({"indices": {}})
+        return Reply(403) if request.path.startswith("/logs/") else forward(cluster.url, request)
+
+    state, detail = run(lameduck, config(cleanup.enter_context(Server(hide_logs)).url, ', node = "b"'))
+    assert state == "failed" and "`monitor` on every index" in detail
+
     assert run(lameduck, config(cluster.url, ', node = "c"'))[0] == "done"
     agent = start_agent(config(cluster.url, ', node = "b"'))
     agent.cli("drain", "--no-wait", check=True)
     wait_for_detail(agent, "logs[0] has no working copy, and its data is on b")
     cluster.api("DELETE", "/logs")
     agent.wait_for_state("drained")
+
+
+@slow
+def test_undo_waits_until_a_restarted_cluster_has_its_settings_back(start_agent, cluster):
+    agent = start_agent(config(cluster.url))
+    agent.cli("drain", check=True)
+    for name in "ac":
+        cluster.processes[name].kill9()
+    cluster.start("a", "-Egateway.recover_after_data_nodes=3")
+    until(lambda: len(cluster.ids()) == 2, 120, interval=0.5)
+    assert excluded(cluster) == []
+    undrain = agent.spawn("undrain")
+    try:
+        until(lambda: "has not recovered its state" in agent.status()["run"]["steps"][0]["detail"], interval=0.2)
+    finally:
+        cluster.start("c")
+        until(lambda: len(cluster.ids()) == 3, 120, interval=0.5)
+    assert (undrain.wait(), excluded(cluster)) == (0, [])
 
 
 @slow
