@@ -2,6 +2,8 @@
 
 mod socket;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anyhow::{Context as _, Result, bail, ensure};
 use futures_util::future::join_all;
 use schemars::JsonSchema;
@@ -60,28 +62,48 @@ impl Haproxy {
     /// Takes the servers of one balancer as far as they can go now, and says what is left.
     /// States are read each time, since a reload forgets them.
     async fn advance(&self, context: &Context, socket: &Socket, cut: bool) -> Result<Vec<String>> {
-        for server in self.find(socket).await? {
-            // `drain` would lift an operator's `maint`.
-            if server.state() == State::Ready {
-                change(context, socket, &server, State::Drain).await?;
-            }
-            if server.state() != State::Maint && (cut || socket.sessions(&server).await? == 0) {
-                change(context, socket, &server, State::Maint).await?;
+        let servers = self.find(socket).await?;
+        // `drain` would lift an operator's `maint`.
+        for server in servers.iter().filter(|server| server.state() == State::Ready) {
+            change(context, socket, server, State::Drain).await?;
+        }
+        let busy = busy(socket, &servers).await?;
+        for server in &servers {
+            if server.state() != State::Maint && (cut || !busy.contains(&server.path())) {
+                change(context, socket, server, State::Maint).await?;
             }
             if cut {
-                socket.cut_sessions(&server).await?;
+                socket.cut_sessions(server).await?;
             }
         }
         let mut left = Vec::new();
         // Read afresh: a sticky client may have come in just before `maint`.
         for server in self.find(socket).await? {
-            let sessions = socket.sessions(&server).await?;
+            let sessions = socket.counters(&server).await?.sessions();
             if sessions > 0 || server.state() != State::Maint {
                 left.push(format!("{} left on {} at {socket}", text::count(sessions, "session"), server.path()));
             }
         }
         Ok(left)
     }
+}
+
+/// The servers that have sessions, and those that they `track`: `maint` passes on to a tracking server, where
+/// `on-marked-down shutdown-sessions` would cut them.
+async fn busy(socket: &Socket, servers: &[Server]) -> Result<BTreeSet<String>> {
+    let mut counters = BTreeMap::new();
+    for server in servers {
+        counters.insert(server.path(), socket.counters(server).await?);
+    }
+    let mut busy = BTreeSet::new();
+    for (mut path, _) in counters.iter().filter(|(_, row)| row.sessions() > 0) {
+        while let Some(row) = counters.get(path)
+            && busy.insert(path.clone())
+        {
+            path = &row.tracked;
+        }
+    }
+    Ok(busy)
 }
 
 async fn change(context: &Context, socket: &Socket, server: &Server, to: State) -> Result<()> {

@@ -1,5 +1,6 @@
 //! HAProxy's runtime API: one command a connection.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -56,11 +57,20 @@ impl Server {
 }
 
 #[derive(Deserialize)]
-struct Counters {
+pub struct Counters {
     pxname: String,
     svname: String,
     scur: usize,
     qcur: usize,
+    /// The `BACKEND/SERVER` whose state this one follows, or nothing.
+    pub tracked: String,
+}
+
+impl Counters {
+    /// Those in progress and those queued for the server.
+    pub fn sessions(&self) -> usize {
+        self.scur.saturating_add(self.qcur)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -85,17 +95,20 @@ impl Socket {
     }
 
     pub async fn servers(&self) -> Result<Vec<Server>> {
-        self.table("show servers state", b' ').await
+        let mut servers: Vec<Server> = self.table("show servers state", b' ').await?;
+        // That list includes `disabled` backends, which have no counters and refuse every order.
+        let backends: Vec<Counters> = self.table("show stat -1 2 -1", b',').await?;
+        let enabled: BTreeSet<String> = backends.into_iter().map(|row| row.pxname).collect();
+        servers.retain(|server| enabled.contains(&server.backend));
+        Ok(servers)
     }
 
-    /// Those in progress and those queued for the server.
-    pub async fn sessions(&self, server: &Server) -> Result<usize> {
+    pub async fn counters(&self, server: &Server) -> Result<Counters> {
         // By number, since a name would select a frontend that is called the same.
         let rows: Vec<Counters> = self.table(&format!("show stat {} 4 -1", server.backend_id), b',').await?;
-        let row = rows.iter().find(|row| row.pxname == server.backend && row.svname == server.name);
+        let row = rows.into_iter().find(|row| row.pxname == server.backend && row.svname == server.name);
         // A reload may have renumbered the backends.
-        let row = row.ok_or_else(|| retry::transient(anyhow!("{self} has no counters for {}", server.path())))?;
-        Ok(row.scur.saturating_add(row.qcur))
+        row.ok_or_else(|| retry::transient(anyhow!("{self} has no counters for {}", server.path())))
     }
 
     pub async fn set(&self, server: &Server, state: State) -> Result<()> {
@@ -112,7 +125,7 @@ impl Socket {
     }
 
     pub async fn require_admin(&self) -> Result<()> {
-        match self.ask("show cli level").await?.trim() {
+        match message(&self.ask("show cli level").await?) {
             "admin" => Ok(()),
             level @ ("operator" | "user") => bail!("HAProxy at {self} grants only level {level}; {NEEDS_ADMIN}"),
             other => Err(self.unexpected(other)),
@@ -121,7 +134,7 @@ impl Socket {
 
     /// A command whose success is an empty line.
     async fn order(&self, command: &str) -> Result<()> {
-        match self.ask(command).await?.trim() {
+        match message(&self.ask(command).await?) {
             "" => Ok(()),
             "Permission denied" => bail!("HAProxy at {self} refused `{command}`; {NEEDS_ADMIN}"),
             said => bail!("HAProxy at {self} refused `{command}`: {}", text::one_line(said, 100)),
@@ -163,6 +176,11 @@ impl Socket {
         ensure!(reply.len() as u64 <= REPLY_LIMIT, "{self} sent more than the limit of {} MiB", REPLY_LIMIT >> 20);
         Ok(String::from_utf8_lossy(&reply).into_owned())
     }
+}
+
+/// Without the `[info]: ` or `[6]: ` that `severity-output` puts in front.
+fn message(reply: &str) -> &str {
+    reply.strip_prefix('[').and_then(|rest| rest.split_once("]: ")).map_or(reply, |(_, text)| text).trim()
 }
 
 async fn exchange(mut stream: impl AsyncRead + AsyncWrite + Unpin, command: &str) -> std::io::Result<Vec<u8>> {

@@ -13,7 +13,7 @@ from rig.process import Process, free_ports
 
 
 class Haproxy:
-    """The backends `web` (behind `url`) and `api` both hold `servers`, a port for each name.
+    """The backends `web` (behind `url`) and `api` both hold `servers`, a port for each name. `more` ends the config.
 
     The frontend is called `web` too, as is common.
     The cookie `server=NAME` sticks to a server. `socket` and `tcp_socket` have level admin, `operator_socket` has not.
@@ -21,7 +21,7 @@ class Haproxy:
 
     process: Process
 
-    def __init__(self, directory: Path, servers: Mapping[str, int]) -> None:
+    def __init__(self, directory: Path, servers: Mapping[str, int], more: str = "") -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self._sockets = socket_dir()
         self.socket, self.operator_socket = self._sockets / "admin.sock", self._sockets / "operator.sock"
@@ -35,7 +35,7 @@ class Haproxy:
                 maxconn 200
                 nbthread 1
                 stats socket {self.socket} level admin
-                stats socket {self.operator_socket} level operator
+                stats socket {self.operator_socket} level operator severity-output string
                 stats socket ipv4@{self.tcp_socket} level admin
             defaults
                 mode http
@@ -51,6 +51,7 @@ class Haproxy:
                 {lines}
             backend api
                 {lines}
+            {more}
         """.rstrip(" ")
         )
         self.start()

@@ -11,6 +11,7 @@ import pytest
 
 from rig.http import Reply, Server
 from rig.last_step import example, run, step, wait_for_detail, waits_with
+from rig.process import free_port
 from rig.servers.haproxy import Haproxy
 from rig.wait import until
 
@@ -39,7 +40,7 @@ def webs(cleanup):
 @pytest.fixture
 def start_balancer(cleanup, tmp_path, webs):
     ports = {name: web.port for name, web in webs.items()}
-    return lambda name: cleanup.enter_context(Haproxy(tmp_path / name, ports))
+    return lambda name, more="": cleanup.enter_context(Haproxy(tmp_path / name, ports, more))
 
 
 @pytest.fixture
@@ -51,8 +52,8 @@ def balancer(start_balancer):
 def hold(cleanup, webs):
     """Starts a request that stays in progress on web-1, and returns its connection."""
 
-    def hold(balancer):
-        connection = http.client.HTTPConnection("127.0.0.1", balancer.port, timeout=60)
+    def hold(balancer, port=None):
+        connection = http.client.HTTPConnection("127.0.0.1", port or balancer.port, timeout=60)
         cleanup.callback(connection.close)
         connection.request("GET", "/held", headers={"Cookie": "server=web-1"})
         webs["web-1"].wait_for_request(lambda request: request.path == "/held")
@@ -136,6 +137,36 @@ def test_a_state_that_the_balancer_forgot_is_set_again(start_agent, balancer, ho
     wait_for_detail(agent, "1 session left")
     balancer.command("set server web/web-1 state ready")
     until(lambda: balancer.status("web/web-1") == "drain")
+
+
+def test_maintenance_waits_for_the_sessions_of_servers_that_track(start_agent, start_balancer, hold, webs):
+    port, server = free_port(), f"server web-1 127.0.0.1:{webs['web-1'].port}"
+    chain = f"""
+        backend checked
+            {server} check inter 1h
+        backend between
+            {server} track checked/web-1
+        listen last
+            bind 127.0.0.1:{port}
+            {server} track between/web-1 on-marked-down shutdown-sessions
+    """
+    balancer = start_balancer("lb-1", chain)
+    held = hold(balancer, port)
+    agent = start_agent(config(balancer.socket, "web-1"))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 session left on last/web-1")
+    assert [balancer.status(f"{name}/web-1") for name in ("web", "checked")] == ["maint", "drain"]
+    webs["web-1"].release.set()
+    assert held.getresponse().status == 200
+    agent.wait_for_state("drained")
+    agent.cli("undrain", check=True)
+    assert balancer.status("last/web-1").startswith("up")
+
+
+def test_a_disabled_backend_is_passed_over(lameduck, start_balancer, webs):
+    balancer = start_balancer("lb-1", f"backend old\ndisabled\nserver web-1 127.0.0.1:{webs['web-1'].port}")
+    assert run(lameduck, config(balancer.socket, "web-1")) == ("done", "in maintenance on 1 balancer")
+    assert balancer.status("web/web-1") == "maint"
 
 
 def test_cut_after_ends_a_session_that_never_would(lameduck, balancer, hold):
