@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use reqwest::{Method, StatusCode};
+use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::http::Reply;
+use crate::runner::host_name;
 use crate::steps::api::Api;
 
 /// The key of a drain's metadata that holds the run that began it.
@@ -24,10 +25,19 @@ pub struct Node {
     #[serde(rename = "ID")]
     pub id: String,
     pub name: String,
+    #[serde(rename = "HTTPAddr", default)]
+    http_address: String,
+    attributes: Option<Attributes>,
     status: String,
     scheduling_eligibility: String,
     drain_strategy: Option<Value>,
     last_drain: Option<LastDrain>,
+}
+
+#[derive(Deserialize)]
+struct Attributes {
+    #[serde(rename = "unique.hostname", default)]
+    host_name: String,
 }
 
 #[derive(Deserialize)]
@@ -38,6 +48,18 @@ struct LastDrain {
 }
 
 impl Node {
+    /// Whether it is this machine, or else the one that `host` names.
+    fn is_at(&self, host: &str) -> bool {
+        let machine = self.attributes.as_ref().map_or("", |attributes| &attributes.host_name);
+        let advertised = self.http_address.rsplit_once(':').map_or("", |(host, _)| host);
+        let names = [host, host.split('.').next().unwrap_or(host), &host_name()];
+        host == "localhost"
+            || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+            || [&self.name, machine, advertised]
+                .iter()
+                .any(|known| names.iter().any(|it| it.eq_ignore_ascii_case(known)))
+    }
+
     pub fn draining(&self) -> bool {
         self.drain_strategy.is_some()
     }
@@ -50,8 +72,10 @@ impl Node {
         self.last_drain.as_ref().is_some_and(|drain| drain.status == "canceled")
     }
 
-    pub fn last_drained_by(&self, run: &str) -> bool {
-        self.last_drain.as_ref().and_then(|drain| drain.meta.as_ref()?.get(MARK)).is_some_and(|mark| mark == run)
+    /// A cancelled drain keeps its mark, but whoever cancelled it has chosen the node's eligibility.
+    pub fn drained_by(&self, run: &str) -> bool {
+        let mark = self.last_drain.as_ref().and_then(|drain| drain.meta.as_ref()?.get(MARK));
+        !self.drain_cancelled() && mark.is_some_and(|mark| mark == run)
     }
 }
 
@@ -62,7 +86,14 @@ pub struct Allocation {
     pub namespace: String,
     client_status: String,
     desired_status: String,
+    desired_transition: Option<Transition>,
     job: Option<Job>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Transition {
+    migrate: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -80,6 +111,11 @@ impl Allocation {
         self.job_type() == "system"
     }
 
+    /// A drain marks it first, and the scheduler then stops it.
+    pub fn is_leaving(&self) -> bool {
+        self.desired_status != "run" || self.desired_transition.as_ref().is_some_and(|next| next.migrate == Some(true))
+    }
+
     pub fn state(&self) -> &'static str {
         match (self.desired_status.as_str(), self.job_type()) {
             ("stop" | "evict", _) => "is stopping",
@@ -91,14 +127,12 @@ impl Allocation {
 }
 
 impl Client {
-    async fn call(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply> {
-        let request = self.api.request(method, &[&["v1"], path].concat())?;
-        let request = request.query(&[("region", &self.region)]);
-        self.api.send(body.into_iter().fold(request, |request, body| request.json(&body))).await
+    fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
+        Ok(self.api.request(method, &[&["v1"], path].concat())?.query(&[("region", &self.region)]))
     }
 
     async fn get(&self, path: &[&str]) -> Result<Reply> {
-        self.call(Method::GET, path, None).await
+        self.api.send(self.request(Method::GET, path)?).await
     }
 
     /// The node of that ID, short ID or name, or else the agent's own.
@@ -109,7 +143,11 @@ impl Client {
             let id = agent["stats"]["client"]["node_id"].as_str().with_context(|| {
                 format!("the agent at {address} is not a Nomad client; set `node`, or `address` to the client's own")
             })?;
-            return self.node(id).await;
+            let node = self.node(id).await?;
+            if let Some(other) = node.as_ref().filter(|node| !node.is_at(address.host())) {
+                bail!("{address} may be a balancer, which led to `{}` by chance; set `node`", other.name);
+            }
+            return Ok(node);
         };
         let mut nodes: Vec<Node> = self.get(&["nodes"]).await?.success()?.json()?;
         nodes.retain(|node| node.name == wanted || node.id == wanted || node.id.split('-').next() == Some(wanted));
@@ -132,8 +170,7 @@ impl Client {
     /// A node's list silently leaves out the namespaces that the token cannot read, so it must read them all.
     pub async fn require_every_namespace(&self) -> Result<()> {
         // Only a rule for `*` covers a namespace that does not exist.
-        let request = self.api.request(Method::GET, &["v1", "job", "lameduck"])?;
-        let request = request.query(&[("namespace", "any-namespace")]).query(&[("region", &self.region)]);
+        let request = self.request(Method::GET, &["job", "lameduck"])?.query(&[("namespace", "any-namespace")]);
         let reply = self.api.send_unchecked(request).await?;
         ensure!(
             reply.status != StatusCode::FORBIDDEN,
@@ -156,16 +193,19 @@ impl Client {
             "DrainSpec": { "Deadline": deadline, "IgnoreSystemJobs": ignore_system_jobs },
             "Meta": { "message": "Drained by lameduck", MARK: run },
         });
-        self.call(Method::POST, &["node", id, "drain"], Some(body)).await?.success().map(drop)
+        self.update_drain(id, body).await
     }
 
     pub async fn end_drain(&self, id: &str, eligible: bool) -> Result<()> {
-        let body = json!({ "DrainSpec": null, "MarkEligible": eligible });
-        self.call(Method::POST, &["node", id, "drain"], Some(body)).await?.success().map(drop)
+        self.update_drain(id, json!({ "DrainSpec": null, "MarkEligible": eligible })).await
+    }
+
+    async fn update_drain(&self, id: &str, body: Value) -> Result<()> {
+        self.api.send(self.request(Method::POST, &["node", id, "drain"])?.json(&body)).await?.success().map(drop)
     }
 
     pub async fn purge(&self, id: &str) -> Result<()> {
-        let reply = self.call(Method::POST, &["node", id, "purge"], None).await?;
+        let reply = self.api.send(self.request(Method::POST, &["node", id, "purge"])?).await?;
         if is_unknown_node(&reply) { Ok(()) } else { reply.success().map(drop) }
     }
 }
@@ -173,4 +213,24 @@ impl Client {
 /// The status is 404 or 500, depending on the call.
 fn is_unknown_node(reply: &Reply) -> bool {
     !reply.status.is_success() && reply.text().contains("node not found")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_this_machine_or_an_address_of_the_node_itself_identifies_it() {
+        let on = |machine: &str| -> Node {
+            serde_json::from_value(json!({
+                "ID": "1", "Name": "worker-1", "Status": "ready", "SchedulingEligibility": "eligible",
+                "HTTPAddr": "10.0.0.5:4646", "Attributes": { "unique.hostname": machine },
+            }))
+            .unwrap()
+        };
+        let own = ["localhost", "127.0.0.1", "[::1]", "10.0.0.5", "worker-1.example", "elsewhere"];
+        assert!(own.iter().all(|host| on("elsewhere").is_at(host)));
+        assert!(!on("elsewhere").is_at("nomad.service.consul") && !on("elsewhere").is_at("10.0.0.9"));
+        assert!(on(&host_name()).is_at("nomad.service.consul"));
+    }
 }

@@ -68,6 +68,17 @@ fn nanoseconds_to_drain(time_left: Duration, wanted: Option<Period>) -> i64 {
     i64::try_from(span.as_nanos()).unwrap_or(i64::MAX).max(1)
 }
 
+/// At its deadline a drain is complete while the tasks still run.
+fn waiting_for(node: &Node, allocations: &[Allocation]) -> Option<String> {
+    match allocations.iter().min_by_key(|allocation| allocation.is_system()) {
+        Some(first) => {
+            let left = text::count(allocations.len(), "allocation");
+            Some(format!("{left} left; {}/{} {}", first.namespace, first.name, first.state()))
+        }
+        None => node.draining().then(|| format!("waiting for Nomad to complete the drain of {}", node.name)),
+    }
+}
+
 impl Nomad {
     fn endpoint(&self, environment: &Environment) -> Result<Endpoint> {
         let variables = Variables::Step(environment);
@@ -99,7 +110,7 @@ impl Nomad {
     /// Begins the drain, or brings its deadline up to date. One that somebody else has under way is left as it is.
     async fn begin(&self, client: &Client, id: &str, context: &Context) -> Result<bool> {
         let node = client.node(id).await?.ok_or_else(|| self.missing(client))?;
-        let earlier = context.recall::<Record>()?.filter(|record| node.last_drained_by(&record.run));
+        let earlier = context.recall::<Record>()?.filter(|record| node.drained_by(&record.run));
         if node.draining() && earlier.is_none() {
             return Ok(false);
         }
@@ -111,20 +122,6 @@ impl Nomad {
         // In a teardown no replacement would ever become healthy.
         let deadline = if context.teardown() { -1 } else { nanoseconds_to_drain(context.time_left(), self.deadline) };
         client.drain(id, deadline, self.ignore_system_jobs, &record.run).await.map(|()| true)
-    }
-
-    async fn waiting_for(&self, client: &Client, id: &str) -> Result<Option<String>> {
-        let node = client.node(id).await?.context("the node was purged before its allocations were seen to end")?;
-        ensure!(!node.drain_cancelled() && !node.eligible(), "somebody cancelled the drain of {}", node.name);
-        // At its deadline a drain is complete while the tasks still run.
-        let allocations = self.allocations(client, id).await?;
-        Ok(match allocations.iter().min_by_key(|allocation| allocation.is_system()) {
-            Some(first) => {
-                let left = text::count(allocations.len(), "allocation");
-                Some(format!("{left} left; {}/{} {}", first.namespace, first.name, first.state()))
-            }
-            None => node.draining().then(|| format!("waiting for Nomad to complete the drain of {}", node.name)),
-        })
     }
 
     async fn drain(&self, client: &Client, node: &Node, context: &Context) -> Result<()> {
@@ -142,8 +139,16 @@ impl Nomad {
                 ours = self.begin(client, &node.id, context).await?;
                 begun_as_teardown = Some(teardown);
             }
+            let now = client.node(&node.id).await?;
+            let now = now.context("the node was purged before its allocations were seen to end")?;
+            ensure!(!now.drain_cancelled() && !now.eligible(), "somebody cancelled the drain of {}", now.name);
+            let allocations = self.allocations(client, &node.id).await?;
+            if !ours && !now.draining() && !allocations.iter().all(Allocation::is_leaving) {
+                // The other drain ignored system jobs, so they need one of this step's own.
+                begun_as_teardown = None;
+            }
             let whose = if ours { "" } else { " (in a drain that somebody else began)" };
-            Ok(self.waiting_for(client, &node.id).await?.map(|detail| detail + whose))
+            Ok(waiting_for(&now, &allocations).map(|detail| detail + whose))
         };
         context.wait_while(check).await
     }
@@ -193,8 +198,7 @@ impl StepKind for Nomad {
         let Some(record) = context.recall::<Record>()?.filter(|record| !record.node.is_empty()) else { return Ok(()) };
         let client = self.open(context)?;
         let end = async || match client.node(&record.node).await? {
-            // Whoever cancelled it has chosen the node's eligibility.
-            Some(node) if node.last_drained_by(&record.run) && !node.drain_cancelled() => {
+            Some(node) if node.drained_by(&record.run) => {
                 client.end_drain(&node.id, record.was_eligible).await?;
                 Ok(format!(
                     "{} is {}",

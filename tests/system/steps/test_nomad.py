@@ -5,6 +5,7 @@ import pytest
 from rig.last_step import example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.servers.nomad import NAME, Nomad
+from rig.wait import until
 
 # The policy in docs/steps/nomad.md.
 NODE_POLICY = 'agent { policy = "read" }\nnode { policy = "write" }\n'
@@ -109,13 +110,30 @@ def test_an_operators_drain_is_followed_and_left_alone(start_agent, nomad, env):
     assert agent.wait_for_state("failed")["steps"][0]["detail"] == f"somebody cancelled the drain of {NAME}"
 
 
-def test_a_node_stays_as_whoever_cancelled_the_drain_left_it(start_agent, nomad, env):
+def test_system_jobs_that_an_operators_drain_ignores_are_stopped_after_it(start_agent, nomad, env):
+    nomad.run_job("logs", "system")
+    nomad.run_job("report", "batch")
+    nomad.api("POST", f"/v1/node/{nomad.node_id}/drain", {"DrainSpec": {"IgnoreSystemJobs": True}})
+    agent = start_agent(step("nomad = {}"), env)
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "a drain that somebody else began")
+    nomad.release("report")
+    agent.wait_for_state("drained")
+    agent.cli("undrain", check=True)
+    assert (nomad.running(), eligible(nomad)) == (set(), False)
+
+
+@pytest.mark.parametrize("asked_again", [False, True])
+def test_a_node_stays_as_whoever_cancelled_the_drain_left_it(start_agent, nomad, env, asked_again):
     nomad.run_job("report", "batch")
     agent = start_agent(step("nomad = {}"), env)
     agent.cli("drain", "--no-wait", check=True)
     wait_for_detail(agent, "1 allocation left")
     nomad.api("POST", f"/v1/node/{nomad.node_id}/drain", {"DrainSpec": None, "MarkEligible": False})
     agent.wait_for_state("failed")
+    if asked_again:
+        agent.cli("drain", "--no-wait", check=True)
+        until(lambda: nomad.node()["DrainStrategy"])
     agent.cli("undrain", check=True)
     assert not eligible(nomad)
 
@@ -142,13 +160,17 @@ def test_the_example_keeps_system_jobs_and_purges_once_the_run_is_a_terminate(st
         nomad.run_job("logs", "system")
         nomad.run_job("web")
         token = lameduck.write("token", nomad.create_token(POLICY) + "\n")
-        text = example("nomad.toml", {"http://127.0.0.1:4646": nomad.url, "/etc/lameduck/nomad.token": token})
-        agent = start_agent(text)
+        replacements = {
+            "http://127.0.0.1:4646": nomad.url,
+            "/etc/lameduck/nomad.token": token,
+            'stop_units = ["nomad.service"]': 'run = "echo stopped"',
+        }
+        agent = start_agent(example("nomad.toml", replacements))
         agent.cli("drain", "--kind", "stop", check=True)
         assert nomad.running() == {"logs"}
         created = nomad.node()["CreateIndex"]
         agent.cli("drain", "--kind", "terminate", check=True)
         details = [step["detail"] for step in agent.status()["run"]["steps"]]
-        assert details == [f"{NAME} drained", f"{NAME} drained and purged"]
+        assert details == [f"{NAME} drained", f"{NAME} drained and purged", "stopped"]
         # A client that still runs registers anew.
         assert (nomad.node() or {}).get("CreateIndex") != created
