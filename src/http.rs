@@ -104,7 +104,7 @@ pub async fn reach(url: &Url, tls: &Tls) -> Result<String> {
     Ok(format!("{} answers", reply.origin))
 }
 
-fn is_local(server: &Url) -> bool {
+pub fn is_local(server: &Url) -> bool {
     match server.host() {
         Some(Host::Ipv4(address)) => address.is_loopback() || address.is_link_local(),
         Some(Host::Ipv6(address)) => address.is_loopback(),

@@ -8,6 +8,7 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use url::Url;
 
 use crate::http::{self, Tls};
+use crate::runner::host_name;
 
 /// Where an API listens.
 #[derive(Debug, Clone, PartialEq)]
@@ -41,8 +42,23 @@ impl Address {
         Self { server_name: server_name.filter(|_| self.url.scheme() == "https"), ..self }
     }
 
-    pub fn host(&self) -> &str {
+    fn host(&self) -> &str {
         self.url.host_str().unwrap_or_default()
+    }
+
+    /// Refuses the `node` that answered here, unless it is this machine or the address names it.
+    pub fn require_own_node(&self, node: &str, its_other_names: &[&str]) -> Result<()> {
+        let (host, machine) = (self.host(), host_name());
+        let meant = [host, &machine].into_iter().flat_map(|name| [name, name.split('.').next().unwrap_or(name)]);
+        let is_its = |name: &str| {
+            let is_same = |known: &&str| known.trim_matches(['[', ']']).eq_ignore_ascii_case(name);
+            is_same(&node) || its_other_names.iter().any(is_same)
+        };
+        ensure!(
+            http::is_local(&self.url) || meant.map(|name| name.trim_matches(['[', ']'])).any(is_its),
+            "{self} may be a balancer, which led to `{node}` by chance; set `node`"
+        );
+        Ok(())
     }
 
     /// The settings of a client that connects here, and the URL that its requests start with.
@@ -96,6 +112,20 @@ mod tests {
         assert_eq!(shown("[::1]:8501", true), "https://[::1]:8501");
         assert_eq!(shown(" http://10.0.0.1:4646/ ", true), "http://10.0.0.1:4646");
         assert_eq!(shown("unix:///run/consul.sock", false), "unix:///run/consul.sock");
+    }
+
+    #[test]
+    fn only_this_machine_or_an_address_of_the_node_itself_identifies_it() {
+        let finds = |address: &str, machine: &str| {
+            let names = ["10.0.0.5", "fd00::5", machine];
+            Address::parse(address, false).unwrap().require_own_node("worker-1", &names).is_ok()
+        };
+        for own in ["localhost", "127.0.0.1", "[::1]", "unix:///s", "10.0.0.5", "[fd00::5]", "Worker-1.example", "far"]
+        {
+            assert!(finds(own, "far"), "{own}");
+        }
+        assert!(!finds("nomad.service.consul", "far") && !finds("10.0.0.9", "far"));
+        assert!(finds("nomad.service.consul", &host_name()));
     }
 
     #[test]

@@ -47,11 +47,12 @@ impl<'a> Agent<'a> {
         let (address, itself) = (api.address(), api.get::<Value>(&["v1", "agent", "self"]).await?);
         let node = itself["Config"]["NodeName"].as_str();
         let node = node.with_context(|| format!("{address} is not a Consul agent; set `address`"))?.to_owned();
-        if let Some(expected) = expected {
-            ensure!(
+        match expected {
+            None => address.require_own_node(&node, itself["Member"]["Addr"].as_str().as_slice())?,
+            Some(expected) => ensure!(
                 node.eq_ignore_ascii_case(expected),
                 "the agent at {address} is on `{node}`, not `{expected}`; set `address` to that node's own agent"
-            );
+            ),
         }
         Ok(Self { api, node })
     }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::runner::host_name;
 use crate::steps::api::Api;
 use crate::text;
 
@@ -83,11 +82,7 @@ impl Node {
         let address = api.address();
         let Some(wanted) = wanted else {
             let node = nodes(api, "_local").await?.pop().with_context(|| format!("{address} names no node"))?;
-            ensure!(
-                node.is_at(address.host()),
-                "{address} may be a balancer, which led to `{}` by chance; set `node`",
-                node.name
-            );
+            address.require_own_node(&node.name, &[&node.host, &node.ip])?;
             return Ok(node);
         };
         // Matched here, since the server would take `*` or `a,b` for many nodes.
@@ -101,14 +96,6 @@ impl Node {
                 bail!("{address} has no node `{wanted}`; set `node` to one of: {}", text::one_line(&names, 150))
             }
         }
-    }
-
-    fn is_at(&self, host: &str) -> bool {
-        let host = host.trim_matches(['[', ']']);
-        host == "localhost"
-            || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
-            || [&self.name, &self.host, &self.ip].iter().any(|known| known.eq_ignore_ascii_case(host))
-            || host_name() == self.name
     }
 
     /// OpenSearch's `search` and `warm` nodes hold shards too.
@@ -186,14 +173,6 @@ fn obstacle(answer: &Value) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_an_address_of_the_node_itself_identifies_it() {
-        let node = json!({ "name": "search-1", "host": "10.0.0.5", "ip": "10.0.0.5", "roles": [] });
-        let node: Node = serde_json::from_value(node).unwrap();
-        assert!(["localhost", "127.0.0.1", "[::1]", "10.0.0.5", "search-1"].iter().all(|host| node.is_at(host)));
-        assert!(!node.is_at("search.example") && !node.is_at("10.0.0.9"));
-    }
 
     #[test]
     fn a_node_that_did_not_list_its_files_is_no_empty_node() {

@@ -8,7 +8,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::http::Reply;
-use crate::runner::host_name;
 use crate::steps::api::Api;
 
 /// The key of a drain's metadata that holds the run that began it.
@@ -48,16 +47,9 @@ struct LastDrain {
 }
 
 impl Node {
-    /// Whether it is this machine, or else the one that `host` names.
-    fn is_at(&self, host: &str) -> bool {
+    fn other_names(&self) -> [&str; 2] {
         let machine = self.attributes.as_ref().map_or("", |attributes| &attributes.host_name);
-        let advertised = self.http_address.rsplit_once(':').map_or("", |(host, _)| host);
-        let names = [host, host.split('.').next().unwrap_or(host), &host_name()];
-        host == "localhost"
-            || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
-            || [&self.name, machine, advertised]
-                .iter()
-                .any(|known| names.iter().any(|it| it.eq_ignore_ascii_case(known)))
+        [machine, self.http_address.rsplit_once(':').map_or("", |(host, _)| host)]
     }
 
     pub fn draining(&self) -> bool {
@@ -144,9 +136,7 @@ impl Client {
                 format!("the agent at {address} is not a Nomad client; set `node`, or `address` to the client's own")
             })?;
             let node = self.node(id).await?;
-            if let Some(other) = node.as_ref().filter(|node| !node.is_at(address.host())) {
-                bail!("{address} may be a balancer, which led to `{}` by chance; set `node`", other.name);
-            }
+            node.iter().try_for_each(|node| address.require_own_node(&node.name, &node.other_names()))?;
             return Ok(node);
         };
         let mut nodes: Vec<Node> = self.get(&["nodes"]).await?.success()?.json()?;
@@ -213,24 +203,4 @@ impl Client {
 /// The status is 404 or 500, depending on the call.
 fn is_unknown_node(reply: &Reply) -> bool {
     !reply.status.is_success() && reply.text().contains("node not found")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_this_machine_or_an_address_of_the_node_itself_identifies_it() {
-        let on = |machine: &str| -> Node {
-            serde_json::from_value(json!({
-                "ID": "1", "Name": "worker-1", "Status": "ready", "SchedulingEligibility": "eligible",
-                "HTTPAddr": "10.0.0.5:4646", "Attributes": { "unique.hostname": machine },
-            }))
-            .unwrap()
-        };
-        let own = ["localhost", "127.0.0.1", "[::1]", "10.0.0.5", "worker-1.example", "elsewhere"];
-        assert!(own.iter().all(|host| on("elsewhere").is_at(host)));
-        assert!(!on("elsewhere").is_at("nomad.service.consul") && !on("elsewhere").is_at("10.0.0.9"));
-        assert!(on(&host_name()).is_at("nomad.service.consul"));
-    }
 }

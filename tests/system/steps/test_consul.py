@@ -121,6 +121,14 @@ def test_deregister_takes_an_id_or_a_name_and_can_repeat(lameduck, consul, node,
     assert services(consul, node) == {"db"}
 
 
+def test_an_agent_that_a_balancer_chose_is_left_alone(lameduck, consul, node, env):
+    # As a proxy, the agent answers for any name.
+    env = env | {"HTTP_PROXY": node.url, "CONSUL_HTTP_ADDR": "consul.invalid"}
+    state, detail = run(lameduck, step('consul = { action = "leave" }'), "--kind", "terminate", env=env)
+    assert state == "failed" and f"may be a balancer, which led to `{node.name}` by chance" in detail
+    assert run(lameduck, step(f'consul = {{ node = "{node.name}" }}'), env=env)[0] == "done"
+
+
 def test_mistakes_name_the_address_and_the_fix(lameduck, consul, node, env):
     def fails(table, **more):
         state, detail = run(lameduck, step(f"consul = {table}"), "--kind", "terminate", env=env | more)
