@@ -53,6 +53,12 @@ BUGS = [
         "retry_failed && (step.went_wrong() || step.state == StepState::Done) &&",
     ),
     Bug(
+        "a step that is dropped from the config loses its undo",
+        "src/drain/revision.rs",
+        "&& step.undo_until.is_none()",
+        "&& step.went_wrong()",
+    ),
+    Bug(
         "the gate takes any last report of a machine that is off",
         "src/gate/judge.rs",
         "Goal::Drain && last.is_drained_for(self.kind) =>",

@@ -12,6 +12,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
@@ -27,6 +28,8 @@ use crate::config::{Config, Trust};
 use crate::health::{Board, Health};
 use crate::runner::{Folders, Identity, Link, Runner, Saver};
 use crate::{paths, systemd};
+
+const RELOAD_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The one process that may run the machine's drain: the agent, or the guard in its place.
 pub struct Agent {
@@ -116,8 +119,14 @@ impl Agent {
 
     async fn reload(&mut self) -> Result<()> {
         let path = self.config.borrow().path.clone();
-        // A script on a mount that hangs must not stop a drain.
-        match spawn_blocking(move || Config::load(&path, Trust::Agent)).await?.map(Arc::new) {
+        let (tell, told) = std::sync::mpsc::channel();
+        spawn_blocking(move || drop(tell.send(Config::load(&path, Trust::Agent))));
+        // Blocking keeps a `drain` that follows the signal from overtaking it, but a mount that hangs must stop nothing.
+        let outcome = match told.recv_timeout(RELOAD_PATIENCE) {
+            Ok(outcome) => outcome,
+            Err(_) => spawn_blocking(move || told.recv()).await??,
+        };
+        match outcome.map(Arc::new) {
             Ok(config) => {
                 self.link.runner.configure(config.clone()).await?;
                 tracing::info!("reloaded {}", config.path.display());

@@ -83,6 +83,7 @@ impl Config {
         }
 
         let plan = plan(&settings, &merged.steps)?;
+        ordering::warn_of_crowding(&plan);
         let (steps, step_places): (Vec<_>, _) =
             merged.steps.into_iter().map(|draft| (draft.step, draft.places)).unzip();
         let (callbacks, callback_places) = merged.callbacks.into_iter().unzip();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::step::Draft;
-use crate::drain::{self, StepRules};
+use crate::drain::{self, Plan, StepRules};
 use crate::text;
 
 /// The steps' rules with `after` resolved, and an order that keeps it.
@@ -71,4 +71,18 @@ pub fn check_reserved(drafts: &[Draft], timeout: Duration) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Only a warning: a drain that somebody asks for reserves nothing, and still runs every step.
+pub fn warn_of_crowding(plan: &Plan) {
+    let limits = [("timeout", plan.timeout)].into_iter().chain(plan.stop_limit.map(|limit| ("stop_limit", limit)));
+    for (key, limit) in limits {
+        if let Some(step) = plan.crowded_out(limit) {
+            let (name, limit) = (&step.name, text::duration(limit));
+            tracing::warn!(
+                "a shutdown would skip step `{name}`: the essential steps after it reserve all of the `{key}` of {limit}; \
+                 raise that or shorten theirs"
+            );
+        }
+    }
 }

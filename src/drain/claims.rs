@@ -52,10 +52,13 @@ impl Claims {
     /// Records a notice, and says whether it is news.
     pub fn add(&mut self, notice: Notice, going_down: bool, now: Moment) -> bool {
         let own = notice.cause.is_shutdown() && if self.shutting_down() { self.is_own_shutdown() } else { going_down };
+        if notice.cause == Cause::Asked {
+            // The latest request decides: a teardown that was abandoned must not excuse a later drain.
+            self.0.iter_mut().for_each(|claim| claim.notice.teardown = notice.teardown);
+        }
         let mut known = false;
         for claim in self.0.iter_mut().filter(|claim| claim.notice.is(&notice.trigger, &notice.event)) {
             claim.notice.limit = notice.limit;
-            claim.notice.teardown |= notice.teardown;
             known |= (claim.notice.kind, claim.notice.cause) == (notice.kind, notice.cause);
         }
         // The shutdown that ends a known removal is that removal, not a possible reboot.
@@ -83,6 +86,10 @@ impl Claims {
 
     pub fn notices(&self) -> impl Iterator<Item = &Notice> {
         self.0.iter().map(|claim| &claim.notice)
+    }
+
+    pub fn knows(&self, notice: &Notice) -> bool {
+        self.any(|other| other.is(&notice.trigger, &notice.event))
     }
 
     fn any(&self, test: impl FnMut(&Notice) -> bool) -> bool {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::claims::Claims;
-use super::{Moment, Power, Slot};
+use super::{Moment, Notice, Power, Slot};
 use crate::protocol::Kind;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -78,6 +78,9 @@ pub struct Head {
     /// Decided, and due once the last report is out.
     pub power: Option<Power>,
     pub rebooted: bool,
+    /// A cloud's events that a cancel has overruled in this boot.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dismissed: Vec<Notice>,
 }
 
 impl Head {

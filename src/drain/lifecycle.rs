@@ -10,6 +10,8 @@ use super::progress::{Activity, Interruption};
 use super::{Cause, MARGIN, Moment, Notice, Power, Refusal, Run};
 use crate::protocol::{Kind, StepState};
 
+const MOST_DISMISSED: usize = 8;
+
 impl Run {
     /// Otherwise a notice needs a new run: nothing done before a boot is trusted.
     pub fn can_be_joined(&self) -> bool {
@@ -20,6 +22,12 @@ impl Run {
         notice.kind = self.plan.kind_for(notice.kind);
         let before = self.head.claims.clone();
         let going_down = self.is_going_down();
+        // A machine that was going already has had its try, and its shutdown must not hold it twice over.
+        let has_had_its_try = match notice.cause {
+            Cause::Asked => before.shutting_down(),
+            Cause::Held | Cause::Removal => before.shutting_down() || before.knows(&notice),
+            Cause::ShutdownDelay | Cause::StopPhase => before.goes_regardless(),
+        };
         let (cause, then, request) = (notice.cause, notice.then, notice.request.clone());
         if !self.head.claims.add(notice, going_down, now) && cause != Cause::Asked {
             return;
@@ -27,15 +35,12 @@ impl Run {
         self.head.request = request.or(self.head.request.take());
         self.head.then = then.or(self.head.then);
         self.follow_claims();
-        // A machine that was going already has had its try, and must not be held twice over.
-        let try_again =
-            !going_down && if cause == Cause::Asked { !before.shutting_down() } else { !before.goes_regardless() };
         let adds_steps = self.plan.steps.iter().zip(&self.steps).any(|(rules, step)| {
             step.state == StepState::Skipped && self.head.claims.want(rules) && !before.want(rules)
         });
         match self.head.phase {
             Phase::Waiting { .. } | Phase::Draining => self.requeue(false, now),
-            Phase::Failed | Phase::TimedOut if try_again => self.reopen(true, &before, now),
+            Phase::Failed | Phase::TimedOut if !going_down && !has_had_its_try => self.reopen(true, &before, now),
             Phase::Failed | Phase::TimedOut if adds_steps => self.reopen(false, &before, now),
             // A step may have failed while no notice wanted it.
             Phase::Releasing { .. } | Phase::Drained if adds_steps || !self.missing().is_empty() => {
@@ -107,10 +112,19 @@ impl Run {
             return Err(Refusal::ShuttingDown);
         }
         self.head.request = request.or(self.head.request.take());
+        self.dismiss_events();
         if !matches!(self.head.phase, Phase::Undoing | Phase::Restored) {
             self.begin_undo(String::new(), now);
         }
         Ok(())
+    }
+
+    /// Only those with an id and a time, or mere advice: a later removal could not be told from the others.
+    fn dismiss_events(&mut self) {
+        let is_distinct = |it: &&Notice| !it.event.is_empty() && (it.limit.is_some() || it.cause == Cause::Asked);
+        let dismissed = &mut self.head.dismissed;
+        dismissed.extend(self.head.claims.notices().filter(is_distinct).cloned());
+        dismissed.drain(..dismissed.len().saturating_sub(MOST_DISMISSED));
     }
 
     pub(super) fn abort(&mut self, now: Moment) {
@@ -153,7 +167,7 @@ impl Run {
         Ok(())
     }
 
-    fn is_going_down(&self) -> bool {
+    pub(super) fn is_going_down(&self) -> bool {
         self.head.power.is_some() && self.is_settled()
     }
 
@@ -174,6 +188,7 @@ impl Run {
         let age = Duration::try_from(time.duration_since(self.head.started)).unwrap_or_default();
         self.head.origin = (now, age.max(self.head.age_at_phase));
         (self.head.claims, self.head.rebooted, self.head.then, self.head.power) = (Claims::default(), true, None, None);
+        self.head.dismissed.clear();
         for index in 0..self.steps.len() {
             if !self.steps[index].is_idle() {
                 let step = self.step_mut(index);

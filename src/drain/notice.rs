@@ -9,7 +9,7 @@ use crate::protocol::Kind;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
-    /// A person or a gate asked. If the drain fails, the machine stays.
+    /// A person or a gate asked, or a cloud advised it. If the drain fails, the machine stays.
     Asked,
     /// The machine will go, but its remover waits for an answer, as a lifecycle hook does.
     Held,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cause, Event, Moment, Notice, Plan};
+use super::{Cause, Event, Moment, Notice, Plan, Run};
 
 /// A limit comes from a wall-clock time, so each poll gives a slightly different one.
 const SAME_LIMIT: Duration = Duration::from_secs(2);
@@ -13,12 +13,18 @@ pub struct Outlook {
     upcoming: Vec<Notice>,
     /// Kept apart from the run's own list, so that a cancel is not overruled by the next poll.
     passed_on: Vec<Notice>,
+    /// Cancelled before a restart. They may come from a source that has not answered yet.
+    dismissed: Vec<Notice>,
 }
 
 impl Outlook {
-    /// After a restart: the notices that the saved run answers.
-    pub fn resuming<'a>(notices: impl Iterator<Item = &'a Notice>) -> Self {
-        Self { upcoming: Vec::new(), passed_on: notices.cloned().collect() }
+    /// After a restart, what the saved run has heard already is no news.
+    pub fn resuming(run: &Run) -> Self {
+        Self {
+            upcoming: Vec::new(),
+            passed_on: run.notices().cloned().collect(),
+            dismissed: run.head.dismissed.clone(),
+        }
     }
 
     /// `seen` is every notice of `trigger` that stands now.
@@ -29,12 +35,14 @@ impl Outlook {
         let withdrawn: Vec<Notice> = self.passed_on.extract_if(.., gone).collect();
         let mut events = Vec::new();
         for notice in seen {
+            let is_dismissed = |old: &Notice| old.is(trigger, &notice.event) && is_unchanged(old, &notice, now);
             match self.passed_on.iter_mut().find(|known| known.is(trigger, &notice.event)) {
                 Some(known) if is_unchanged(known, &notice, now) => {}
                 Some(known) => {
                     known.clone_from(&notice);
                     events.push(Event::Notice(notice));
                 }
+                None if self.dismissed.iter().any(is_dismissed) => {}
                 None => self.upcoming.push(notice),
             }
         }

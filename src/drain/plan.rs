@@ -86,6 +86,30 @@ impl Plan {
         ends.into_iter().max().unwrap_or_default().min(self.timeout)
     }
 
+    /// For each step, the longest chain of essential steps behind it that still wait, and the time to kill it.
+    pub(super) fn reserved_after_each(&self, waits: impl Fn(usize) -> bool) -> Vec<Duration> {
+        let mut reserved = vec![Duration::ZERO; self.steps.len()];
+        for &index in self.order.iter().rev() {
+            let rules = &self.steps[index];
+            let own = rules.timeout.filter(|_| rules.essential && waits(index));
+            let chain = reserved[index].saturating_add(own.unwrap_or_default());
+            rules.after.iter().for_each(|&before| reserved[before] = reserved[before].max(chain));
+        }
+        reserved.into_iter().map(|span| if span.is_zero() { span } else { span.saturating_add(GRACE) }).collect()
+    }
+
+    /// A step that essential ones would leave no time at all, in a shutdown that has `limit`.
+    pub fn crowded_out(&self, limit: Duration) -> Option<&StepRules> {
+        [Kind::Reboot, Kind::Stop, Kind::Terminate].into_iter().find_map(|kind| {
+            let reserved = self.reserved_after_each(|index| self.steps[index].runs_for(kind));
+            let mut ordinary =
+                self.steps.iter().zip(reserved).filter(|(step, _)| !step.essential && step.runs_for(kind));
+            ordinary
+                .find(|(_, reserved)| !reserved.is_zero() && *reserved >= limit - margin(limit))
+                .map(|(step, _)| step)
+        })
+    }
+
     /// How long before the machine goes a drain has to start.
     pub fn lead_time(&self) -> Duration {
         self.worst_case() + 2 * MARGIN

@@ -62,6 +62,7 @@ impl Run {
             then: None,
             power: None,
             rebooted: false,
+            dismissed: previous.map(|run| run.head.dismissed.clone()).unwrap_or_default(),
         };
         let mut run = Self::with(plan, head);
         let earlier = previous.into_iter().flat_map(|run| run.plan.steps.iter().zip(&run.steps));
@@ -217,6 +218,11 @@ impl Run {
         self.touched = true;
         self.unsaved.get_or_insert_default().insert(index);
         &mut self.steps[index]
+    }
+
+    /// Saved changes name steps by index, so the caller has to save the run afresh.
+    pub(super) fn replace_steps(&mut self, plan: Arc<Plan>, steps: Vec<Progress>) {
+        (self.plan, self.steps, self.touched, self.unsaved) = (plan, steps, true, Some(BTreeSet::new()));
     }
 
     fn is_current(&self, job: super::Job) -> bool {

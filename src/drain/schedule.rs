@@ -26,8 +26,7 @@ impl Run {
         let mut ways = vec![Way::Clear; plan.steps.len()];
         for &index in &plan.order {
             let before = plan.steps[index].after.iter().map(|&before| ways[before]).max().unwrap_or(Way::Clear);
-            let time_to_kill = if reserved[index].is_zero() { Duration::ZERO } else { GRACE };
-            self.advance_step(index, before, deadline, deadline - reserved[index].saturating_add(time_to_kill), now);
+            self.advance_step(index, before, deadline, deadline - reserved[index], now);
             ways[index] = match self.way_past(index) {
                 // Later steps name the first failure, not each step that it skipped.
                 Way::Blocked { .. } if before != Way::Clear => before,
@@ -57,19 +56,12 @@ impl Run {
         (0..self.steps.len()).filter(|&index| self.is_missing(index)).collect()
     }
 
-    /// For each step, the longest chain of essential steps that still wait behind it.
     fn reserved_after_each(&self) -> Vec<Duration> {
-        let mut reserved = vec![Duration::ZERO; self.steps.len()];
-        if self.head.claims.goes_regardless() {
-            for &index in self.plan.order.iter().rev() {
-                let rules = &self.plan.steps[index];
-                let waits =
-                    rules.essential && self.steps[index].state == StepState::Pending && self.head.claims.want(rules);
-                let chain = reserved[index].saturating_add(rules.timeout.filter(|_| waits).unwrap_or_default());
-                rules.after.iter().for_each(|&before| reserved[before] = reserved[before].max(chain));
-            }
+        if !self.head.claims.goes_regardless() {
+            return vec![Duration::ZERO; self.steps.len()];
         }
-        reserved
+        let is_pending = |index: usize| self.steps[index].state == StepState::Pending;
+        self.plan.reserved_after_each(|index| is_pending(index) && self.head.claims.want(&self.plan.steps[index]))
     }
 
     /// `yield_by` is when the step must make way for the essential steps behind it.

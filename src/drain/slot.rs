@@ -72,7 +72,7 @@ impl Run {
     pub(super) fn advance_waiting(&mut self, until: Moment, now: Moment) {
         let must_start = self.head.claims.bound(None).map(|bound| bound.limit - self.plan.lead_time());
         if !self.head.claims.can_wait() || must_start.is_some_and(|moment| self.is_due(moment, now)) {
-            self.stop_waiting(SlotWish::Force, now);
+            self.jump_queue("the machine cannot wait for a slot", now);
         } else if self.is_due(until, now) {
             let why = format!("no fleet slot came free in time: {}", self.head.detail);
             self.do_without_slot(Phase::TimedOut, why, now);
@@ -85,9 +85,14 @@ impl Run {
         self.enter(Phase::Draining, now);
     }
 
+    fn jump_queue(&mut self, why: &str, now: Moment) {
+        self.stop_waiting(SlotWish::Force, now);
+        self.head.detail = format!("regardless of the fleet's limit: {why}");
+    }
+
     fn do_without_slot(&mut self, verdict: Phase, why: String, now: Moment) {
         if self.head.claims.goes_regardless() {
-            return self.stop_waiting(SlotWish::Force, now);
+            return self.jump_queue(&why, now);
         }
         self.leave_queue();
         // An undo that the notice interrupted may still be stopping.

@@ -134,10 +134,10 @@ impl Report {
 
     /// The state and its reason on one line: `draining: app: 3 sessions left`.
     pub fn summary(&self) -> String {
-        let mut parts = vec![self.state.to_string()];
-        match self.current_step() {
-            Some(step) if self.detail.is_empty() => parts.extend([step.name.clone(), step.detail.clone()]),
-            _ => parts.push(self.detail.clone()),
+        let mut parts = vec![self.state.to_string(), self.detail.clone()];
+        let is_at_work = |step: &StepReport| (self.state, step.state) == (RunState::Draining, StepState::Running);
+        if let Some(step) = self.current_step().filter(|step| self.detail.is_empty() || is_at_work(step)) {
+            parts.extend([step.name.clone(), step.detail.clone()]);
         }
         parts.retain(|part| !part.is_empty());
         parts.join(": ")

@@ -26,7 +26,7 @@ pub use saver::Saver;
 
 use crate::clock;
 use crate::config::Config;
-use crate::drain::{Action, Event, Outlook, Plan, Refusal, Run};
+use crate::drain::{Action, Event, Origin, Outlook, Plan, Refusal, Run};
 use crate::protocol::{RunState, random_id};
 use crate::steps::Step;
 use handle::{Call, Command};
@@ -49,6 +49,15 @@ pub struct Work {
 impl Work {
     pub fn is_draining(&self) -> bool {
         matches!(self.run.state(), RunState::Waiting | RunState::Draining)
+    }
+
+    fn revise_for(&mut self, event: &Event, config: &Config) {
+        let Some(origins) = self.run.revise_for(event, &config.plan) else { return };
+        let step = |origin| match origin {
+            Origin::Run(index) => self.steps[index].clone(),
+            Origin::Config(index) => config.steps[index].clone(),
+        };
+        self.steps = origins.into_iter().map(step).collect();
     }
 }
 
@@ -96,7 +105,7 @@ impl Runner {
         self.publisher.resume(&work.run);
         self.work = Some(work);
         let _ = self.handle(since);
-        self.outlook = Outlook::resuming(self.work.iter().flat_map(|work| work.run.notices()));
+        self.outlook = self.work.as_ref().map(|work| Outlook::resuming(&work.run)).unwrap_or_default();
         self.commit().await;
     }
 
@@ -170,7 +179,10 @@ impl Runner {
             self.actions = self.jobs.running().map(Action::Kill).collect();
         }
         match &mut self.work {
-            Some(work) => self.actions.extend(work.run.handle(event, now)?),
+            Some(work) => {
+                work.revise_for(&event, &self.config);
+                self.actions.extend(work.run.handle(event, now)?);
+            }
             None if matches!(event, Event::PowerOff { .. }) => return Err(Refusal::NotDrained),
             None => {}
         }

@@ -15,6 +15,7 @@ use crate::config::Config;
 use crate::drain::{Cause, Changes, Event, Notice, Run};
 use crate::health::Health;
 use crate::protocol::{Kind, Report};
+use crate::steps::Step;
 use crate::write_queue::{PATIENCE, WriteQueue};
 
 const DISK_RETRY: Duration = Duration::from_secs(10);
@@ -34,6 +35,8 @@ pub struct Saver {
 
 struct Tail {
     run: String,
+    /// Those in its first line. A revised run has others.
+    steps: Arc<[Step]>,
     in_fallback: bool,
     created: Instant,
     length: usize,
@@ -112,7 +115,8 @@ impl Saver {
         // Only the disk outlives a boot, so it gets another try now and then, and when the run ends.
         let try_disk =
             |tail: &Tail| tail.in_fallback && (work.run.awaits_delivery() || tail.created.elapsed() > DISK_RETRY);
-        let usable = |tail: &Tail| tail.run == work.run.id() && tail.length < LONGEST_TAIL && !try_disk(tail);
+        let fits = |tail: &Tail| tail.run == work.run.id() && Arc::ptr_eq(&tail.steps, &work.steps);
+        let usable = |tail: &Tail| fits(tail) && tail.length < LONGEST_TAIL && !try_disk(tail);
         if let Some(tail) = self.tail.take().filter(usable) {
             let (path, line) = (self.file(tail.in_fallback), state_file::line(changes)?);
             let length = tail.length + line.len();
@@ -140,6 +144,7 @@ impl Saver {
         }
         self.tail = Some(Tail {
             run: work.run.id().to_owned(),
+            steps: work.steps.clone(),
             in_fallback: on_disk.is_err(),
             created: Instant::now(),
             length: 0,

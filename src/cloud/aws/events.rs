@@ -62,8 +62,11 @@ struct Advice {
 pub async fn rebalance(imds: &Imds) -> Result<Vec<Event>> {
     let Some(reply) = imds.get("events/recommendations/rebalance").await? else { return Ok(Vec::new()) };
     let id = reply.json::<Advice>()?.notice_time;
-    // Nothing is taking the machine yet, so it may wait for a fleet slot, and may yet stay.
-    Ok(vec![Event { id, cause: Cause::Held, kind: Kind::Stop, due: Due::Unknown, course: Course::Imminent }])
+    if id.parse().is_ok_and(before_boot) {
+        return Ok(Vec::new());
+    }
+    // Nothing is taking the machine yet, so it waits for a fleet slot, and stays if the drain fails.
+    Ok(vec![Event { id, cause: Cause::Asked, kind: Kind::Stop, due: Due::Unknown, course: Course::Imminent }])
 }
 
 #[derive(Default, Deserialize)]

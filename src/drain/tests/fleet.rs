@@ -44,6 +44,7 @@ fn a_machine_that_goes_regardless_stops_waiting_and_counts_as_down() {
     assert_eq!(world.standing(), (RunState::Waiting, SlotWish::Wait));
     world.wait(seconds(100));
     assert_eq!(world.standing(), (RunState::Draining, SlotWish::Force));
+    assert!(world.report().detail.starts_with("regardless of the fleet's limit"));
 }
 
 #[test]

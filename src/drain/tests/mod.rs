@@ -2,6 +2,7 @@
 
 mod fleet;
 mod oracle;
+mod revision;
 mod rules;
 mod simulation;
 mod undo;

@@ -56,6 +56,9 @@ impl Oracle {
             self.jobs.clear();
             self.succeeded.clear();
         }
+        if self.plan != run.plan {
+            self.follow(&run.plan, &report);
+        }
         self.note(event, run, now);
         // A step with nothing to undo is passed over without a job.
         for (index, step) in report.steps.iter().enumerate() {
@@ -79,11 +82,28 @@ impl Oracle {
         self.last = Some(report);
     }
 
+    /// Steps are known by name from one plan to the next.
+    fn follow(&mut self, plan: &Arc<Plan>, report: &Report) {
+        assert!(self.jobs.is_empty(), "the plan changed under a job");
+        let moved = |index: &usize| plan.steps.iter().position(|step| step.name == self.plan.steps[*index].name);
+        if let Some(last) = self.last.take().filter(|last| last.run == report.run) {
+            let owed = |index: &&usize| self.succeeded.contains(index) && self.plan.steps[**index].has_undo;
+            assert!(self.began.iter().filter(owed).all(|index| moved(index).is_some()), "lost a step's undo");
+            assert!(report.seq > last.seq, "changed under the same seq");
+        }
+        self.succeeded = self.succeeded.iter().filter_map(moved).collect();
+        self.began = self.began.iter().filter_map(moved).collect();
+        self.plan = plan.clone();
+    }
+
     fn note(&mut self, event: &Event, run: &Run, now: Moment) {
         match event {
             Event::Notice(notice) => {
                 let same = self.standing.iter_mut().filter(|other| other.is(&notice.trigger, &notice.event));
                 same.for_each(|other| other.limit = notice.limit);
+                if notice.cause == Cause::Asked {
+                    self.standing.iter_mut().for_each(|other| other.teardown = notice.teardown);
+                }
                 let is_final = self.plan.poweroff_is_final && notice.kind == Kind::Stop;
                 self.standing
                     .push(Notice { kind: if is_final { Kind::Terminate } else { notice.kind }, ..notice.clone() });

@@ -173,6 +173,39 @@ fn a_teardown_frees_a_run_that_waits_for_peers() {
 }
 
 #[test]
+fn an_abandoned_teardown_excuses_no_later_request() {
+    let mut world = World::new(chain_with(1, |step| step.skip_on_teardown = true));
+    world.notice(Notice { teardown: true, ..Notice::new("gate", Cause::Asked, Terminate) });
+    world.finish(false);
+    world.notice(asked(Terminate));
+    world.finish_all();
+    assert_eq!(world.steps(), [Done, Done, Done]);
+}
+
+#[test]
+fn a_new_event_gets_a_try_of_its_own_and_its_shutdown_does_not() {
+    let mut world = World::new(chain());
+    world.notice_within("maintenance", Cause::Removal, Stop, 900);
+    world.finish(false);
+    world.notice_within("hook", Cause::Held, Terminate, 900);
+    world.finish(false);
+    world.notice_within("logind", Cause::ShutdownDelay, Stop, 900);
+    assert_eq!(world.started, ["a", "a"]);
+}
+
+#[test]
+fn essential_steps_can_crowd_out_another() {
+    let plan = chain_with(1, |step| (step.essential, step.timeout) = (true, Some(seconds(25))));
+    let skipped = |limit| plan.crowded_out(seconds(limit)).map(|step| step.name.as_str());
+    assert_eq!([skipped(30), skipped(31)], [Some("a"), None]);
+    for (limit, first) in [(30, "b"), (31, "a")] {
+        let mut world = World::new(plan.clone());
+        world.notice_within("logind", Cause::ShutdownDelay, Stop, limit);
+        assert_eq!(world.started, [first]);
+    }
+}
+
+#[test]
 fn the_agents_own_power_off_waits_for_the_last_report_and_adds_nothing() {
     let mut world = World::new(chain_with(1, |step| step.when = vec![Stop]));
     world.notice(Notice { then: Some(Power::Poweroff), ..asked(Terminate) });

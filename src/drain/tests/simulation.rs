@@ -1,4 +1,4 @@
-//! Random plans under random notices, failures, cancels, crashes, boots and stray messages.
+//! Random plans under random notices, failures, cancels, crashes, boots, reloads and stray messages.
 //!
 //! `PROPTEST_CASES` sets how many. A failure is shrunk to the shortest story that shows it.
 
@@ -58,6 +58,7 @@ enum Happening {
     },
     Crash,
     Boot,
+    Reload(Vec<StepRules>),
 }
 
 fn rarely() -> impl Strategy<Value = bool> {
@@ -126,6 +127,7 @@ fn happenings() -> impl Strategy<Value = Happening> {
         5 => prop_oneof![3 => 0..3000_u64, 1 => 0..40_000_u64].prop_map(|millis| Happening::Wait { millis }),
         2 => Just(Happening::Crash),
         1 => Just(Happening::Boot),
+        1 => steps().prop_map(Happening::Reload),
     ]
 }
 
@@ -157,6 +159,11 @@ fn apply(world: &mut World, happening: Happening, past: &[Job]) {
         Happening::Wait { millis } => return world.wait(Duration::from_millis(millis)),
         Happening::Crash => return world.crash(),
         Happening::Boot => return world.boot(),
+        Happening::Reload(steps) => {
+            let Plan { steps, order, .. } = plan(steps);
+            world.config = Plan { steps, order, ..*world.config }.into();
+            None
+        }
     };
     if let Some(event) = event {
         let _refused = world.try_send(event);

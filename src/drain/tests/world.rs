@@ -52,7 +52,7 @@ pub fn asked(kind: Kind) -> Notice {
 
 /// Every event passes the `Oracle`, so each example also checks every invariant.
 pub struct World {
-    pub plan: Arc<Plan>,
+    pub config: Arc<Plan>,
     pub now: Moment,
     pub run: Option<Run>,
     pub jobs: Vec<Job>,
@@ -67,7 +67,7 @@ impl World {
     pub fn new(plan: Plan) -> Self {
         let plan = Arc::new(plan);
         let (now, oracle) = (Moment::default() + seconds(1000), Oracle::new(plan.clone()));
-        Self { plan, now, run: None, jobs: Vec::new(), started: Vec::new(), disk: Vec::new(), oracle, runs: 0 }
+        Self { config: plan, now, run: None, jobs: Vec::new(), started: Vec::new(), disk: Vec::new(), oracle, runs: 0 }
     }
 
     pub fn try_send(&mut self, event: Event) -> Result<(), Refusal> {
@@ -77,7 +77,7 @@ impl World {
             self.runs += 1;
             let run = Run::new(
                 self.runs.to_string(),
-                self.plan.clone(),
+                self.config.clone(),
                 notice,
                 self.run.as_ref(),
                 Timestamp::UNIX_EPOCH,
@@ -88,6 +88,9 @@ impl World {
             self.jobs.clear();
         }
         let Some(run) = &mut self.run else { return Ok(()) };
+        if run.revise_for(&event, &self.config).is_some() {
+            self.disk = vec![serde_json::to_string(&run.everything()).unwrap()];
+        }
         let actions = run.handle(event.clone(), self.now)?;
         self.disk.extend(run.take_changes().map(|changes| serde_json::to_string(&changes).unwrap()));
         self.oracle.observe(&event, &actions, run, self.now);
@@ -97,7 +100,7 @@ impl World {
         for action in actions {
             match action {
                 Action::Start(start) => {
-                    let name = &self.plan.steps[start.job.step].name;
+                    let name = &run.plan().steps[start.job.step].name;
                     self.started.push(if start.job.undo { format!("-{name}") } else { name.clone() });
                     self.jobs.push(start.job);
                 }
@@ -156,7 +159,7 @@ impl World {
     fn reload(&mut self) {
         let Some(before) = self.run.take() else { return };
         let saved = self.disk.iter().map(|line| serde_json::from_str(line).unwrap());
-        let restored = Run::restore(self.plan.clone(), saved).unwrap();
+        let restored = Run::restore(before.plan.clone(), saved).unwrap();
         assert_eq!(restored.everything(), before.everything(), "a change was not saved");
         self.run = Some(restored);
         self.jobs.clear();

@@ -153,6 +153,19 @@ def test_rebalance_advice_drains_if_asked_and_the_interruption_joins_its_run(sta
     assert report["run"] == run and report["seconds_left"] <= 120
 
 
+def test_advice_that_was_overruled_stays_so_after_a_restart(start, imds, work, polled):
+    work.finish()
+    agent = start("rebalance = true")
+    imds.items["events/recommendations/rebalance"] = {"noticeTime": iso(0)}
+    agent.wait_for_state("drained")
+    agent.cli("undrain", check=True)
+    agent.restart()
+    polled(imds, "rebalance")
+    assert work.history() == ["stop", "undone"]
+    imds.items["events/recommendations/rebalance"] = {"noticeTime": iso(60)}
+    work.wait_for("stop", "undone", "stop")
+
+
 @pytest.mark.parametrize(("action", "kind"), [("terminate", "terminate"), ("stop", "stop")])
 def test_a_spot_notice_gives_its_kind_and_deadline_and_is_never_withdrawn(start, imds, work, polled, action, kind):
     agent = start()

@@ -1,0 +1,50 @@
+use std::sync::Arc;
+
+use super::world::{World, asked, chain, plan, seconds, step};
+use crate::drain::{Cause, Event, Notice, Power};
+use crate::protocol::Kind::Stop;
+use crate::protocol::RunState;
+
+fn drained_then(steps: &[&str]) -> World {
+    let mut world = World::new(chain());
+    world.notice(asked(Stop));
+    world.finish_all();
+    world.started.clear();
+    world.config = Arc::new(plan(steps.iter().map(|name| step(name, &[])).collect()));
+    world
+}
+
+#[test]
+fn a_step_added_since_is_run_and_one_dropped_is_still_undone() {
+    let mut world = drained_then(&["new", "c", "a"]);
+    world.notice(asked(Stop));
+    assert_eq!(world.state(), RunState::Draining);
+    world.finish_all();
+    world.crash();
+    world.cancel().unwrap();
+    world.finish_all();
+    assert_eq!(world.started, ["new", "-new", "-c", "-b", "-a"]);
+}
+
+#[test]
+fn dropping_a_step_ends_an_undo_that_cannot_work() {
+    let mut world = drained_then(&["a", "b"]);
+    world.cancel().unwrap();
+    world.wait(seconds(100));
+    assert_eq!(world.state(), RunState::Failed);
+    world.cancel().unwrap();
+    world.finish_all();
+    assert_eq!(world.started, ["-c", "-b", "-a"]);
+    assert_eq!(world.state(), RunState::Restored);
+}
+
+#[test]
+fn the_agents_own_power_off_takes_up_no_new_step() {
+    let mut world = World::new(chain());
+    world.notice(Notice { then: Some(Power::Poweroff), ..asked(Stop) });
+    world.finish_all();
+    world.send(Event::Delivered);
+    world.config = Arc::new(plan(vec![step("new", &[])]));
+    world.notice_within("logind", Cause::ShutdownDelay, Stop, 1000);
+    assert_eq!((world.state(), world.started.len()), (RunState::Drained, 3));
+}
