@@ -1,6 +1,6 @@
 //! `stop_units`: stops systemd units one after another, in logind's delay or in the stop phase.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Context, StepKind};
-use crate::systemd::{AGENT_UNIT, GUARD_UNIT, Manager, Unit, UnitName};
+use crate::systemd::{AGENT_UNIT, GUARD_UNIT, Manager, Results, Unit, UnitName};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -20,6 +20,9 @@ pub struct StopUnits(pub Vec<UnitName>);
 struct Record {
     /// The units that were running, in the order in which they were stopped.
     stopped: Vec<String>,
+    /// The results that systemd does not keep, for later attempts. `None` until the unit is seen to end.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    results: BTreeMap<String, Option<String>>,
 }
 
 impl StopUnits {
@@ -40,14 +43,16 @@ impl StopUnits {
         Ok(units)
     }
 
-    async fn stop_all(&self, context: &Context) -> Result<()> {
-        let manager = Manager::connect().await?;
+    async fn stop_all(&self, context: &Context, manager: &Manager, heard: &Results) -> Result<()> {
         let mut record: Record = context.recall()?.unwrap_or_default();
         let mut ending = Vec::new();
-        for unit in self.find(&manager, &record).await? {
-            let affected = running_with(&manager, &unit.name).await?;
+        for unit in self.find(manager, &record).await? {
+            let affected = running_with(manager, &unit.name).await?;
             for member in &affected {
                 ensure!(!is_ours(&member.name), "stopping {} would stop {} too", unit.name, member.name);
+                if member.loses_its_result().await? {
+                    record.results.insert(member.name.clone(), None);
+                }
                 if member.state().await? != "deactivating" && !record.stopped.contains(&member.name) {
                     record.stopped.push(member.name.clone());
                 }
@@ -58,14 +63,18 @@ impl StopUnits {
             }
             for member in affected {
                 context.detail(format!("stopping {}", member.name));
-                wait_until_down(&manager, &member).await?;
-                if !record.stopped.contains(&member.name) {
+                wait_until_down(manager, &member).await?;
+                if let Some(result) = record.results.get_mut(&member.name) {
+                    *result = heard.of(&member).await?;
+                    context.remember(&record).await?;
+                } else if !record.stopped.contains(&member.name) {
                     ending.push(member.name);
                 }
             }
         }
+        ending.extend(record.results.keys().filter(|name| !record.stopped.contains(name)).cloned());
         ending.extend(record.stopped);
-        context.detail(judge(&manager, &ending).await?);
+        context.detail(judge(manager, &ending, &record.results).await?);
         Ok(())
     }
 }
@@ -91,11 +100,15 @@ impl StepKind for StopUnits {
     async fn run(&self, context: &Context) -> Result<()> {
         // Where there is no systemd at all, waiting for it would only use up the run.
         Manager::connect().await?;
-        context.retry(async || self.stop_all(context).await).await
+        let attempt = async || {
+            let manager = Manager::connect().await?;
+            Results::during(&manager, async |heard| self.stop_all(context, &manager, heard).await).await
+        };
+        context.retry(attempt).await
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(Record { stopped }) = context.recall()? else { return Ok(()) };
+        let Some(Record { stopped, .. }) = context.recall()? else { return Ok(()) };
         let manager = Manager::connect().await?;
         let mut first_error = None;
         for name in stopped.iter().rev() {
@@ -160,13 +173,20 @@ async fn wait_until_down(manager: &Manager, unit: &Unit) -> Result<()> {
 }
 
 /// Fails if one of the units was killed. A bad exit code is only noted: many programs answer SIGTERM with one.
-async fn judge(manager: &Manager, names: &[String]) -> Result<String> {
+async fn judge(manager: &Manager, names: &[String], kept: &BTreeMap<String, Option<String>>) -> Result<String> {
     let mut stopped = Vec::new();
     for name in names {
-        match manager.unit(name).await?.result().await?.as_deref() {
+        let (result, reset) = match kept.get(name) {
+            Some(None) => {
+                bail!("systemd unloaded {name} unseen, and may have killed it; `lameduck undrain` clears this")
+            }
+            Some(result) => (result.clone(), "lameduck undrain".to_owned()),
+            None => (manager.unit(name).await?.result().await?, format!("systemctl reset-failed {name}")),
+        };
+        match result.as_deref() {
             Some("timeout") => bail!(
                 "systemd killed {name}, which did not stop in time; raise its TimeoutStopSec=, \
-                 or accept this with `systemctl reset-failed {name}`"
+                 or accept this with `{reset}`"
             ),
             Some(result @ ("watchdog" | "oom-kill")) => bail!("{name} was killed while it stopped ({result})"),
             None | Some("success") => stopped.push(name.clone()),

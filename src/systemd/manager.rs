@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use zbus::{Connection, OwnedObjectPath};
 
-use super::bus::{self, Object};
+use super::bus::{self, Object, Signals};
 use super::{GUARD_UNIT, Unit, kind_of};
 use crate::protocol::Kind;
 
@@ -39,6 +39,14 @@ impl Manager {
         let path: OwnedObjectPath =
             self.0.call("LoadUnit", &name).await.with_context(|| format!("cannot look up {name}"))?;
         Ok(Unit::new(name, Object::new(&self.0.connection, NAME, path.as_str(), "org.freedesktop.systemd1.Unit")))
+    }
+
+    /// Changes of properties. `narrowing` is the rest of a match rule, with its leading comma.
+    pub(super) async fn changes(&self, narrowing: &str) -> Result<Signals> {
+        let connection = &self.0.connection;
+        let sender = if connection.is_bus() { format!("sender='{NAME}',") } else { String::new() };
+        self.0.call::<()>("Subscribe", &()).await?;
+        Signals::matching(connection, &format!("{sender}member='PropertiesChanged'{narrowing}")).await
     }
 
     /// The units that wait to start, or are starting.

@@ -12,6 +12,7 @@ mod notify;
 mod power;
 mod private;
 mod protection;
+mod results;
 mod unit;
 
 use anyhow::Result;
@@ -21,6 +22,7 @@ pub use button::power_buttons;
 pub use lock::{Inherited, inherit};
 pub use manager::{Manager, Shutdown};
 pub use protection::{GUARD_PART, LOCK_PART, Protection};
+pub use results::Results;
 pub use unit::{Unit, UnitName};
 
 use crate::protocol::Kind;

@@ -7,8 +7,7 @@ use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::bus::{self, Signals};
-use super::{GUARD_UNIT, Manager, manager, notify};
+use super::{GUARD_UNIT, Manager, bus, notify};
 use crate::health::Health;
 use crate::retry::Backoff;
 use crate::text;
@@ -117,15 +116,12 @@ pub async fn watch_guard(findings: &watch::Sender<Findings>) -> Result<()> {
 
 async fn follow_guard(mut report: impl FnMut(Result<(), String>)) -> Result<Infallible> {
     // Only the bus can filter signals, so that other units do not wake the agent.
-    let (connection, sender) = match bus::system().await {
-        Ok(connection) => (connection, format!("sender='{}',", manager::NAME)),
-        Err(_) => (bus::private().await?, String::new()),
-    };
-    let manager = Manager::on(&connection);
+    let manager = Manager::on(&match bus::system().await {
+        Ok(connection) => connection,
+        Err(_) => bus::private().await?,
+    });
     let path = manager.unit(GUARD_UNIT).await?.object.path;
-    let rule = format!("{sender}path='{path}',member='PropertiesChanged',arg0='org.freedesktop.systemd1.Unit'");
-    let mut changes = Signals::matching(&connection, &rule).await?;
-    manager.0.call::<()>("Subscribe", &()).await?;
+    let mut changes = manager.changes(&format!(",path='{path}',arg0='org.freedesktop.systemd1.Unit'")).await?;
     loop {
         report(guard_finding(&manager).await?);
         changes.next().await?;

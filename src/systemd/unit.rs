@@ -109,6 +109,11 @@ impl Unit {
         }
     }
 
+    /// Whether systemd unloads it even after a failure, and its result with it.
+    pub async fn loses_its_result(&self) -> Result<bool> {
+        Ok(self.object.get::<String>("CollectMode").await? == "inactive-or-failed" && self.result().await?.is_some())
+    }
+
     /// How long systemd waits before it kills the unit's processes.
     pub async fn stop_timeout(&self) -> Result<Option<Duration>> {
         match self.of_its_type().get_span("TimeoutStopUSec").await {

@@ -67,6 +67,14 @@ def test_failures_are_named_and_undo_starts_only_what_was_stopped(guest, add_ser
     guest.run("lameduck undrain")
     assert states() == ["active", "active", "inactive", "active"]
 
+    # systemd unloads these as they end, and then calls them a success.
+    guest.run("systemd-run --collect -u brief sleep 999")
+    guest.run("systemd-run --collect -u job -p TimeoutStopSec=1 -p KillSignal=SIGCONT sleep 999")
+    step = drain("brief", "job")
+    assert (step["state"], step["detail"].split(",")[0]) == ("failed", "systemd killed job.service")
+    again = guest.run("lameduck drain", check=False)
+    assert again.returncode == 1 and "systemd killed job.service" in again.stdout
+
 
 @pytest.mark.parametrize(
     ("units", "cause"),
