@@ -1,6 +1,7 @@
 //! The one way to run a program: bounded output, and an end to all its descendants on request.
 
 mod account;
+mod census;
 mod child;
 mod launch;
 mod output;

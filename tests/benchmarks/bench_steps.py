@@ -1,9 +1,13 @@
 """The cost of a step: trivial scripts in `steps.d`, the best of nine rounds, with the rivals alternating."""
 
+import signal
 import subprocess
 import time
 
+import pytest
+
 from rig import binary
+from rig.wait import until
 
 SIZES = (100, 1000)
 ROUNDS = 9
@@ -50,6 +54,19 @@ def test_through_the_agent(start_agent, receiver, record):
         best[count] = min(one_drain() for _ in range(ROUNDS))
     what = "`drain` with saves and a callback, 1000 scripts"
     record(what, best[1000], "s", against=best[100], against_what="100 scripts", at_most=12)
+
+
+@pytest.mark.parametrize(("stubborn", "allowed"), [(False, 2), (True, 4)])
+def test_ending_parallel_steps(lameduck, record, stubborn, allowed):
+    count = 1000
+    script = ("trap '' TERM; " if stubborn else "") + "echo >>started; exec sleep 600"
+    config = lameduck.config("".join(f'[[step]]\nname = "{n}"\nafter = []\nrun = "{script}"\n' for n in range(count)))
+    started = lameduck.write("started", "")
+    process = lameduck.spawn("run", "-c", config)
+    until(lambda: started.stat().st_size == count, what="every step to start")
+    process.signal(signal.SIGTERM)
+    what = f"Ending {count} parallel steps" + (" that ignore SIGTERM" if stubborn else "")
+    record(what, seconds(process.wait), "s", at_most=allowed)
 
 
 def test_size(record):
