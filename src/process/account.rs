@@ -1,15 +1,17 @@
 //! Another user, for a program to run as.
 
 use std::ffi::CString;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags};
 #[cfg(not(any(target_arch = "arm", target_arch = "x86")))]
 use nix::libc::{SYS_setgid, SYS_setgroups, SYS_setuid};
 #[cfg(any(target_arch = "arm", target_arch = "x86"))]
 use nix::libc::{SYS_setgid32 as SYS_setgid, SYS_setgroups32 as SYS_setgroups, SYS_setuid32 as SYS_setuid};
 use nix::libc::{gid_t, syscall};
-use nix::unistd::{Gid, User, geteuid, getgrouplist};
+use nix::unistd::{AccessFlags, Gid, User, faccessat, geteuid, getgrouplist, setfsgid, setfsuid};
 
 pub struct Account {
     user: User,
@@ -28,13 +30,36 @@ impl Account {
         Ok(Some(Self { user, groups: groups.into_iter().map(Gid::as_raw).collect() }))
     }
 
+    /// Whether the user surely may not enter this folder or execute this file. The kernel judges, so ACLs count.
+    ///
+    /// It is asked from a thread that has the user's rights to files and no more, so the user cannot signal it.
+    pub fn is_denied(&self, path: &Path) -> bool {
+        let ask = || {
+            self.join_groups().is_ok() && {
+                setfsgid(self.user.gid);
+                setfsuid(self.user.uid);
+                // Before Linux 5.8 this answers for root, which denies nothing.
+                faccessat(AT_FDCWD, path, AccessFlags::X_OK, AtFlags::AT_EACCESS) == Err(Errno::EACCES)
+            }
+        };
+        std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, ask).is_ok_and(|thread| thread.join().unwrap_or(false))
+        })
+    }
+
     /// For a child before its `exec`. libc's own functions would wait for threads that only the parent has.
     pub(super) fn assume(&self) -> nix::Result<()> {
-        // SAFETY: the kernel only reads the list, which has this length.
+        self.join_groups()?;
+        // SAFETY: these take plain numbers.
         unsafe {
-            Errno::result(syscall(SYS_setgroups, self.groups.len(), self.groups.as_ptr()))?;
             Errno::result(syscall(SYS_setgid, self.user.gid.as_raw()))?;
             Errno::result(syscall(SYS_setuid, self.user.uid.as_raw())).map(drop)
         }
+    }
+
+    /// Changes the calling thread alone.
+    fn join_groups(&self) -> nix::Result<()> {
+        // SAFETY: the kernel only reads the list, which has this length.
+        Errno::result(unsafe { syscall(SYS_setgroups, self.groups.len(), self.groups.as_ptr()) }).map(drop)
     }
 }

@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use account::Account;
 pub use output::{LINE_LIMIT, Line};
-pub use program::{find_program, why_it_cannot_start};
+pub use program::{find_program, is_program, why_it_cannot_start};
 
 use launch::Launch;
 

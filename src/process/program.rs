@@ -17,7 +17,11 @@ pub fn find_program(program: &OsStr, dir: &Path, search_path: Option<&OsStr>) ->
     let search_path = search_path.map(OsStr::to_owned).or_else(|| std::env::var_os("PATH"));
     std::env::split_paths(&search_path.unwrap_or_else(|| "/usr/bin:/bin".into()))
         .map(|folder| dir.join(folder).join(program))
-        .find(|path| path.metadata().is_ok_and(|file| file.is_file() && is_executable(&file)))
+        .find(|path| is_program(path))
+}
+
+pub fn is_program(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && is_executable(&file))
 }
 
 fn is_executable(file: &Metadata) -> bool {
@@ -25,7 +29,9 @@ fn is_executable(file: &Metadata) -> bool {
 }
 
 /// The cause and its fix, if there is one to see. A shell also runs scripts that have no `#!`.
-pub fn why_it_cannot_start(path: &Path, through_shell: bool) -> Option<String> {
+///
+/// `is_missing` is asked about the NAME of `#!/usr/bin/env NAME`.
+pub fn why_it_cannot_start(path: &Path, through_shell: bool, is_missing: impl Fn(&str) -> bool) -> Option<String> {
     let shown = path.display();
     let metadata = match path.metadata() {
         Ok(metadata) => metadata,
@@ -53,7 +59,16 @@ pub fn why_it_cannot_start(path: &Path, through_shell: bool) -> Option<String> {
     if interpreter.ends_with('\r') {
         return Some(format!("{shown} has Windows line endings (CRLF) after #!; save it with LF endings"));
     }
-    let interpreter = interpreter.split_whitespace().next()?;
+    let words: Vec<&str> = interpreter.split_whitespace().collect();
+    // With options or variables, only `env` knows what it will look for, and where.
+    if let ["/usr/bin/env" | "/bin/env", name] = words[..]
+        && !name.starts_with('-')
+        && !name.contains('=')
+        && is_missing(name)
+    {
+        return Some(format!("{shown} needs the interpreter {name}, which is not on the PATH"));
+    }
+    let interpreter = words.first()?;
     (!Path::new(interpreter).exists())
         .then(|| format!("{shown} needs the interpreter {interpreter}, which is not installed"))
 }
@@ -73,5 +88,6 @@ pub(super) fn file_of(command: &Command) -> Result<PathBuf> {
 
 pub(super) fn explain(command: &Command, file: &Path, error: std::io::Error) -> anyhow::Error {
     let name = command.get_program().display();
-    why_it_cannot_start(file, false).map_or_else(|| anyhow!("cannot start {name}: {error}"), anyhow::Error::msg)
+    why_it_cannot_start(file, false, |_| false)
+        .map_or_else(|| anyhow!("cannot start {name}: {error}"), anyhow::Error::msg)
 }

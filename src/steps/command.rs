@@ -18,6 +18,8 @@ use crate::process::{self, Process};
 use crate::text;
 
 const SLOW_LOOKUP: Duration = Duration::from_secs(1);
+/// systemd's PATH for the agent. That of whoever checks the config may be shorter, as under `sudo`.
+const SERVICE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
@@ -49,19 +51,31 @@ impl CommandLine {
 
     /// Checks the program, where it can be told without running a shell.
     pub fn verify(&self, environment: &Environment, trust: Trust) -> Result<()> {
-        self.checked(&environment.resolve(trust).map_err(|(_, error)| error)?, trust).map(drop)
+        self.verify_in(&environment.resolve(trust).map_err(|(_, error)| error)?, trust)
     }
 
-    pub(super) fn checked(&self, environment: &Resolved<'_>, trust: Trust) -> Result<Process> {
+    pub(super) fn verify_in(&self, environment: &Resolved<'_>, trust: Trust) -> Result<()> {
+        let own = environment.variables.get("PATH").map(OsStr::new);
+        let search_paths = [own, own.or(Some(SERVICE_PATH.as_ref()))];
+        let is_missing = |name: &str| {
+            search_paths.iter().all(|path| process::find_program(name.as_ref(), environment.dir, *path).is_none())
+        };
+        self.checked(environment, trust, &is_missing).map(drop)
+    }
+
+    fn checked(&self, environment: &Resolved<'_>, trust: Trust, is_missing: &dyn Fn(&str) -> bool) -> Result<Process> {
         match self {
             Self::Argv(words) => {
                 let (program, arguments) = words.split_first().context("the command is empty")?;
+                let file = find(program, false, environment, trust, is_missing)?;
+                environment.check_access(Some(&file))?;
                 let mut command = Command::new(program);
                 command.args(arguments);
-                Ok(Process { file: Some(find(program, false, environment, trust)?), ..Process::new(command) })
+                Ok(Process { file: Some(file), ..Process::new(command) })
             }
             Self::Shell(script) => {
-                leading_path(script).map(|program| find(program, true, environment, trust)).transpose()?;
+                let file = leading_path(script).map(|program| find(program, true, environment, trust, is_missing));
+                environment.check_access(file.transpose()?.as_deref())?;
                 let mut command = Command::new("/bin/sh");
                 command.arg("-c").arg(script);
                 Ok(Process::new(command))
@@ -76,7 +90,8 @@ impl CommandLine {
         let (line, environment, trust) = (self.clone(), context.step.environment.clone(), context.attempt.trust);
         let mut prepared = spawn_blocking(move || {
             let environment = environment.resolve(trust).map_err(|(_, error)| error)?;
-            let process = line.checked(&environment, trust)?;
+            // `env` itself says which interpreter it misses.
+            let process = line.checked(&environment, trust, &|_| false)?;
             environment.apply(process)
         });
         if let Ok(prepared) = timeout(SLOW_LOOKUP, &mut prepared).await {
@@ -97,13 +112,22 @@ impl CommandLine {
         match self.execute(context).await? {
             (status, _) if status.success() => Ok(()),
             (status, last_line) if last_line.is_empty() => bail!(process::describe_exit(status)),
-            (_, last_line) => bail!(last_line),
+            (status, last_line) => {
+                context.log_output(&format!("({})", process::describe_exit(status)));
+                bail!(last_line)
+            }
         }
     }
 }
 
 /// The file that `program` names, if it can start and is to be trusted.
-fn find(program: &str, through_shell: bool, environment: &Resolved<'_>, trust: Trust) -> Result<PathBuf> {
+fn find(
+    program: &str,
+    through_shell: bool,
+    environment: &Resolved<'_>,
+    trust: Trust,
+    is_missing: &dyn Fn(&str) -> bool,
+) -> Result<PathBuf> {
     let search_path = environment.variables.get("PATH").map(OsStr::new);
     let Some(path) = process::find_program(program.as_ref(), environment.dir, search_path) else {
         let hint = if program.contains(' ') {
@@ -113,7 +137,7 @@ fn find(program: &str, through_shell: bool, environment: &Resolved<'_>, trust: T
         };
         bail!("`{program}` is not on the PATH; {hint}");
     };
-    if let Some(cause) = process::why_it_cannot_start(&path, through_shell) {
+    if let Some(cause) = process::why_it_cannot_start(&path, through_shell, is_missing) {
         bail!(cause);
     }
     trust.check(&path, environment.user.as_ref().map(|user| user.uid))?;

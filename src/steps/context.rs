@@ -159,7 +159,7 @@ impl Context {
         Ok((status?, last_line))
     }
 
-    fn log_output(&self, line: &str) {
+    pub(super) fn log_output(&self, line: &str) {
         let (run, step) = (self.attempt.run.as_str(), self.step.name.as_str());
         tracing::info!(target: crate::logging::STEP_OUTPUT, run, step, "{step}: {line}");
     }

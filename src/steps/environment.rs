@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
@@ -76,6 +76,20 @@ impl Environment {
 }
 
 impl Resolved<'_> {
+    /// Fails if the step's user is shut out of its folder or of `program`. Only root can find that out.
+    pub fn check_access(&self, program: Option<&Path>) -> Result<()> {
+        let Some(user) = &self.user else { return Ok(()) };
+        let Ok(Some(account)) = Account::of(user.clone()) else { return Ok(()) };
+        let (name, dir) = (&user.name, self.dir.display());
+        ensure!(!account.is_denied(self.dir), "the user {name} may not enter {dir}; set `dir`, for instance to \"/\"");
+        match program.filter(|program| account.is_denied(program)) {
+            Some(program) => {
+                bail!("the user {name} may not execute {}; check its mode and its folders'", program.display())
+            }
+            None => Ok(()),
+        }
+    }
+
     pub fn apply(self, mut process: Process) -> Result<Prepared> {
         if let Some(user) = &self.user {
             process.command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);

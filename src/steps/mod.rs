@@ -186,10 +186,7 @@ impl Step {
     pub fn verify(&self, trust: Trust) -> Result<(), KeyError> {
         let environment = self.environment.resolve(trust)?;
         self.action.verify(&self.environment, trust).map_err(|error| (self.action.key(), error))?;
-        self.undo
-            .iter()
-            .try_for_each(|undo| undo.checked(&environment, trust).map(drop))
-            .map_err(|error| ("undo", error))
+        self.undo.iter().try_for_each(|undo| undo.verify_in(&environment, trust)).map_err(|error| ("undo", error))
     }
 
     pub async fn undo(&self, context: &Context) -> Result<()> {

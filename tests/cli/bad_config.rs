@@ -88,6 +88,7 @@ fn a_script_that_cannot_start_gets_its_cause() {
         ("#!/bin/sh\ntrue\n", 0o644, "is not executable; run `chmod +x"),
         ("\u{feff}#!/bin/sh\ntrue\n", 0o755, "starts with a byte order mark"),
         ("#!/no/such/shell\n", 0o755, "needs the interpreter /no/such/shell"),
+        ("#!/usr/bin/env python9\n", 0o755, "needs the interpreter python9"),
         ("#!/bin/sh\ntrue\n", 0o777, "other users can write"),
     ] {
         for run in ["\"./flush now\"", "[\"./flush\"]"] {
