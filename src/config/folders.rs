@@ -3,9 +3,10 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{MOST_STEPS, Trust};
+use crate::process;
 
 /// What editors, patch tools and package managers leave behind, and notes kept beside scripts.
 const IGNORED_ENDINGS: [&str; 17] = [
@@ -27,7 +28,7 @@ const IGNORED_ENDINGS: [&str; 17] = [
     ".pacnew",
     ".md",
 ];
-const IGNORED_PARTS: [&str; 4] = [".dpkg-", ".ucf-", ".save.", ":zone.identifier"];
+const IGNORED_PARTS: [&str; 3] = [".dpkg-", ".ucf-", ":zone.identifier"];
 const IGNORED_NAMES: [&str; 4] = ["readme", "readme.txt", "thumbs.db", "desktop.ini"];
 
 fn is_leftover(name: &str) -> bool {
@@ -36,21 +37,34 @@ fn is_leftover(name: &str) -> bool {
         || IGNORED_NAMES.contains(&name.as_str())
         || IGNORED_ENDINGS.iter().any(|ending| name.ends_with(ending))
         || IGNORED_PARTS.iter().any(|part| name.contains(part))
+        // nano numbers its copies after the first.
+        || name.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(".save.")
 }
 
 /// The files of `folder` in name order, or none if it does not exist.
 pub fn list(folder: &Path, trust: Trust) -> Result<Vec<PathBuf>> {
     let look = || format!("cannot list {}", folder.display());
     let entries = match folder.read_dir() {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            // Such as a link into a volume that is not mounted.
+            if let Some(link) = folder.ancestors().find(|place| place.is_symlink() && !place.exists()) {
+                bail!("{} is a link to nothing; restore its target or remove it", link.display());
+            }
+            return Ok(Vec::new());
+        }
         entries => entries.with_context(look)?,
     };
     trust.check(folder, None)?;
     let mut files = Vec::new();
     for entry in entries {
         let entry = entry.with_context(look)?;
-        if !is_leftover(&entry.file_name().to_string_lossy()) && !entry.path().is_dir() {
-            files.push(entry.path());
+        let path = entry.path();
+        if is_leftover(&entry.file_name().to_string_lossy()) {
+            if path.extension().is_none_or(|ending| ending != "disabled") && process::is_program(&path) {
+                tracing::warn!("{} is executable, but ignored for its name; rename or remove it", path.display());
+            }
+        } else if !path.is_dir() {
+            files.push(path);
             ensure!(files.len() <= MOST_STEPS, "{} holds more than the limit of {MOST_STEPS} files", folder.display());
         }
     }

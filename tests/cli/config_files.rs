@@ -75,3 +75,33 @@ fn check_gives_the_worst_case_along_the_longest_path() {
     let stdout = Sandbox::new(config).lameduck(&["check"]).stdout;
     assert!(stdout.contains("Worst case: 38s (timeout 15m)"), "{stdout}");
 }
+
+#[test]
+fn an_ignored_script_is_not_passed_over_in_silence() {
+    let sandbox = Sandbox::new("");
+    for name in ["redis.save.sh", "redis.save.1", "rotate.old", "off.disabled"] {
+        sandbox.write(&format!("steps.d/{name}"), "#!/bin/sh\n", 0o755);
+    }
+    let finished = sandbox.run();
+    assert_eq!(finished.steps("name"), ["redis.save.sh"]);
+    assert!(finished.stderr.contains("steps.d/rotate.old is executable, but ignored"), "{}", finished.stderr);
+    assert!(!finished.stderr.contains("off.disabled"), "{}", finished.stderr);
+}
+
+#[test]
+fn a_folder_that_is_a_link_to_nothing_is_refused() {
+    for folder in ["steps.d", "conf.d"] {
+        let sandbox = Sandbox::new("");
+        std::os::unix::fs::symlink("unmounted", sandbox.path(folder)).unwrap();
+        sandbox.lameduck(&["check"]).assert_refused(&format!("{folder} is a link to nothing"));
+    }
+}
+
+#[test]
+fn an_interpreter_that_env_may_find_is_not_refused() {
+    let sandbox = Sandbox::new(r#"step = [{ name = "a", run = ["./own"], env = { PATH = "venv" } }]"#);
+    sandbox.write("own", "#!/usr/bin/env python9\n", 0o755).write("venv/python9", "#!/bin/sh\n", 0o755);
+    sandbox.write("steps.d/split", "#!/usr/bin/env -S PATH=venv python9\n", 0o755);
+    let finished = sandbox.lameduck(&["check"]);
+    assert_eq!(finished.code, 0, "{}", finished.stderr);
+}
