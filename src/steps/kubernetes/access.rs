@@ -140,14 +140,16 @@ fn check_file(path: &Path) -> Result<()> {
 
 fn read(path: &Path) -> Result<Kubeconfig> {
     check_file(path)?;
-    Kubeconfig::read_from(path).map_err(|error| match error {
+    let file = Kubeconfig::read_from(path).map_err(|error| match error {
         // The parser's own message quotes the lines around the fault, keys included.
         KubeconfigError::Parse(error) => {
             let line = error.location().map(|place| format!(":{}", place.line())).unwrap_or_default();
             anyhow!("{}{line}: this is not a valid kubeconfig; check it with `kubectl config view`", path.display())
         }
         error => anyhow!("{error}"),
-    })
+    })?;
+    // kubectl writes an empty name for none, which must not hide that of a later file.
+    Ok(Kubeconfig { current_context: file.current_context.filter(|name| !name.is_empty()), ..file })
 }
 
 /// `Config::proxy_url` mixes this with HTTPS_PROXY, and disregards NO_PROXY.

@@ -31,6 +31,12 @@ def test_the_defaults_are_the_home_folder_and_the_host_name(lameduck, site, env)
     assert run(lameduck, step("kubernetes = {}")) == ("done", f"{host} drained: 0 pods evicted")
 
 
+def test_an_empty_current_context_does_not_hide_that_of_a_later_file(lameduck, site, env):
+    first = lameduck.write("first.yaml", 'apiVersion: v1\nkind: Config\ncurrent-context: ""\n')
+    merged = {**env, "KUBECONFIG": f"{first}:{env['KUBECONFIG']}"}
+    assert run(lameduck, step(f'kubernetes = {{ node = "{site.name}" }}'), env=merged)[0] == "done"
+
+
 def test_a_wrong_node_or_selector_is_no_empty_node(lameduck, cluster, env):
     state, detail = run(lameduck, step('kubernetes = { node = "typo" }'), env=env)
     assert state == "failed" and f"{cluster.url} has no node `typo`; set `node`" in detail
