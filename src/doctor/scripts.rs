@@ -34,10 +34,11 @@ fn trap_in(step: &Step) -> Option<String> {
         CommandLine::Argv(words) => words.iter().map(String::as_str).collect(),
         CommandLine::Shell(script) => words(script),
     };
-    // The first two, for `bash /opt/script`.
-    let mut scripts = words.into_iter().take(2).filter_map(|word| {
-        process::find_program(word.as_ref(), &step.environment.dir, None).filter(|path| path.is_file())
-    });
+    // Any file that it names may be a script, as in `timeout 60 bash -e stop.sh`. The first two may be on the PATH.
+    let dir = &step.environment.dir;
+    let programs = words.iter().take(2).filter_map(|word| process::find_program(word.as_ref(), dir, None));
+    let named = words.iter().map(|word| dir.join(word).components().collect());
+    let mut scripts = programs.chain(named).filter(|path| path.is_file());
     scripts.find_map(|path| Some(format!("{}:{}", path.display(), line_of_file(&path)?)))
 }
 
@@ -50,7 +51,21 @@ fn line_with_trap(script: &str) -> Option<usize> {
         let code = line.split(" #").next().filter(|code| !code.trim_start().starts_with('#'));
         code.is_some_and(|code| code.split([';', '&', '|']).any(stops_a_unit))
     };
-    script.lines().position(has_trap).map(|index| index + 1)
+    let mut lines = (1..).zip(script.lines());
+    while let Some((number, first)) = lines.next() {
+        let mut line = first.to_owned();
+        while line.ends_with('\\')
+            && !first.trim_start().starts_with('#')
+            && let Some((_, next)) = lines.next()
+        {
+            line.pop();
+            line.push_str(next);
+        }
+        if has_trap(&line) {
+            return Some(number);
+        }
+    }
+    None
 }
 
 fn stops_a_unit(command: &str) -> bool {
@@ -75,6 +90,7 @@ mod tests {
             "a\nb && service app stop",
             "\nrun(['systemctl', 'stop', name])",
             "\nsystemctl disable --now app # for good",
+            "# not continued \\\nsystemctl \\\n  stop app",
         ] {
             assert_eq!(line_with_trap(script), Some(2), "{script}");
         }
@@ -85,6 +101,7 @@ mod tests {
         for script in [
             "  # systemctl stop app",
             "systemctl stop --no-block app",
+            "systemctl stop app \\\n  --no-block",
             "systemctl --job-mode=ignore-dependencies stop app",
             "systemctl is-active app && docker stop app",
         ] {

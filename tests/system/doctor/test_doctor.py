@@ -185,3 +185,11 @@ def test_endpoints_are_reached_and_nothing_is_changed(lameduck, receiver, closed
     assert [levels[name] for name in ("step leave", "callback 1", "aws", "agent")] == ["ok", *["problem"] * 3]
     assert "secret-path" not in done.stdout
     assert all(request.method in ("GET", "HEAD", "OPTIONS") for request in receiver.requests)
+
+
+def test_a_script_that_stops_a_unit_is_found_wherever_the_command_names_it(lameduck):
+    script = lameduck.write("stop", "#!/bin/sh\nsystemctl stop app\n", 0o755)
+    commands = ["bash -e stop", f"timeout 60 {script}", "sync && ./stop"]
+    config = "".join(f'[[step]]\nname = "{index}"\nrun = "{run}"\n' for index, run in enumerate(commands))
+    checks = json.loads(lameduck.run("doctor", "--json", "-c", lameduck.config(config)).stdout)["checks"]
+    assert [check["name"] for check in checks if f"{script}:2" in check["detail"]] == ["step 0", "step 1", "step 2"]
