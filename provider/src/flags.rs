@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand};
+use lameduck::cli::without_empty_variables;
 use lameduck::gate::{Options, Target};
 use serde_json::{Map, Value};
 
@@ -15,11 +16,11 @@ const MACHINE: [&str; 3] = ["server", "instance", "name"];
 const OPTIONS: [&str; 8] = ["kind", "teardown", "then", "if_off", "if_silent", "ack_timeout", "off_timeout", "timeout"];
 
 fn targets() -> Command {
-    Target::augment_subcommands(Command::new("gate").no_binary_name(true))
+    without_empty_variables(Target::augment_subcommands(Command::new("gate").no_binary_name(true)))
 }
 
 fn option_flags() -> Command {
-    Options::augment_args(Command::new("gate").no_binary_name(true))
+    without_empty_variables(Options::augment_args(Command::new("gate").no_binary_name(true)))
 }
 
 pub fn mailboxes() -> Vec<String> {

@@ -1,6 +1,7 @@
 //! The control socket's messages, a JSON line each, and the client's end of it.
 
 use std::io::ErrorKind;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,9 +38,28 @@ pub struct Status {
     /// A shutdown would be held, by the lock or by the guard.
     pub protected: bool,
     pub protection: Protection,
+    #[serde(default)]
+    pub config_file: String,
     pub config_digest: String,
     pub health: Conditions,
     pub run: Option<Arc<Report>>,
+}
+
+impl Status {
+    /// Links count only on the way to the folder: one to the file itself has other drop-ins beside it.
+    pub fn expect_config(&self, named: &Path) -> Result<()> {
+        let place = |path: &Path| {
+            let path = std::path::absolute(path).ok()?;
+            let resolved = path.parent()?.canonicalize().ok().zip(path.file_name());
+            Some(resolved.map_or_else(|| path.clone(), |(folder, name)| folder.join(name)).display().to_string())
+        };
+        let (own, shown) = (&self.config_file, named.display());
+        anyhow::ensure!(
+            place(named) == place(Path::new(own)),
+            "the agent's config is {own}, not {shown}; leave out -c, or try that file with `lameduck run -c {shown}`"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

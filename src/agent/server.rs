@@ -81,6 +81,7 @@ fn status(link: &Link, protection: Protection) -> Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         protected: protection.is_protected(),
         protection,
+        config_file: link.config.borrow().path.display().to_string(),
         config_digest: link.config.borrow().digest(),
         health: link.health.conditions(),
         run: link.runner.snapshot().report_now(),

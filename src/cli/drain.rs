@@ -24,7 +24,7 @@ enum Then {
     Reboot,
 }
 
-pub async fn run(args: Args, _: Global) -> Outcome {
+pub async fn run(args: Args, global: Global) -> Outcome {
     let (kind, then) = match (args.then, args.kind) {
         (Then::Reboot, None | Some(Kind::Reboot)) => (Kind::Reboot, Some(Power::Reboot)),
         (Then::Reboot, Some(kind)) => {
@@ -34,5 +34,5 @@ pub async fn run(args: Args, _: Global) -> Outcome {
         (Then::Hold, kind) => (kind.unwrap_or(Kind::Stop), None),
     };
     let notice = Notice { then, ..Notice::new("drain", Cause::Asked, kind) };
-    follow::ask_and_follow(Ask::Notice(notice), RunState::Drained, args.options).await
+    follow::ask_and_follow(Ask::Notice(notice), RunState::Drained, args.options, &global).await
 }

@@ -7,8 +7,8 @@ use anyhow::Result;
 use tokio::time::Instant;
 
 use super::live::Live;
-use super::{Exit, Failure, Outcome, failed, no_verdict};
-use crate::agent::control::{Ask, Connection, Refused, Update};
+use super::{Exit, Failure, Global, Outcome, failed, no_verdict, usage};
+use crate::agent::control::{self, Ask, Connection, Refused, Update};
 use crate::protocol::{Report, RunState};
 
 /// How long a crashed or upgraded agent has to come back.
@@ -26,7 +26,11 @@ pub struct Options {
 }
 
 /// Succeeds if the run ends in `wanted`, or if there is no run.
-pub async fn ask_and_follow(ask: Ask, wanted: RunState, options: Options) -> Outcome {
+pub async fn ask_and_follow(ask: Ask, wanted: RunState, options: Options, global: &Global) -> Outcome {
+    // Whoever names a config expects its steps, and the agent runs only its own.
+    if global.config_is_named {
+        control::status().await.map_err(no_verdict)?.expect_config(&global.config).map_err(usage)?;
+    }
     let mut agent = Connection::ask(&ask).await.map_err(no_verdict)?;
     let Update { report, mut settled } = agent.answer().await.map_err(failure)?;
     let Some(mut report) = report else {

@@ -5,7 +5,8 @@ mod exit;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use futures_util::FutureExt;
 
 pub use exit::{Exit, Failure, Outcome, failed, no_verdict, usage};
@@ -65,6 +66,8 @@ pub struct Global {
     /// The config file; conf.d and steps.d lie beside it
     #[arg(short, long, global = true, value_name = "FILE", default_value = config::DEFAULT_PATH)]
     config: PathBuf,
+    #[arg(skip)]
+    config_is_named: bool,
 }
 
 #[derive(Debug, Subcommand)]
@@ -107,7 +110,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { global, command } = Cli::parse();
+    let Cli { global, command } = parse();
     crate::process::raise_file_limit();
     let command = match command {
         Command::Run(args) => run::run(args, global).boxed_local(),
@@ -129,6 +132,21 @@ pub fn main() -> ExitCode {
         Command::Generate(args) => generate::run(args, global).boxed_local(),
     };
     exit::report(block_on(command))
+}
+
+fn parse() -> Cli {
+    let matches = without_empty_variables(Cli::command()).get_matches();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    cli.global.config_is_named = matches.value_source("config") == Some(ValueSource::CommandLine);
+    cli
+}
+
+/// Templates leave a variable empty where they have no value for it, which clap would take for a value.
+pub fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let is_empty = |flag: &clap::Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    command
+        .mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag })
+        .mut_subcommands(without_empty_variables)
 }
 
 fn print_json(value: &impl serde::Serialize) {

@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use nix::sys::signal::{SigHandler, Signal, signal};
 use tokio::sync::watch;
 use tracing::level_filters::LevelFilter;
 
@@ -55,6 +56,8 @@ pub async fn run(args: Args, global: Global) -> Outcome {
         return Ok(Exit::Success);
     }
 
+    // SAFETY: ignoring a signal runs no code, and it is caught on the next line.
+    let nohup = matches!(unsafe { signal(Signal::SIGHUP, SigHandler::SigIgn) }, Ok(SigHandler::SigIgn));
     let mut signals = Signals::catch().map_err(failed)?;
     let commands = config.steps.iter().filter(|step| matches!(step.action, Action::Run(_) | Action::WaitFor(_)));
     live.logged = commands.map(|step| step.name.clone()).collect();
@@ -71,7 +74,7 @@ pub async fn run(args: Args, global: Global) -> Outcome {
     tokio::task::spawn_local(runner.serve());
 
     handle.notice(notice).await.map_err(failed)?;
-    let report = follow(&handle, &mut live, &mut signals).await.map_err(failed)?;
+    let report = follow(&handle, &mut live, &mut signals, nohup).await.map_err(failed)?;
     // A drained run has waited for its release already.
     if report.state != RunState::Drained {
         let stay = limit.map_or(RELEASE_LIMIT, |limit| limit.since(clock::now()).min(RELEASE_LIMIT));
@@ -84,7 +87,7 @@ pub async fn run(args: Args, global: Global) -> Outcome {
     Ok(exit)
 }
 
-async fn follow(runner: &Handle, live: &mut Live, signals: &mut Signals) -> Result<Arc<Report>> {
+async fn follow(runner: &Handle, live: &mut Live, signals: &mut Signals, nohup: bool) -> Result<Arc<Report>> {
     let mut snapshots = runner.watch();
     loop {
         let snapshot = snapshots.borrow_and_update().clone();
@@ -98,7 +101,7 @@ async fn follow(runner: &Handle, live: &mut Live, signals: &mut Signals) -> Resu
             _ = signals.interrupt.recv(), if report.ended.is_none() => drop(runner.interrupt().await?),
             // These may come from a shutdown, when nothing should go back into service.
             _ = signals.terminate.recv() => drop(runner.abort().await?),
-            _ = signals.reload.recv() => drop(runner.abort().await?),
+            _ = signals.reload.recv(), if !nohup => drop(runner.abort().await?),
         }
     }
 }

@@ -8,8 +8,13 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(args: Args, _: Global) -> Outcome {
+pub async fn run(args: Args, global: Global) -> Outcome {
     let status = control::status().await.map_err(no_verdict)?;
+    if global.config_is_named
+        && let Err(mismatch) = status.expect_config(&global.config)
+    {
+        warn!("{mismatch}");
+    }
     if args.json {
         super::print_json(&status);
     } else {

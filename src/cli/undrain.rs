@@ -8,6 +8,6 @@ pub struct Args {
     options: follow::Options,
 }
 
-pub async fn run(args: Args, _: Global) -> Outcome {
-    follow::ask_and_follow(Ask::Cancel, RunState::Restored, args.options).await
+pub async fn run(args: Args, global: Global) -> Outcome {
+    follow::ask_and_follow(Ask::Cancel, RunState::Restored, args.options, &global).await
 }

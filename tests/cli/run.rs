@@ -1,4 +1,6 @@
-use nix::sys::signal::{Signal, kill};
+use std::os::unix::process::CommandExt;
+
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::Pid;
 
 use crate::sandbox::{Finished, Sandbox, until};
@@ -24,6 +26,7 @@ fn a_failure_exits_1_with_the_steps_last_line() {
     assert_eq!((finished.code, &finished.json()["state"]), (1, &"failed".into()));
     assert_eq!(finished.steps("state"), ["failed", "failed", "skipped"]);
     assert_eq!(finished.steps("detail"), ["exit status 3", "disk is full", "flush did not succeed"]);
+    assert!(finished.stderr.contains("flush: (exit status 1)"), "{}", finished.stderr);
 }
 
 #[test]
@@ -121,6 +124,30 @@ fn ctrl_c_ends_the_steps_and_undoes_what_began() {
 fn sigterm_ends_the_steps_and_undoes_nothing() {
     let (sandbox, finished) = signalled("undo = \"echo undone >>log\"", Signal::SIGTERM);
     assert_eq!((sandbox.read("log").as_str(), &finished.json()["state"]), ("cleaned\n", &"cancelled".into()));
+}
+
+#[test]
+fn sighup_ends_the_run_unless_it_was_ignored_at_the_start() {
+    for (inherited, state) in [(SigHandler::SigIgn, "drained"), (SigHandler::SigDfl, "cancelled")] {
+        let wait = if state == "drained" { "0.3" } else { "600" };
+        let sandbox = Sandbox::new(format!(r#"step = [{{ name = "a", run = "kill -HUP $PPID; sleep {wait}" }}]"#));
+        let mut command = sandbox.command(&["run", "--json"]);
+        // SAFETY: one system call, which sets no handler.
+        unsafe { command.pre_exec(move || Ok(signal(Signal::SIGHUP, inherited).map(drop)?)) };
+        assert_eq!(Finished::from(command.output().unwrap()).json()["state"], state);
+    }
+}
+
+#[test]
+fn an_empty_variable_counts_as_unset() {
+    let sandbox = Sandbox::new("");
+    let mut command = sandbox.command(&["gate", "--probe", "--cancel", "etcd", "--group", "g", "--name", "n"]);
+    command.args(["--address", "http://127.0.0.1:9"]);
+    command.envs(
+        ["TEARDOWN", "TIMEOUT", "KIND", "IF_OFF", "JSON", "CA_FILE"].map(|name| (format!("LAMEDUCK_{name}"), "")),
+    );
+    // This is checked after every flag has been read, and before any server is asked.
+    Finished::from(command.output().unwrap()).assert_refused("give only one of --probe");
 }
 
 #[test]

@@ -68,11 +68,16 @@ impl Sandbox {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
-    pub fn spawn(&self, arguments: &[&str]) -> Child {
+    pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_lameduck"));
         command.args(["-c", "config.toml"]).args(arguments).current_dir(self.0.path());
         command.env("LAMEDUCK_STATE_DIR", self.path("state")).env("LAMEDUCK_RUNTIME_DIR", self.path("run"));
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> Child {
+        self.command(arguments).spawn().unwrap()
     }
 
     pub fn lameduck(&self, arguments: &[&str]) -> Finished {

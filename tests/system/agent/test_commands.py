@@ -87,6 +87,21 @@ def test_signals_drain_nothing_and_a_bad_reload_keeps_the_old_config(start_agent
     assert log(agent) == ["first", "second"]
 
 
+def test_naming_another_config_does_not_run_the_agents_steps(start_agent):
+    agent = start_agent(STEPS)
+    trial = agent.lameduck.write("trial.toml", "")
+    for words in (("drain", "-c", trial), ("-c", trial, "drain"), ("undrain", "-c", trial)):
+        done = agent.lameduck.run(*words)
+        assert done.returncode == 2 and f"`lameduck run -c {trial}`" in done.stderr
+    assert f"the agent's config is {agent.config}" in agent.lameduck.run("status", "-c", trial, check=True).stderr
+    assert agent.status()["run"] is None
+
+    (agent.directory / "link").symlink_to(".")
+    agent.lameduck.run("drain", "-c", agent.directory / "link" / agent.config.name, check=True)
+    agent.lameduck.run("undrain", check=True)
+    assert log(agent) == ["first", "second", "-second", "-first"]
+
+
 def test_a_second_agent_is_refused(start_agent):
     agent = start_agent("")
     second = agent.cli("agent")
