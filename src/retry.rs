@@ -42,6 +42,7 @@ pub struct Backoff {
     first: Duration,
     longest: Duration,
     next: Duration,
+    longest_requested: Duration,
 }
 
 impl Default for Backoff {
@@ -52,7 +53,12 @@ impl Default for Backoff {
 
 impl Backoff {
     pub fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, next: first }
+        Self { first, longest, next: first, longest_requested: LONGEST_REQUESTED_PAUSE }
+    }
+
+    /// Follows a server's `Retry-After` only up to the longest pause.
+    pub fn never_longer(self) -> Self {
+        Self { longest_requested: self.longest, ..self }
     }
 
     pub fn reset(&mut self) {
@@ -68,7 +74,7 @@ impl Backoff {
     /// Sleeps for the next pause, or longer if the server behind `error` asked for that.
     pub async fn pause_after(&mut self, error: &anyhow::Error) {
         let requested = error.downcast_ref::<Transient>().and_then(|transient| transient.pause);
-        let requested = requested.unwrap_or_default().min(LONGEST_REQUESTED_PAUSE);
+        let requested = requested.unwrap_or_default().min(self.longest_requested);
         tokio::time::sleep(self.next_pause().max(requested)).await;
     }
 }

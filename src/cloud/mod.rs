@@ -5,6 +5,7 @@ pub mod aws;
 pub mod azure;
 pub mod gcp;
 mod hook;
+mod listing;
 mod on_failure;
 pub mod openstack;
 pub mod otc_scaling;

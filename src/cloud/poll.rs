@@ -26,8 +26,11 @@ pub fn check_interval(interval: Period) -> Result<()> {
 }
 
 /// Calls `poll` at least once in each `interval`, and shows what it returns as `health`.
+///
+/// A notice does not wait, so no `Retry-After` makes a pause longer than the backoff's longest.
 pub async fn forever(health: &Health, interval: Duration, poll: impl AsyncFnMut() -> Result<String>) -> ! {
-    at_pace(health, Backoff::new(interval, interval.max(LONGEST_PAUSE)), || interval, poll).await
+    let longest = interval.max(LONGEST_PAUSE);
+    at_pace(health, Backoff::new(interval, longest).never_longer(), || interval, poll).await
 }
 
 /// The same, with another backoff and an interval that may change.

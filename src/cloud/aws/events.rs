@@ -5,8 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use super::imds::Imds;
+use crate::cloud::listing::{Item, Unreadable};
 use crate::cloud::sources::{Course, Due, Event, before_boot};
 use crate::drain::Cause;
 use crate::protocol::Kind;
@@ -31,7 +33,8 @@ pub fn is_termination(target_state: &str) -> bool {
 #[derive(Deserialize)]
 struct InstanceAction {
     action: String,
-    time: Option<String>,
+    /// Whatever this holds, the notice stands.
+    time: Option<Value>,
 }
 
 pub async fn spot(imds: &Imds) -> Result<Vec<Event>> {
@@ -45,7 +48,7 @@ fn spot_event(notice: InstanceAction) -> Option<Event> {
         "stop" | "hibernate" => Kind::Stop,
         _ => return None,
     };
-    let due = match notice.time.and_then(|time| time.parse().ok()) {
+    let due = match notice.time.and_then(|time| time.as_str()?.parse().ok()) {
         Some(time) if kind == Kind::Stop && before_boot(time) => return None,
         Some(time) => Due::At(time),
         None => Due::within(SPOT_NOTICE),
@@ -79,9 +82,14 @@ struct Maintenance {
     not_after: Option<String>,
 }
 
-pub async fn maintenance(imds: &Imds) -> Result<Vec<Event>> {
+pub async fn maintenance(imds: &Imds) -> Result<Vec<Item>> {
     let Some(reply) = imds.get("events/maintenance/scheduled").await? else { return Ok(Vec::new()) };
-    reply.json::<Vec<Maintenance>>()?.iter().filter_map(|event| maintenance_event(event).transpose()).collect()
+    let item = |fields: &Map<String, Value>| {
+        let event = Maintenance::deserialize(fields).context("a scheduled event is not valid");
+        let id = fields.get("Code").and_then(Value::as_str).unwrap_or_default().to_owned();
+        event.and_then(|event| maintenance_event(&event)).map_err(|error| Unreadable { id, error }).transpose()
+    };
+    Ok(reply.json::<Vec<_>>()?.iter().filter_map(item).collect())
 }
 
 fn maintenance_event(event: &Maintenance) -> Result<Option<Event>> {

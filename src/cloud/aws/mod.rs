@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use url::Url;
 
+use super::listing::Listing;
 use super::sources::{Event, Sources};
 use super::{OnFailure, REJOIN_AFTER, poll};
 use crate::config::{ConfigPath, Period};
@@ -31,6 +32,7 @@ use imds::{Identity, Imds};
 pub use mailbox::{Reports, Target};
 
 const TRIGGER: &str = "aws";
+const MAINTENANCE: &str = "maintenance";
 const LIFECYCLE: &str = "auto scaling";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -168,9 +170,9 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
     // Neither of these comes with only seconds to spare.
     let rebalance =
         settings.rebalance.then(|| sources.watch("rebalance", interval * 2, async || events::rebalance(imds).await));
-    let maintenance = settings
-        .maintenance
-        .then(|| sources.watch("maintenance", interval * 10, async || events::maintenance(imds).await));
+    let mut listing = Listing::new(sources, MAINTENANCE);
+    let scheduled = async || Ok(listing.sift(events::maintenance(imds).await?));
+    let maintenance = settings.maintenance.then(|| sources.watch(MAINTENANCE, interval * 10, scheduled));
     let requests = OptionFuture::from(settings.gate.then(|| requests::serve(watcher)));
     let polls = async {
         tokio::join!(terminations, spot, OptionFuture::from(rebalance), OptionFuture::from(maintenance), requests);

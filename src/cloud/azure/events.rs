@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
+use serde_json::Value;
 
+use crate::cloud::listing::{Item, Unreadable};
 use crate::cloud::sources::{Course, Due, Event, LAST_CHANCE};
 use crate::drain::Cause;
 use crate::protocol::Kind;
@@ -25,7 +27,23 @@ pub struct Machine {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Document {
-    pub events: Vec<Scheduled>,
+    events: Vec<Value>,
+}
+
+impl Document {
+    /// Each event is read by itself, so that a bad one hides no other.
+    pub fn events(&self) -> (Vec<Scheduled>, Vec<Unreadable>) {
+        let (mut events, mut unreadable) = (Vec::new(), Vec::new());
+        for event in &self.events {
+            match Scheduled::deserialize(event).context("a scheduled event is not valid") {
+                Ok(event) => events.push(event),
+                Err(error) => {
+                    unreadable.push(Unreadable { id: event["EventId"].as_str().unwrap_or_default().to_owned(), error });
+                }
+            }
+        }
+        (events, unreadable)
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -91,7 +109,7 @@ pub struct Reader {
 
 impl Reader {
     /// `in_run` are the ids that a run of this boot answers.
-    pub fn read(&mut self, listed: &[Scheduled], machine: &Machine, in_run: &[&str]) -> Result<Vec<Event>> {
+    pub fn read(&mut self, listed: &[Scheduled], machine: &Machine, in_run: &[&str]) -> Vec<Item> {
         let over = self.over.get_or_insert_with(|| {
             let begun = listed.iter().filter(|event| event.has_started() && !in_run.contains(&event.event_id.as_str()));
             begun.map(|event| event.event_id.clone()).collect()
@@ -99,7 +117,9 @@ impl Reader {
         let event = |scheduled: &Scheduled| {
             let kind = scheduled.kind(machine)?;
             // No machine is ever through with being deleted.
-            (kind == Kind::Terminate || !over.contains(&scheduled.event_id)).then(|| scheduled.event(machine, kind))
+            let is_ahead = kind == Kind::Terminate || !over.contains(&scheduled.event_id);
+            let unreadable = |error| Unreadable { id: scheduled.event_id.clone(), error };
+            is_ahead.then(|| scheduled.event(machine, kind).map_err(unreadable))
         };
         listed.iter().filter_map(event).collect()
     }
@@ -128,11 +148,11 @@ mod tests {
     #[test]
     fn an_event_that_had_started_at_the_first_look_is_over_unless_the_run_answers_it() {
         let started = [scheduled("Reboot", "Started", &["web_1"])];
-        assert_eq!(Reader::default().read(&started, &machine(), &[]).unwrap(), []);
-        assert_eq!(Reader::default().read(&started, &machine(), &["e"]).unwrap().len(), 1);
+        assert!(Reader::default().read(&started, &machine(), &[]).is_empty());
+        assert_eq!(Reader::default().read(&started, &machine(), &["e"]).len(), 1);
 
         let mut running = Reader::default();
-        running.read(&[], &machine(), &[]).unwrap();
-        assert_eq!(running.read(&started, &machine(), &[]).unwrap()[0].course, Course::Certain);
+        running.read(&[], &machine(), &[]);
+        assert_eq!(running.read(&started, &machine(), &[])[0].as_ref().unwrap().course, Course::Certain);
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use reqwest::{Client, Method, RequestBuilder};
 use url::Url;
 
-use super::events::{Document, Machine, Scheduled};
+use super::events::{Document, Machine};
 use crate::http;
 
 /// The first request turns Scheduled Events on, which may take two minutes.
@@ -32,14 +32,14 @@ impl Imds {
         Ok(machine)
     }
 
-    pub async fn events(&self) -> Result<Vec<Scheduled>> {
+    pub async fn events(&self) -> Result<Document> {
         let mut request = self.scheduled_events(Method::GET)?;
         if !self.active.get() {
             request = request.timeout(ACTIVATION_TIMEOUT);
         }
         let document: Document = http::send_with_limit(request, REPLY_LIMIT).await?.success()?.json()?;
         self.active.set(true);
-        Ok(document.events)
+        Ok(document)
     }
 
     pub async fn approve(&self, ids: &[String]) -> Result<()> {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use url::Url;
 
+use super::listing::Listing;
 use super::sources::Sources;
 use super::{OnFailure, REJOIN_AFTER, poll};
 use crate::config::Period;
@@ -59,7 +60,9 @@ impl Settings {
     pub async fn probe(&self) -> Result<String> {
         let imds = self.imds()?;
         let machine = imds.machine().await?;
-        let events = Reader::default().read(&imds.events().await?, &machine, &[])?;
+        let (listed, unreadable) = imds.events().await?.events();
+        let items = Reader::default().read(&listed, &machine, &[]).into_iter().chain(unreadable.into_iter().map(Err));
+        let events = items.collect::<Result<Vec<_>, _>>().map_err(|bad| bad.error)?;
         Ok(format!("{} has {}", machine.name, text::count(events.len(), "scheduled event")))
     }
 
@@ -73,7 +76,7 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
     let imds = settings.imds()?;
     let sources = Sources::new(TRIGGER, link.clone(), settings.on_failure, settings.rejoin_after.0);
     let approvable = watch::Sender::new(Vec::new());
-    let (mut machine, mut reader) = (None, Reader::default());
+    let (mut machine, mut reader, mut listing) = (None, Reader::default(), Listing::new(&sources, EVENTS));
     let polls = sources.watch(EVENTS, settings.interval.0, async || {
         let machine = match &mut machine {
             Some(machine) => machine,
@@ -83,11 +86,14 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
                 unknown.insert(machine)
             }
         };
-        let listed = imds.events().await?;
+        let (listed, unreadable) = imds.events().await?.events();
         let ours = listed.iter().filter(|event| event.may_be_approved_by(machine));
         let ours: Vec<String> = ours.map(|event| event.event_id.clone()).collect();
         approvable.send_if_modified(|current| std::mem::replace(current, ours) != *current);
-        reader.read(&listed, machine, &sources.in_run(EVENTS, &link.runner.snapshot()).collect::<Vec<_>>())
+        let snapshot = link.runner.snapshot();
+        let mut items = reader.read(&listed, machine, &sources.in_run(EVENTS, &snapshot).collect::<Vec<_>>());
+        items.extend(unreadable.into_iter().map(Err));
+        Ok(listing.sift(items))
     });
     tokio::select! {
         () = polls => Ok(()),

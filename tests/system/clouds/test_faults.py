@@ -89,3 +89,36 @@ def test_a_bad_value_is_refused(lameduck, table, keys, message):
     done = lameduck.run("check", "-c", lameduck.config(f'[{table}]\nmetadata_url = "http://127.0.0.1:1"\n{keys}'))
     assert done.returncode == 2
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("cloud", ["aws", "azure"], indirect=True)
+@pytest.mark.parametrize("fault", [{"NotBefore": ""}, {"Resources": 7, "State": 7}], ids=["time", "shape"])
+def test_an_unreadable_event_hides_no_other_and_withdraws_nothing(cloud, fault, start_agent, work, condition, polled):
+    def show(*events):
+        if cloud.table == "aws":
+            cloud.server.items["events/maintenance/scheduled"] = list(events)
+        else:
+            cloud.server.events = list(events)
+
+    good = cloud.give_notice()
+    neighbour = good | fault | {"EventId": "other", "Code": "system-reboot"}
+    show(neighbour, good)
+    agent = start_agent(cloud.config(work.step))
+    until(work.history)
+    condition(agent, f"{cloud.table} unreadable event", ok=False)
+
+    show(neighbour, good | fault)
+    polled(cloud.server, cloud.path)
+    agent.restart()
+    polled(cloud.server, cloud.path)
+    assert agent.status()["run"]["state"] == "draining" and "undone" not in work.history()
+    show(neighbour)
+    agent.wait_for_state("restored")
+
+
+def test_retry_after_does_not_put_off_a_notice(imds, start_agent, work):
+    imds.inject(Reply(503, "busy", {"Retry-After": "3600"}), when=lambda request: "spot" in request.path)
+    imds.interrupt()
+    start_agent(f'[aws]\nmetadata_url = "{imds.url}"\n{work.step}')
+    # Other calls follow the header for a minute.
+    until(work.history, timeout=50)
