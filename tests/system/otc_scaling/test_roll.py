@@ -161,6 +161,17 @@ def test_a_drain_that_never_ends_gives_no_verdict_and_resumes(lameduck, group):
     assert_restored(group, ["v2"] * 3)
 
 
+def test_a_group_that_was_resized_since_an_interrupted_roll_is_left_alone(lameduck, cloud, group):
+    group.tags["lameduck-roll"] = "min-1-desired-2-max-2"
+    group.min, group.max = 3, 10
+    done = lameduck.run(*ROLL)
+    assert (done.returncode, changes(cloud)) == (1, [])
+    assert "resized during the roll, to min-3-desired-3-max-10" in done.stderr
+    group.tags.clear()
+    lameduck.run(*ROLL, check=True)
+    assert (group.min, group.desired, group.max) == (3, 3, 10)
+
+
 def test_a_large_group_is_read_whole_and_a_machine_added_by_hand_stays(lameduck, group):
     group.machines[:0] = [Machine("pet", None), *(Machine(f"new-{number}", "v2") for number in range(100))]
     group.machines += [Machine(f"old-{number}", "v1") for number in range(9)]

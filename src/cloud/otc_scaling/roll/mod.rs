@@ -67,6 +67,7 @@ impl<'a> Roll<'a> {
     /// What there is to do, in a line.
     pub async fn survey(&mut self) -> Result<String> {
         let state = self.look().await?;
+        self.check_size(&state)?;
         let old: Vec<&str> = state.old().map(Instance::label).collect();
         let names = if old.is_empty() { String::new() } else { format!(": {}", old.join(", ")) };
         let resuming = if state.original.is_some() { "resuming; " } else { "" };
@@ -77,9 +78,13 @@ impl<'a> Roll<'a> {
     /// After a failure, takes back the extra machines and restores the group's limits.
     pub async fn run(&mut self) -> Result<(), Stop> {
         let Err(stop) = self.go(Direction::Forward).await else { return Ok(()) };
+        let state = self.look().await;
+        if let Ok(state) = &state {
+            self.check_size(state).map_err(Stop::Failed)?;
+        }
         // What has not ended in a whole timeout is not waited for again.
-        let is_stuck = matches!(stop, Stop::TimedOut(_))
-            && !self.look().await.is_ok_and(|state| !matches!(state.back(), Move::Wait(_)));
+        let is_stuck =
+            matches!(stop, Stop::TimedOut(_)) && !state.is_ok_and(|state| !matches!(state.back(), Move::Wait(_)));
         let (Stop::Failed(cause) | Stop::TimedOut(cause)) = &stop;
         (self.show)(&format!("stopping: {cause:#}"));
         let unfinished = format!("Run the roll again to finish it; the tag {TAG} holds the group's original size");
@@ -126,6 +131,7 @@ impl<'a> Roll<'a> {
     /// Makes one move, and returns it.
     async fn turn(&mut self, direction: Direction) -> Result<Move> {
         let state = self.look().await?;
+        self.check_size(&state)?;
         let next = if direction == Direction::Forward {
             self.check_for_failures().await?;
             self.once_settled(state.forward(self.options.surge))
@@ -150,6 +156,18 @@ impl<'a> Roll<'a> {
             Move::Wait(_) | Move::Done => {}
         }
         Ok(next)
+    }
+
+    /// Going on, or back, would undo somebody else's change, and could remove machines that are needed.
+    fn check_size(&self, state: &State) -> Result<()> {
+        ensure!(
+            !state.was_resized(self.options.surge),
+            "the group was resized during the roll, to {}, and is left as it is. To keep that size, delete its tag \
+             {TAG} or write the size that you want there, and run the roll again. If an earlier roll set it, pass \
+             that roll's --surge",
+            write_size(state.group.size)
+        );
+        Ok(())
     }
 
     fn once_settled(&mut self, next: Move) -> Move {

@@ -40,6 +40,15 @@ impl State {
         self.instances.iter().filter(|instance| self.is_old(instance))
     }
 
+    /// Whether the group has a size that is neither its original one nor one that a roll gives it.
+    pub fn was_resized(&self, surge: usize) -> bool {
+        let (Some(original), Size { min, desired, max }) = (self.original, self.group.size) else { return false };
+        let most = original.desired + surge;
+        let untouched = (min, max) == (original.min, original.max);
+        let raised = min == original.desired && (original.max..=original.max.max(most)).contains(&max);
+        !(untouched || raised) || desired > most
+    }
+
     /// The next move toward a group with no old machine.
     pub fn forward(&self, surge: usize) -> Move {
         let (size, old) = (self.group.size, self.old().count());
@@ -160,6 +169,17 @@ mod tests {
     }
 
     #[test]
+    fn a_size_that_no_roll_set_is_noticed() {
+        let resized = |(min, desired, max)| {
+            let mut state = state("ooo", Some(Size { min: 1, desired: 3, max: 10 }));
+            state.group.size = Size { min, desired, max };
+            state.was_resized(1)
+        };
+        assert_eq!([(1, 3, 10), (3, 4, 10), (3, 3, 10)].map(resized), [false; 3]);
+        assert_eq!([(6, 6, 10), (3, 4, 20), (3, 4, 5), (0, 3, 10), (3, 8, 10)].map(resized), [true; 5]);
+    }
+
+    #[test]
     fn every_roll_ends_at_the_original_size_and_never_dips_below_it() {
         for (count, surge, removal_lowers_desired) in
             (1..14).flat_map(|count| [1, 2, 12].map(|surge| [(count, surge, true), (count, surge, false)])).flatten()
@@ -167,7 +187,7 @@ mod tests {
             let mut state = state(&format!("h{}", "o".repeat(count)), None);
             let before = state.group.size;
             for turn in 1.. {
-                assert!(turn < 200, "{state:?}");
+                assert!(turn < 200 && !state.was_resized(surge), "{state:?}");
                 match state.forward(surge) {
                     Move::Begin(size) => state.original = Some(size),
                     Move::Resize(size) => state.group.size = size,
