@@ -57,6 +57,17 @@ impl Gate<'_> {
     pub fn argument(&self, name: &str) -> &Value {
         &self.object.state.values[name]
     }
+
+    /// A fleet knows a machine only by name, and with `create_before_destroy` the old and the new one run together.
+    pub fn name_shared_with_successor(&self) -> Option<&str> {
+        fn name(values: &Value) -> Option<&str> {
+            values["name"].as_str().or(values["server_id"].as_str())
+        }
+        let (before, after) = (&self.object.state.values, &self.object.change?.after);
+        let same_fleet = matches!(before["mailbox"].as_str(), Some("etcd" | "consul"))
+            && ["mailbox", "group"].iter().all(|key| before[key] == after[key]);
+        name(before).filter(|_| self.object.fate == Fate::Superseded && same_fleet && name(before) == name(after))
+    }
 }
 
 pub fn is_server(object: &Object) -> bool {

@@ -106,6 +106,11 @@ fn drained(gate: &Gate, server: &Object) -> Option<Finding> {
             "give the gate a reference to the server's `id`, and apply that first",
         ));
     }
+    if let Some(name) = gate.name_shared_with_successor() {
+        let message = format!("and its replacement are both named {name}, so {label} cannot tell which to drain");
+        let fix = "give each machine a fleet `name` of its own, or do without `create_before_destroy`";
+        return Some(error("same_name", server, message, fix));
+    }
     if gate.argument("keep") == true {
         let fix = format!("once a person has checked it, apply with LAMEDUCK_RELEASE={}", gate.machine);
         return Some(warning(

@@ -117,3 +117,15 @@ def test_a_gate_with_a_pasted_id_does_not_hold_its_server(site):
     site.apply()
     site.plan("-destroy")
     assert [finding["rule"] for finding in site.check()["findings"]] == ["unordered"]
+
+
+def test_a_replacement_that_overlaps_needs_a_fleet_name_of_its_own(site):
+    def named(name):
+        return cluster(f'name = "{name}"\nlifecycle {{ create_before_destroy = true }}')
+
+    site.configure(named("db"))
+    site.apply()
+    for name, rules in [("db", ["same_name"]), ("db-2", [])]:
+        site.configure(named(name))
+        site.plan('-replace=terraform_data.web["b"]')
+        assert [finding["rule"] for finding in site.check()["findings"]] == rules

@@ -132,7 +132,8 @@ def gate_block(site, row, shape, server_id, count):
         store = f'environment = {{ LAMEDUCK_ADDRESS = "{site.etcd.url}" }}'
         return block(f'module "{row.id}"', source, lines, machine, store)
     if row.form == "resource":
-        arguments = f'server_id = {server_id}\nmailbox = "etcd"\nname = "{row.id}"\nprobe = false'
+        name = row.id if shape.image == 1 else f"{row.id}-new"
+        arguments = f'server_id = {server_id}\nmailbox = "etcd"\nname = "{name}"\nprobe = false'
         return f'resource "lameduck_gate" "{row.id}__gate" {{\n{arguments}\n{lines}\n}}\n'
     place = f'LAMEDUCK_ADDRESS = "{site.etcd.url}", LAMEDUCK_GROUP = "{site.group}", LAMEDUCK_NAME = "{row.id}"'
     arguments = f"input = {{ {place}, SERVER_ID = {server_id} }}\n" + shape.triggers * f"triggers_replace = {server_id}"
