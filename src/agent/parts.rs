@@ -33,7 +33,7 @@ impl Parts {
     pub async fn follow_config(&mut self, is_agent: bool) {
         let config = self.link.config.borrow().clone();
         let settings = &config.settings;
-        let mut wanted = vec![self.table("fleet", &settings.fleet, fleet::serve)];
+        let mut wanted = vec![self.table("fleet", &Some(()), |(), link| fleet::serve(link))];
         if is_agent {
             wanted.extend([
                 self.table("openstack", &settings.openstack, openstack::serve),

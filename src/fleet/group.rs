@@ -1,8 +1,10 @@
 //! Where a group keeps things in its store. Every release must agree on this: see `docs/fleet.md`.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
-use super::store::{Access, Entry, Scope, Store};
+use super::store::{Access, Change, Entry, Scope, Store};
 
 const LONGEST_NAME: usize = 253;
 
@@ -53,6 +55,12 @@ impl Group {
     /// Fails unless the group may be read. Consul shows a folder as empty to a token that may not.
     pub(super) async fn reach(&self) -> Result<()> {
         self.store.get(&self.swept_key()).await.map(drop)
+    }
+
+    /// Fails unless the credentials allow what a waiter does. It leaves nothing behind.
+    pub(super) async fn rehearse(&self) -> Result<()> {
+        self.store.commit(&[], &[Change::Delete(&format!("lameduck/{}/never-written", self.name))]).await?;
+        self.store.revoke(&self.store.grant(Duration::from_secs(15)).await?).await
     }
 }
 

@@ -1,23 +1,29 @@
 //! A gate's way to a member through the store, and the member's side of it.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::group::{Folder, Group, check_name};
 use super::keeper::LONGEST_BACKOFF;
 use super::store::{Access, Backend, Change, Credentials, Entry, Scope, Watch};
 use crate::gate::{Mailbox, Traits};
-use crate::protocol::{Answer, Request};
+use crate::protocol::{Action, Answer, AnswerState, Request, random_id};
 use crate::report::desk::Desk;
-use crate::retry::Backoff;
+use crate::retry::{self, Backoff};
 use crate::runner::Link;
 
 const REQUEST: &str = "request";
 const ANSWERS: &str = "answers";
+/// A key for each machine that has answered under the name, which changes with each of its answers.
+const MACHINES: &str = "machines";
+/// How long those machines get to show that they are alive. A dead one costs this once.
+const ROLL_CALL: Duration = Duration::from_secs(5);
 const LONGEST_ANSWER: usize = 2000;
 /// How long a read waits for news before the gate gets to look at its clock.
 const GLANCE: Duration = Duration::from_millis(500);
@@ -46,21 +52,85 @@ impl Target {
         let access = self.credentials.apply(Access::new(backend, addresses));
         access.verify()?;
         let group = Rc::new(Group::new(access, &self.group)?);
-        let key = |letter| group.key(Folder::Mail, &[&self.name, letter]);
-        let (request_key, watch) = (key(REQUEST), Watch::new(Scope::Key(key(ANSWERS))));
+        let watch = Watch::new(group.scope(Folder::Mail, &[&self.name]));
         let changes = stream::unfold((group.clone(), watch), async |(group, mut watch)| {
             Some((watch.next(&group.store).await, (group, watch)))
         });
-        Ok(StoreMailbox { group, request_key, changes: changes.boxed_local(), known: None })
+        Ok(StoreMailbox {
+            group,
+            name: self.name.clone(),
+            changes: changes.boxed_local(),
+            known: None,
+            silent: None,
+            alive: BTreeSet::new(),
+            roll_call: String::new(),
+        })
     }
 }
 
 struct StoreMailbox {
     group: Rc<Group>,
-    request_key: String,
+    name: String,
     /// A stream, so that the watch stays open from one read to the next.
     changes: LocalBoxStream<'static, Result<Vec<Entry>>>,
     known: Option<Vec<Answer>>,
+    /// The machines that have said nothing since the first read.
+    silent: Option<Vec<Entry>>,
+    /// The keys of those that have.
+    alive: BTreeSet<String>,
+    /// The id of the last probe that asked who is there.
+    roll_call: String,
+}
+
+impl StoreMailbox {
+    fn key(&self, letter: &str) -> String {
+        self.group.key(Folder::Mail, &[&self.name, letter])
+    }
+
+    async fn put(&self, request: &Request) -> Result<()> {
+        self.group.store.commit(&[], &[Change::put(&self.key(REQUEST), request)?]).await.map(drop)
+    }
+
+    /// Fails once two machines have spoken, since an answer could then be the wrong one's.
+    fn count_machines(&mut self, entries: &[Entry]) -> Result<()> {
+        let folder = self.key(MACHINES) + "/";
+        let machines = entries.iter().filter(|entry| entry.key.starts_with(&folder));
+        let silent = self.silent.get_or_insert_with(|| machines.clone().cloned().collect());
+        self.alive.extend(machines.filter(|entry| !silent.contains(entry)).map(|entry| entry.key.clone()));
+        silent.retain(|entry| !self.alive.contains(&entry.key));
+        ensure!(
+            self.alive.len() < 2,
+            "two running machines are named {} in group {}; give each a `name` of its own in [fleet], or stop the \
+             agent on the one that is not meant",
+            self.name,
+            self.group.name
+        );
+        Ok(())
+    }
+
+    /// If the name has had several machines, finds out with a probe whether more than one would take `request`.
+    async fn call_the_roll(&mut self, request: &Request) -> Result<()> {
+        if self.silent.is_none() {
+            self.answers().await?;
+        }
+        if self.silent.iter().flatten().count() + self.alive.len() < 2 {
+            return Ok(());
+        }
+        self.roll_call = random_id();
+        self.put(&Request { id: self.roll_call.clone(), action: Action::Probe, ..request.clone() }).await?;
+        let end = Instant::now() + ROLL_CALL;
+        while Instant::now() < end {
+            self.answers().await?;
+        }
+        // If none has answered, the store may be what is slow.
+        if !self.alive.is_empty() {
+            for dead in self.silent.iter().flatten() {
+                self.group.store.remove(dead).await?;
+            }
+            self.silent = Some(Vec::new());
+        }
+        Ok(())
+    }
 }
 
 impl Mailbox for StoreMailbox {
@@ -80,10 +150,15 @@ impl Mailbox for StoreMailbox {
     }
 
     async fn post(&mut self, request: &Request) -> Result<()> {
-        self.group.store.commit(&[], &[Change::put(&self.request_key, request)?]).await.map(drop)
+        self.call_the_roll(request).await?;
+        self.put(request).await
     }
 
     async fn answers(&mut self) -> Result<Vec<Answer>> {
+        if self.silent.is_none() {
+            // Consul shows a folder as empty to a token that may not read it.
+            self.group.store.get(&self.key(ANSWERS)).await?;
+        }
         let news = match &self.known {
             None => self.changes.next().await,
             Some(known) => match timeout(GLANCE, self.changes.next()).await {
@@ -92,15 +167,18 @@ impl Mailbox for StoreMailbox {
             },
         };
         self.known = None;
-        let answers = news.transpose()?.into_iter().flatten().flat_map(|entry| {
+        let (entries, key) = (news.transpose()?.unwrap_or_default(), self.key(ANSWERS));
+        self.count_machines(&entries)?;
+        let answers = entries.iter().filter(|entry| entry.key == key).flat_map(|entry| {
             String::from_utf8_lossy(&entry.value).lines().filter_map(Answer::decode).collect::<Vec<_>>()
         });
         Ok(self.known.insert(answers.collect()).clone())
     }
 
     async fn withdraw(&mut self, ids: &[String]) -> Result<()> {
-        let is_ours = |entry: &Entry| entry.json::<Request>().is_ok_and(|request| ids.contains(&request.id));
-        if let Some(entry) = self.group.store.get(&self.request_key).await?.filter(is_ours) {
+        let is_ours =
+            |entry: &Entry| entry.json::<Request>().is_ok_and(|it| ids.contains(&it.id) || it.id == self.roll_call);
+        if let Some(entry) = self.group.store.get(&self.key(REQUEST)).await?.filter(is_ours) {
             self.group.store.remove(&entry).await?;
         }
         Ok(())
@@ -110,13 +188,23 @@ impl Mailbox for StoreMailbox {
 /// Takes the requests for `name`, and answers them.
 ///
 /// The two keys share a folder for Consul's sake: a watch on a missing key wakes when its nearest neighbour changes.
-pub(super) async fn attend(group: &Group, name: &str, link: &Link) -> Result<()> {
+pub(super) async fn attend(group: &Group, name: &str, machine: &str, link: &Link) -> Result<()> {
     let desk = Desk::open("fleet", link);
     let key = |letter| group.key(Folder::Mail, &[name, letter]);
+    let machine_key = group.key(Folder::Mail, &[name, MACHINES, machine]);
+    // The last probe's id, and why this machine could not wait for a slot.
+    let probed = RefCell::new((String::new(), None::<String>));
+    let encode = |answer: &Answer| match &*probed.borrow() {
+        (id, Some(fault)) if answer.state == AnswerState::Ready && answer.to.contains(id) => {
+            Answer { state: AnswerState::Refused, detail: fault.clone(), facts: None, ..answer.clone() }
+                .encode(LONGEST_ANSWER)
+        }
+        _ => answer.encode(LONGEST_ANSWER),
+    };
     let send = async |answers: &[Answer]| {
-        let lines: Vec<String> = answers.iter().map(|answer| answer.encode(LONGEST_ANSWER)).collect();
+        let lines: Vec<String> = answers.iter().map(encode).collect();
         let put = Change::Put { key: &key(ANSWERS), value: lines.join("\n").into_bytes(), lease: None };
-        group.store.commit(&[], &[put]).await.map(drop)
+        group.store.commit(&[], &[put, Change::put(&machine_key, &random_id())?]).await.map(drop)
     };
     let listen = async {
         let health = link.health.part("fleet requests");
@@ -127,6 +215,11 @@ pub(super) async fn attend(group: &Group, name: &str, link: &Link) -> Result<()>
                 Ok(found) => {
                     health.ok("watching for a gate's request");
                     backoff.reset();
+                    let request = found.first().and_then(|entry| entry.json::<Request>().ok());
+                    if let Some(probe) = request.filter(|it| it.action == Action::Probe && it.id != probed.borrow().0) {
+                        let fault = group.rehearse().await.err().filter(|error| !retry::is_transient(error));
+                        probed.replace((probe.id, fault.map(|error| format!("{error:#}"))));
+                    }
                     desk.take(found.first().map(|entry| String::from_utf8_lossy(&entry.value)).as_deref()).await;
                 }
                 Err(error) => {

@@ -1,6 +1,7 @@
 //! Slots and a mailbox on etcd or Consul, so that only so many machines of a group are down at once.
 
 mod group;
+mod in_force;
 mod keeper;
 mod mailbox;
 mod members;
@@ -12,6 +13,7 @@ mod slots;
 mod store;
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use ring::digest::{SHA256, digest};
 
 pub use group::Group;
@@ -22,18 +24,32 @@ pub use settings::Settings;
 pub use store::{Access, Backend, Credentials};
 
 use crate::runner::{Identity, Link};
+use in_force::InForce;
 use keeper::Keeper;
 use slots::Claimant;
 
-/// Runs for as long as the table is configured. After an error it is started again, with backoff.
-pub async fn serve(settings: Settings, link: Link) -> Result<()> {
+/// Follows the config by itself, since a table may have to outlast a reload. After an error it is started again.
+pub async fn serve(link: Link) -> Result<()> {
+    let mut in_force = InForce::open(link.clone())?;
+    let mut in_use = in_force.choose(None);
+    loop {
+        in_use = tokio::select! {
+            Some(Err(error)) = OptionFuture::from(in_use.as_ref().map(|table| be_member(table, &link))) => {
+                return Err(error);
+            }
+            next = in_force.after(in_use.as_ref()) => next?,
+        };
+    }
+}
+
+async fn be_member(settings: &Settings, link: &Link) -> Result<()> {
     let feed = link.runner.subscribe();
-    let (group, name) = (settings.group()?, settings.name()?);
-    let claimant = Claimant::new(&group, &settings, &name, &machine(&link));
-    let keeper = Keeper { group: &group, settings: &settings, name: &name, link: &link };
+    let (group, name, machine) = (settings.group()?, settings.name()?, machine(link));
+    let claimant = Claimant::new(&group, settings, &name, &machine);
+    let keeper = Keeper { group: &group, settings, name: &name, link };
     let mail = async {
         let takes_requests = settings.requests && link.state_dir.is_some();
-        if takes_requests { mailbox::attend(&group, &name, &link).await } else { Ok(()) }
+        if takes_requests { mailbox::attend(&group, &name, &machine, link).await } else { Ok(()) }
     };
     tokio::try_join!(keeper.keep_slot(&claimant), keeper.publish(feed), keeper.sweep(), mail).map(drop)
 }

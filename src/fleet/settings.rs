@@ -112,6 +112,7 @@ impl Settings {
             Group::new(Access { addresses: vec![address.clone()], ..access.clone() }, &self.group)?.reach().await?;
         }
         let (group, name) = (self.group()?, self.name()?);
+        group.rehearse().await?;
         let Overview { holders, members, .. } = group.overview().await?;
         let others = members.iter().filter(|member| member.name != name && !member.is_gone());
         let claims = holders.iter().map(|holder| (&holder.name, holder.slots));
@@ -134,6 +135,19 @@ impl Settings {
         let name = self.name.clone().unwrap_or_else(runner::host_name);
         check_name("name", &name).context("the host name cannot name this machine; set `name`")?;
         Ok(name)
+    }
+
+    /// With the name spelled out, since the host's can change.
+    pub(super) fn named(&self) -> Result<Self> {
+        Ok(Self { name: Some(self.name()?), ..self.clone() })
+    }
+
+    /// As much of `newer` as leaves this machine's slot where it is. Addresses and credentials may need correcting.
+    pub(super) fn in_same_place(&self, newer: Option<&Self>) -> Self {
+        match newer.filter(|newer| newer.etcd.is_some() == self.etcd.is_some()) {
+            Some(newer) if newer.group == self.group => Self { name: self.name.clone(), ..newer.clone() },
+            _ => self.clone(),
+        }
     }
 
     pub fn access(&self) -> Result<Access> {

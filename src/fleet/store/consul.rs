@@ -100,6 +100,11 @@ impl Consul {
         Ok(created["ID"].as_str().context("Consul made a session without an ID")?.to_owned())
     }
 
+    pub async fn revoke(&self, session: &str) -> Result<()> {
+        let destroy = async |api: &Api| put(api, &["v1", "session", "destroy", session], &json!({})).await?.success();
+        self.servers.call(destroy).await.map(drop)
+    }
+
     pub async fn renew(&self, session: &str) -> Result<bool> {
         let renew = async |api: &Api| match put(api, &["v1", "session", "renew", session], &json!({})).await? {
             reply if reply.status == StatusCode::NOT_FOUND => Ok(false),

@@ -51,6 +51,10 @@ impl Etcd {
         Ok(lease["ID"].as_str().context("etcd granted a lease without an ID")?.to_owned())
     }
 
+    pub async fn revoke(&self, lease: &str) -> Result<()> {
+        self.call(&["v3", "lease", "revoke"], &json!({ "ID": lease })).await.map(drop)
+    }
+
     pub async fn renew(&self, lease: &str) -> Result<bool> {
         let renewed = self.call(&["v3", "lease", "keepalive"], &json!({ "ID": lease })).await?;
         Ok(number(&renewed["result"]["TTL"]) > 0)

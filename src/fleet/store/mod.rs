@@ -117,6 +117,10 @@ impl Store {
         on_either!(self, client => client.grant(span).await)
     }
 
+    pub async fn revoke(&self, lease: &str) -> Result<()> {
+        on_either!(self, client => client.revoke(lease).await)
+    }
+
     /// Whether the lease was still alive.
     pub async fn renew(&self, lease: &str) -> Result<bool> {
         on_either!(self, client => client.renew(lease).await)

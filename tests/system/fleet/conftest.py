@@ -2,6 +2,7 @@
 
 import base64
 import json
+import signal
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -62,6 +63,13 @@ class Fleet:
         agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
         self.wait_for("queue", lambda queue: name in queue)
         return agent
+
+    @staticmethod
+    def reload(agent, old, new):
+        """Changes the table of an agent that has or wants a slot."""
+        agent.config.write_text(agent.config.read_text().replace(old, new))
+        agent.process.signal(signal.SIGHUP)
+        agent.process.wait_for_log("until the run has given back its slot")
 
     def let_finish(self, name="all"):
         (self.directory / f"go-{name}").touch()

@@ -97,6 +97,39 @@ def test_nothing_from_before_counts(fleet):
     assert successor.status()["run"] is None
 
 
+def namesakes(fleet):
+    agents = [fleet.agent("db"), fleet.agent("db")]
+    fleet.wait_for_member("db", None)
+    until(lambda: sum("/machines/" in key for key in fleet.stored()) == 2, what="both to report")
+    return agents
+
+
+def test_two_machines_with_one_name_are_refused_before_either_drains(fleet):
+    agents = namesakes(fleet)
+    for args in [(), ("--probe",)]:
+        refused = gate(fleet, "db", *args)
+        assert refused.wait() == 3 and "two running machines are named db" in refused.log()
+    assert [agent.status()["run"] for agent in agents] == [None, None]
+    assert "mail/db/request" not in fleet.stored()
+
+
+def test_a_namesake_that_starts_during_the_drain_ends_the_gate(fleet):
+    fleet.agent("db")
+    waiting = gate(fleet, "db")
+    until(fleet.started)
+    successor = fleet.agent("db")
+    assert waiting.wait() == 3 and "two running machines are named db" in waiting.log()
+    assert successor.status()["run"] is None
+
+
+def test_a_dead_machines_name_is_free(consul, fleet_on):
+    fleet = fleet_on(consul)
+    namesakes(fleet)[0].kill9()
+    fleet.let_finish()
+    assert gate(fleet, "db").wait() == 0
+    until(lambda: gate(fleet, "db", "--probe").wait() == 0 and sum("/machines/" in key for key in fleet.stored()) == 1)
+
+
 def test_a_machine_may_take_no_requests(fleet):
     agent = fleet.agent("a", keys="requests = false")
     fleet.wait_for_member("a", None)
@@ -120,3 +153,15 @@ def test_a_gate_outlasts_the_etcd_members_that_it_and_the_agent_use(etcd, fleet_
         etcd.wait_ready()
     fleet.let_finish()
     assert waiting.wait() == 0
+
+
+def test_a_gate_hears_drained_under_the_name_that_it_asked_for(etcd, fleet_on):
+    fleet = fleet_on(etcd)
+    agent = fleet.agent("a")
+    waiting = gate(fleet, "a")
+    until(fleet.started)
+    fleet.reload(agent, 'name = "a"', 'name = "b"')
+    fleet.let_finish()
+    assert waiting.wait() == 0
+    fleet.wait_for_member("b", "drained")
+    assert fleet.holders() == []

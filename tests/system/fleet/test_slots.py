@@ -6,6 +6,8 @@ import re
 import signal
 from datetime import datetime
 
+import pytest
+
 from rig.wait import until
 
 # The seconds of its `timeout` that a run keeps for the last report.
@@ -255,3 +257,29 @@ def test_records_of_machines_that_are_gone_do_not_pile_up(fleet):
 
     until(lambda: about() == {("members", "gone-not"), ("slots", "stuck"), ("swept",)}, what="the sweep", interval=0.3)
     assert fleet.answer("status").stdout.splitlines()[-1].split()[:4] == ["stuck", "unknown", "-", "held"]
+
+
+@pytest.mark.parametrize(("change", "restart"), [("name", False), ("group", True), ("table", True)])
+def test_a_slot_is_given_back_where_it_was_taken(etcd, fleet_on, change, restart):
+    fleet = fleet_on(etcd)
+    fleet.let_finish()
+    agent = fleet.holder("a")
+    agent.wait_for_state("drained")
+    changes = {"name": ('name = "a"', 'name = "b"'), "group": (fleet.group, "other"), "table": (fleet.table("a"), "")}
+    fleet.reload(agent, *changes[change])
+    if restart:
+        agent.restart()
+    assert fleet.holders() == ["a"]
+    agent.cli("undrain", check=True)
+    fleet.wait_for("holders", lambda holders: holders == [])
+    until(lambda: "fleet change" not in agent.status()["health"], what="the new table to apply")
+
+
+def test_a_waiter_whose_table_is_removed_still_gets_its_turn(etcd, fleet_on):
+    fleet = fleet_on(etcd)
+    fleet.holder("a", "--kind", "terminate")
+    waiter = fleet.waiter("b")
+    fleet.reload(waiter, fleet.table("b"), "")
+    fleet.let_finish()
+    waiter.wait_for_state("drained")
+    assert fleet.holders() == []

@@ -167,6 +167,33 @@ def test_consul_with_tls_and_the_documented_policy(tmp_path, cleanup, authority,
     assert reader not in first.log() and writer not in first.log()
 
 
+def test_a_probe_finds_a_consul_token_that_could_not_wait_for_a_slot(tmp_path, cleanup, fleet_on):
+    store = cleanup.enter_context(Consul(tmp_path / "store", acl=True))
+    fleet = fleet_on(store)
+    keys, sessions = (
+        f'key_prefix "lameduck/{fleet.group}/" {{ policy = "write" }}\n',
+        'session_prefix "" { policy = "write" }',
+    )
+    token = fleet.lameduck.write("token", store.create_token(keys), 0o600)
+    agent = fleet.agent("a", keys=f"token_file = '{token}'")
+
+    def doctor():
+        return next(it for it in json.loads(agent.cli("doctor", "--json").stdout)["checks"] if it["name"] == "fleet")
+
+    def probe():
+        place = ["--address", store.url, "--group", fleet.group, "--name", "a", "--token-file", token]
+        return fleet.lameduck.run("gate", "consul", *place, "--probe")
+
+    assert "cannot create a session" in doctor()["detail"]
+    refused = probe()
+    assert refused.returncode == 1 and "cannot create a session" in refused.stderr
+    token.write_text(store.create_token(keys.replace("write", "read") + sessions))
+    assert "refused the credentials" in doctor()["detail"]
+    token.write_text(store.create_token(keys + sessions))
+    assert (doctor()["level"], probe().returncode) == ("ok", 0)
+    assert store.api("GET", "/v1/session/list") == []
+
+
 def test_a_step_that_leaves_consul_cuts_off_neither_the_report_nor_the_release(consul, fleet_on):
     fleet, client = fleet_on(consul), consul.add_client()
     leave = f"[[step]]\nname = 'leave'\nconsul = {{ action = 'leave', address = '{client.url}' }}"

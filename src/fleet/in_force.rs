@@ -1,0 +1,86 @@
+//! Which `[fleet]` table is in force. A slot is given back where it was taken, whatever the config says by then.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::sync::watch;
+
+use super::Settings;
+use crate::config::Config;
+use crate::drain::SlotWish;
+use crate::files;
+use crate::health::Health;
+use crate::runner::Link;
+use crate::write_queue::WriteQueue;
+
+const FILE: &str = "fleet.json";
+
+pub struct InForce {
+    link: Link,
+    configured: Option<Settings>,
+    /// The table that was last in force, in this process or an earlier one.
+    last: Option<Settings>,
+    file: Option<(PathBuf, WriteQueue)>,
+    health: Option<Health>,
+}
+
+impl InForce {
+    pub fn open(mut link: Link) -> Result<Self> {
+        let path = link.state_dir.as_ref().map(|folder| folder.join(FILE));
+        let last = path.as_ref().and_then(|path| serde_json::from_slice(&files::read(path, files::SMALL).ok()?).ok());
+        let file = path.map(|path| (path.clone(), WriteQueue::new(path)));
+        Ok(Self { configured: configured(&mut link.config)?, link, last, file, health: None })
+    }
+
+    /// `in_use` is what the agent goes by now. That stays until the run's last report has reached those who wait for it.
+    pub fn choose(&mut self, in_use: Option<&Settings>) -> Option<Settings> {
+        let snapshot = self.link.runner.snapshot();
+        let is_bound = snapshot.slot.wish != SlotWish::None
+            || (in_use.is_some() && snapshot.report.is_some() && !snapshot.settled);
+        let kept = self.last.as_ref().filter(|_| is_bound).map(|last| last.in_same_place(self.configured.as_ref()));
+        let Some(kept) = kept.filter(|kept| Some(kept) != self.configured.as_ref()) else {
+            self.health = None;
+            return self.configured.clone();
+        };
+        let name = kept.name().unwrap_or_default();
+        let why = format!(
+            "still {name} in group {}, until the run has given back its slot; if that store is gone, delete {FILE} in \
+             the state folder and restart the agent",
+            kept.group
+        );
+        self.health.get_or_insert_with(|| self.link.health.part("fleet change")).ok(&why);
+        Some(kept)
+    }
+
+    /// Remembers `in_use`, and returns the next table once that differs.
+    pub async fn after(&mut self, in_use: Option<&Settings>) -> Result<Option<Settings>> {
+        if let Some(settings) = in_use.filter(|_| in_use != self.last.as_ref()) {
+            self.last = Some(settings.clone());
+            if let Err(error) = self.save(settings).await {
+                tracing::warn!("{error:#}; a restart with another [fleet] table would leave a slot held");
+            }
+        }
+        let mut snapshots = self.link.runner.watch();
+        loop {
+            let next = self.choose(in_use);
+            if next.as_ref() != in_use {
+                return Ok(next);
+            }
+            tokio::select! {
+                Ok(()) = self.link.config.changed() => self.configured = configured(&mut self.link.config)?,
+                changed = snapshots.changed() => changed?,
+            }
+        }
+    }
+
+    async fn save(&self, settings: &Settings) -> Result<()> {
+        let Some((path, queue)) = &self.file else { return Ok(()) };
+        let (path, json) = (path.clone(), serde_json::to_vec(settings)?);
+        queue.write(move || files::write_atomically(&path, &json, 0o600)).await
+    }
+}
+
+fn configured(config: &mut watch::Receiver<Arc<Config>>) -> Result<Option<Settings>> {
+    config.borrow_and_update().settings.fleet.as_ref().map(Settings::named).transpose()
+}
