@@ -84,3 +84,19 @@ impl InForce {
 fn configured(config: &mut watch::Receiver<Arc<Config>>) -> Result<Option<Settings>> {
     config.borrow_and_update().settings.fleet.as_ref().map(Settings::named).transpose()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn the_table_that_the_first_release_saved_opens_whole() {
+        let saved = include_str!("../../tests/formats/fleet-1.json");
+        let again = serde_json::to_value(serde_json::from_str::<Settings>(saved).unwrap()).unwrap();
+        for (key, value) in serde_json::from_str::<serde_json::Map<String, Value>>(saved).unwrap() {
+            assert_eq!(again[&key], value, "{key}");
+        }
+    }
+}

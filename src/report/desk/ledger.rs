@@ -89,6 +89,14 @@ mod tests {
     }
 
     #[test]
+    fn the_ledger_that_the_first_release_saved_opens() {
+        let mut ledger: Ledger = serde_json::from_str(include_str!("../../../tests/formats/requests-1.json")).unwrap();
+        assert_eq!((ledger.run.as_str(), ledger.joined.len()), ("4be0c1d2a9f37e15", 1));
+        assert_eq!(ledger.admit(&request("9f2c41d07be3a655", 0), false), Admission::Seen);
+        assert_eq!(ledger.admit(&request("other", 0), false), Admission::Older);
+    }
+
+    #[test]
     fn a_forgotten_id_is_still_too_old() {
         let mut ledger = Ledger::default();
         for second in 0..100 {
