@@ -10,7 +10,7 @@ mod watcher;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -113,6 +113,14 @@ impl Settings {
     }
 
     async fn find(&self, machine: &Machine) -> Result<Option<Place>> {
+        let place = self.look_for(machine).await?;
+        if let (None, Some(group)) = (&place, &self.group) {
+            bail!("{} is not in the group {group}; correct `group`", machine.id);
+        }
+        Ok(place)
+    }
+
+    async fn look_for(&self, machine: &Machine) -> Result<Option<Place>> {
         Place::find(&machine.api, &machine.id, self.group.as_deref(), &self.hook).await
     }
 }

@@ -1,10 +1,11 @@
 //! Finds the group that this machine is in, and its hook.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::api::AutoScaling;
 use super::model::Hook;
 use crate::protocol::Kind;
+use crate::retry;
 
 #[derive(Debug, Clone)]
 pub struct Place {
@@ -22,8 +23,17 @@ impl Place {
             Some(name) => vec![api.find_group(name).await?],
             None => api.groups().await?,
         };
+        let mut unread = None;
         for candidate in candidates {
-            let members = api.instances(&candidate.id).await?;
+            let members = match api.instances(&candidate.id).await {
+                Ok(members) => members,
+                Err(error) if retry::is_transient(&error) => return Err(error),
+                // Another group, refused or just deleted, must not hide the machine's own.
+                Err(error) => {
+                    unread = unread.or(Some(error));
+                    continue;
+                }
+            };
             let Some(member) = members.iter().find(|member| member.id.as_deref() == Some(instance)) else { continue };
             let (name, hooks) = (candidate.name, api.hooks(&candidate.id).await?);
             // A hold does not say its hook's type, so a launch hook would otherwise pass for a removal.
@@ -34,7 +44,6 @@ impl Place {
             let kind = if member.was_added_by_hand() { Kind::Stop } else { Kind::Terminate };
             return Ok(Some(Self { group_id: candidate.id, group_name: name, hook, kind }));
         }
-        ensure!(group.is_none(), "{instance} is not in the group {}; correct `group`", group.unwrap_or_default());
-        Ok(None)
+        unread.map_or(Ok(None), Err)
     }
 }

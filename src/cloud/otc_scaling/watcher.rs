@@ -90,7 +90,10 @@ impl Watcher {
     }
 
     async fn search(&self, machine: &Machine, search: &mut Search) -> Result<()> {
-        let stands_for = match self.settings.find(machine).await {
+        // A machine that its group has let go is no longer in it, and an error would keep it drained for ever.
+        let was_removed = self.sources.in_run(SOURCE, &self.sources.link.runner.snapshot()).next().is_some();
+        let found = if was_removed { self.settings.look_for(machine).await } else { self.settings.find(machine).await };
+        let stands_for = match found {
             Ok(place) => {
                 (search.place, search.problem) = (place.map(Rc::new), None);
                 if search.place.is_some() { FOUND_FOR } else { NOT_FOUND_FOR }

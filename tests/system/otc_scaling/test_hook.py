@@ -167,6 +167,26 @@ def test_a_machine_added_by_hand_is_not_terminated(start, cloud):
     assert agent.wait_for_state("draining")["kind"] == "stop"
 
 
+def test_having_left_the_named_group_is_no_fault_that_would_keep_it_drained(start, cloud, finish):
+    cloud.me.configuration = None
+    agent = start('group = "web"')
+    condition(agent, True, "no notice")
+    cloud.scale_in()
+    finish()
+    until(lambda: cloud.me not in cloud.group.machines)
+    agent.restart()
+    condition(agent, True, "no notice")
+
+
+def test_a_group_that_is_refused_hides_no_other(start, cloud):
+    refusal = Reply.json({"error": {"code": "AS.0031", "message": "not allowed"}}, 403)
+    cloud.inject(refusal, times=10_000, when=lambda request: cloud.groups[0].id in request.path)
+    agent = start()
+    condition(agent, True, "no notice")
+    cloud.scale_in()
+    agent.wait_for_state("draining")
+
+
 def test_a_launch_hook_or_a_neighbours_removal_drains_nothing(start, cloud):
     cloud.group.hooks["warm-up"] = (LAUNCH, 3600)
     cloud.group.hang(cloud.me, LAUNCH)
