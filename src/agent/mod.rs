@@ -25,9 +25,10 @@ pub use parts::Parts;
 pub use takeover::drain_for_shutdown;
 
 use crate::config::{Config, Trust};
+use crate::drain::Event;
 use crate::health::{Board, Health};
 use crate::runner::{Folders, Identity, Link, Runner, Saver};
-use crate::{paths, systemd};
+use crate::{clock, paths, systemd};
 
 const RELOAD_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -71,8 +72,7 @@ impl Agent {
     pub async fn start(seat: Seat, config_path: &Path, hurried: bool) -> Result<Self> {
         let config = Arc::new(Config::read(config_path, Trust::Agent)?);
         let health = Board::default();
-        let folders = Folders { state: paths::state_dir(), fallback: paths::runtime_dir() };
-        let saver = Saver::new(folders, Identity::current(systemd::userspace_id().await), health.part("state"));
+        let saver = saver(&health).await;
         let saved = saver.open(Some(&*config).filter(|_| !hurried)).await;
         let config_health = Rc::new(health.part("config"));
         if hurried || saved.as_ref().is_some_and(|(work, _)| work.is_draining()) {
@@ -138,6 +138,23 @@ impl Agent {
         }
         Ok(())
     }
+}
+
+async fn saver(health: &Board) -> Saver {
+    let folders = Folders { state: paths::state_dir(), fallback: paths::runtime_dir() };
+    Saver::new(folders, Identity::current(systemd::userspace_id().await), health.part("state"))
+}
+
+/// Calls off the drain that a stopped agent left under way, so that no later one resumes it. Says if there was one.
+pub async fn abandon_drain(_seat: Seat) -> Result<bool> {
+    let mut saver = saver(&Board::default()).await;
+    let Some((mut work, Event::Restarted)) = saver.open(None).await.filter(|(work, _)| work.is_draining()) else {
+        return Ok(false);
+    };
+    work.run.handle(Event::Abort, clock::now())?;
+    let changes = work.run.take_changes();
+    saver.save(&work, changes, None).await;
+    Ok(true)
 }
 
 /// Shows in `status` what is wrong with the config's files. The drain does not wait for that, since a mount may hang.

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use super::install::{image, patiently, this_machine};
 use super::{Exit, Global, Outcome, failed};
+use crate::agent::{self, Seat};
 use crate::systemd::install::{self, Root};
 
 #[derive(Debug, clap::Args)]
@@ -18,6 +19,11 @@ pub async fn run(args: Args, _global: Global) -> Outcome {
     };
     if let Some(manager) = &manager {
         patiently(install::stop(manager)).await?;
+        if let Some(seat) = Seat::take().map_err(failed)?
+            && agent::abandon_drain(seat).await.map_err(failed)?
+        {
+            warn!("the drain that was under way is called off; what it has done is not undone");
+        }
     }
     let removed = root.uninstall().map_err(failed)?;
     removed.iter().for_each(|path| say!("removed {}", path.display()));

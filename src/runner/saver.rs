@@ -97,7 +97,7 @@ impl Saver {
     }
 
     /// `ended` is a report for the history.
-    pub(super) async fn save(&mut self, work: &Work, changes: Option<Changes>, ended: Option<Arc<Report>>) {
+    pub async fn save(&mut self, work: &Work, changes: Option<Changes>, ended: Option<Arc<Report>>) {
         if let Some(changes) = changes
             && let Err(error) = self.save_run(work, &changes).await
         {

@@ -84,3 +84,13 @@ def test_install_during_a_boot_with_another_config_and_uninstall(guest, wait_for
     assert "lameduck" not in guest.run("systemctl list-units --all; systemd-inhibit --list").stdout
     limit = "org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager InhibitDelayMaxUSec"
     assert guest.run(f"busctl get-property {limit}").stdout == "t 5000000\n"
+
+
+def test_a_drain_that_uninstall_interrupted_is_not_resumed(guest):
+    guest.install_lameduck('[[step]]\nname = "held"\nrun = "echo held >/dev/ttyS1; sleep 600"')
+    guest.run("lameduck drain --no-wait --then poweroff")
+    guest.evidence.wait_for("held")
+    assert "called off" in guest.run("lameduck uninstall").stderr
+    guest.run("/root/lameduck install")
+    run = json.loads(guest.run("lameduck status --json").stdout)["run"]
+    assert (run["state"], run["steps"][0]["detail"], guest.evidence.texts()) == ("cancelled", "interrupted", ["held"])
