@@ -29,10 +29,10 @@ pub struct Drain<'a> {
 }
 
 impl<'a> Drain<'a> {
-    pub fn new(settings: &'a Kubernetes, cluster: &'a Cluster<'a>, target: &'a Target, nodes: Vec<Node>) -> Self {
+    pub fn new(settings: &'a Kubernetes, cluster: &'a Cluster<'a>, target: &'a Target) -> Self {
         let interval = cluster.context.step.interval.0;
         let pauses = Backoff::new(FIRST_PAUSE.min(interval), interval);
-        Self { settings, cluster, target, began: Instant::now(), pauses, pods: Pods::default(), nodes }
+        Self { settings, cluster, target, began: Instant::now(), pauses, pods: Pods::default(), nodes: Vec::new() }
     }
 
     pub async fn finish(&mut self) -> Result<()> {
@@ -47,10 +47,8 @@ impl<'a> Drain<'a> {
     async fn round(&mut self) -> Result<Option<String>> {
         // Read each time, since a pool grows when its pods have nowhere to go.
         let present = self.target.nodes(self.cluster).await?;
+        self.nodes = nodes::departed(self.cluster.context, &present).await?;
         nodes::cordon(self.cluster, &present).await?;
-        // A node that is deleted or relabelled still has its pods.
-        self.nodes.retain(|known| present.iter().all(|node| node.name() != known.name()));
-        self.nodes.iter_mut().for_each(Node::forget_status);
         self.nodes.extend(present);
         if self.settings.wait_for_volumes {
             volumes::note(self.cluster.context, &self.nodes).await?;

@@ -117,14 +117,15 @@ impl StepKind for Kubernetes {
     async fn run(&self, context: &Context) -> Result<()> {
         let cluster = Cluster::connect(self.access(), context).await?;
         let target = context.retry(async || Target::of(self, &cluster).await).await?;
-        let nodes = context.retry(async || target.nodes(&cluster).await).await?;
+        let mut nodes = context.retry(async || target.nodes(&cluster).await).await?;
+        nodes.extend(nodes::departed(context, &nodes).await?);
         if nodes.is_empty() {
             ensure!(Record::of(context)?.deleting || self.missing_ok, target.missing(&cluster));
             context.detail(format!("no such node is left at {}", cluster.address));
             return Ok(());
         }
         context.detail(format!("cordoning {} and evicting pods", names(&nodes)));
-        let mut drain = Drain::new(self, &cluster, &target, nodes);
+        let mut drain = Drain::new(self, &cluster, &target);
         drain.finish().await?;
         if self.delete_node {
             nodes::delete(&cluster, &drain.nodes).await?;

@@ -9,6 +9,7 @@ use super::cluster::Cluster;
 use super::objects::Node;
 use super::record::Record;
 use crate::runner::host_name;
+use crate::steps::Context;
 
 pub enum Target {
     Node(String),
@@ -60,6 +61,24 @@ async fn own_name(cluster: &Cluster<'_>) -> Result<String> {
         }
     }
     Ok(host_name().to_lowercase())
+}
+
+/// Records `present`, and returns the run's other nodes: one that is deleted or relabelled still has its pods.
+pub async fn departed(context: &Context, present: &[Node]) -> Result<Vec<Node>> {
+    let note = |record: &mut Record| {
+        // A record can outlive its run, and by the next those nodes may be back in service, or the target corrected.
+        let run = context.attempt.run.clone();
+        if record.seen_in != run {
+            record.seen.clear();
+            record.seen_in = run;
+        }
+        record.seen.extend(present.iter().map(|node| node.name().to_owned()));
+    };
+    let mut names = Record::update(context, note).await?.seen;
+    for node in present {
+        names.remove(node.name());
+    }
+    Ok(names.into_iter().map(Node::departed).collect())
 }
 
 /// Cordons those that are not, after recording them for `uncordon`.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Metadata {
     pub name: String,
@@ -137,7 +137,7 @@ impl std::fmt::Display for Pod {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Node {
     pub metadata: Metadata,
     #[serde(default)]
@@ -171,6 +171,11 @@ struct Attached {
 }
 
 impl Node {
+    /// One that is no longer listed, so that only its name is known.
+    pub fn departed(name: String) -> Self {
+        Self { metadata: Metadata { name, ..Metadata::default() }, ..Self::default() }
+    }
+
     pub fn name(&self) -> &str {
         &self.metadata.name
     }
@@ -183,11 +188,6 @@ impl Node {
     pub fn cordoned_by(&self) -> impl Iterator<Item = &str> {
         let owners = self.metadata.managed_fields.iter().filter(|entry| entry.fields_v1.spec.unschedulable.is_some());
         owners.map(|entry| entry.manager.as_str())
-    }
-
-    /// For a node that is no longer listed, whose last status would stay true for ever.
-    pub fn forget_status(&mut self) {
-        self.status = NodeStatus::default();
     }
 
     pub fn unready(&self) -> bool {

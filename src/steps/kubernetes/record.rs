@@ -14,6 +14,9 @@ pub struct Record {
     pub manager: String,
     /// The nodes that were schedulable until this step came.
     pub cordoned: BTreeSet<String>,
+    /// Every node that the target has matched in the run `seen_in`.
+    pub seen: BTreeSet<String>,
+    pub seen_in: String,
     /// Each node's volumes that were attached at some time in the drain. A node stops listing one before it is detached.
     pub volumes: BTreeSet<(String, String)>,
     /// The drain was over and deletion had begun, so a missing node is no mistake.

@@ -221,6 +221,37 @@ def test_a_pool_is_all_cordoned_first_and_followed_as_it_grows(start_agent, clus
     assert (site.cordoned(), set(site.pods())) == (False, {"outside"})
 
 
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_relabelled_node_is_still_drained_after_a_crash(start_agent, cluster, site, env, others):
+    members = [f"{site.name}-{number}" for number in range(1 + others)]
+    for name in members:
+        site.add_node(name, pool=site.name)
+    site.add_pod("db", {"labels": SLOW}, nodeName=members[0])
+    agent = begin(start_agent, step(f'kubernetes = {{ selector = "pool={site.name}", missing_ok = true }}'), env)
+    wait_for_detail(agent, "1 pod left")
+    agent.kill9()
+    cluster.api("PATCH", f"/api/v1/nodes/{members[0]}", {"metadata": {"labels": {"pool": "other"}}})
+    site.add_pod("late", {"labels": SLOW}, nodeName=members[0])
+    agent.start()
+    wait_for_detail(agent, "2 pods left")
+    for name in ("db", "late"):
+        cluster.end_pod(site.name, name)
+    agent.wait_for_state("drained")
+
+
+def test_a_node_that_has_left_the_pool_holds_a_retry_but_not_a_new_run(start_agent, cluster, site, env):
+    for name in "ab":
+        site.add_node(f"{site.name}-{name}", pool=site.name)
+    site.add_pod("bare", owner=False, nodeName=f"{site.name}-a")
+    agent = begin(start_agent, step(f'kubernetes = {{ selector = "pool={site.name}" }}'), env)
+    agent.wait_for_state("failed")
+    cluster.api("PATCH", f"/api/v1/nodes/{site.name}-a", {"metadata": {"labels": {"pool": "other"}}})
+    assert agent.cli("drain").returncode == 1
+    agent.cli("undrain", check=True)
+    agent.cli("drain", check=True)
+    assert agent.status()["run"]["steps"][0]["detail"] == f"{site.name}-b drained: 0 pods evicted"
+
+
 def test_the_node_is_deleted_only_once_the_run_is_a_terminate(start_agent, lameduck, site, env):
     text = config(site, ", delete_node = true, missing_ok = true")
     agent = start_agent(text, env)
