@@ -1,5 +1,6 @@
 //! `chef`: deletes the node, then the client, whose key may be the one that signs.
 
+mod ruby;
 mod settings;
 mod signing;
 

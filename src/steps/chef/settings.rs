@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use reqwest::Certificate;
 use serde::Deserialize;
 
+use super::ruby::Ruby;
 use crate::files;
 use crate::steps::Environment;
 
@@ -43,10 +44,11 @@ impl Settings {
         let Some(file) = file.map(Path::to_owned).or_else(|| usual.find(|path| path.exists())) else {
             return Ok(Self::default());
         };
-        let (text, folder) = (files::read_text(&file)?, file.parent().unwrap_or(Path::new("/")));
+        let folder = file.parent().unwrap_or(Path::new("/"));
         if file.extension().is_some_and(|extension| extension == "rb") {
-            return Ok(Self::from_ruby(&text, &file, folder));
+            return Self::from_ruby(&file, folder);
         }
+        let text = files::read_text(&file)?;
         let name = environment.variable("CHEF_PROFILE")?.unwrap_or_else(|| "default".to_owned());
         // The parser's message would quote the line, which may hold a key.
         let mut profiles: BTreeMap<String, Profile> =
@@ -70,20 +72,22 @@ impl Settings {
         })
     }
 
-    fn from_ruby(text: &str, file: &Path, folder: &Path) -> Self {
+    fn from_ruby(file: &Path, folder: &Path) -> Result<Self> {
+        let is_a_node = !(file.ends_with("knife.rb") || file.ends_with("config.rb"));
+        let ruby = Ruby::load(file, folder, if is_a_node { "client" } else { "config" })?;
         let get = |name: &str, key: &str| {
-            let problem = || format!("`{name}` in {} is not a plain string; set `{key}`", file.display());
-            ruby_setting(text, name).map(|value| value.map(str::to_owned).with_context(problem))
+            let problem = |place| anyhow!("{place}: only Ruby could work out `{name}`; set `{key}`");
+            ruby.setting(name).map(|value| value.map(str::to_owned).map_err(problem))
         };
         let key_file = get("client_key", "key_file").unwrap_or_else(|| Ok("client.pem".to_owned()));
-        let certificates = ruby_setting(text, "trusted_certs_dir").flatten().unwrap_or("trusted_certs");
-        Self {
+        let certificates = ruby.setting("trusted_certs_dir").and_then(Result::ok).unwrap_or("trusted_certs");
+        Ok(Self {
             server_url: get("chef_server_url", "server_url"),
             identity: get("node_name", "node"),
             key_file: Some(key_file.map(|path| folder.join(path))),
-            is_a_node: !(file.ends_with("knife.rb") || file.ends_with("config.rb")),
+            is_a_node,
             certificates: Some(folder.join(certificates)),
-        }
+        })
     }
 
     /// What `knife ssl fetch` and a bootstrap left in `trusted_certs`.
@@ -97,35 +101,5 @@ impl Settings {
             }
         }
         Ok(certificates)
-    }
-}
-
-/// The last line that sets `name`, and its value if that is a plain string.
-fn ruby_setting<'a>(text: &'a str, name: &str) -> Option<Option<&'a str>> {
-    let mut arguments = text.lines().filter_map(|line| line.trim().strip_prefix(name)?.strip_prefix([' ', '\t', '(']));
-    arguments.next_back().map(|argument| {
-        let argument = argument.trim_start_matches([' ', '\t', '(']);
-        let quote = argument.chars().next().filter(|c| matches!(c, '"' | '\''))?;
-        let (value, rest) = argument.strip_prefix(quote)?.split_once(quote)?;
-        let rest = rest.trim_start_matches([' ', '\t', ')', ';']);
-        let is_plain = !value.contains("#{") && !value.contains('\\') && (rest.is_empty() || rest.starts_with('#'));
-        is_plain.then_some(value)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_plain_strings_are_taken_from_ruby() {
-        let read = |text| ruby_setting(text, "node_name");
-        for text in ["node_name 'a'", "  node_name(\"a\") # note\r\n", "node_name 'b'\nnode_name\t\"a\";"] {
-            assert_eq!(read(text), Some(Some("a")), "{text}");
-        }
-        for text in ["node_name \"a-#{id}\"", "node_name ENV['N']", "node_name 'a' + id", "node_name 'a' if b"] {
-            assert_eq!(read(text), Some(None), "{text}");
-        }
-        assert_eq!(read("# node_name 'a'\nnode_name_file 'a'"), None);
     }
 }

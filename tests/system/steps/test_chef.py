@@ -123,8 +123,16 @@ def test_an_unknown_certificate_is_refused(lameduck, chef, node):
 
 def test_a_name_that_needs_ruby_is_not_guessed(lameduck, chef, node):
     lameduck.write("chef/client.rb", f'chef_server_url "{chef.url}"\nnode_name "web-#{{id}}"\n')
-    assert "is not a plain string; set `node`" in run(lameduck, OWN, *TERMINATE)[1]
+    assert "client.rb:2: only Ruby could work out `node_name`; set `node`" in run(lameduck, OWN, *TERMINATE)[1]
     assert run(lameduck, OWN.replace(" }", f', node = "{node}" }}'), *TERMINATE)[0] == "done"
+
+
+@pytest.mark.parametrize(("file", "folder"), [("client.rb", "client.d"), ("config.rb", "config.d")])
+def test_a_drop_in_overrides_an_old_name(lameduck, chef, node, file, folder):
+    lameduck.write(f"chef/{file}", f'chef_server_url "{chef.url}"\nnode_name "old"\n')
+    lameduck.write(f"chef/{folder}/name.rb", f'node_name "{node}"\n=begin\nnode_name "old"\n=end\n')
+    config = OWN if file == "client.rb" else step(f'chef = {{ config_file = "chef/{file}", node = "{node}" }}')
+    assert run(lameduck, config, *TERMINATE) == ("done", f"deleted the node and client {node}")
 
 
 def test_an_unreachable_server_is_named(lameduck, node):
