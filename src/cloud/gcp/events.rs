@@ -1,5 +1,6 @@
 //! What each key of the metadata server means for the machine.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -8,10 +9,10 @@ use serde::Deserialize;
 
 use crate::cloud::sources::{Course, Due, Event, LAST_CHANCE, before_boot};
 use crate::config::Period;
-use crate::drain::Cause;
+use crate::drain::{Cause, Moment};
 use crate::http::Reply;
 use crate::protocol::Kind;
-use crate::text;
+use crate::{clock, files, text};
 
 /// The notice that a machine with a GPU gets.
 const USUAL_MAINTENANCE_NOTICE: Duration = Duration::from_secs(3600);
@@ -35,22 +36,42 @@ pub fn preemption(reply: Option<&Reply>, notice: Duration) -> Result<Vec<Event>>
 /// The key does not say when the machine stops, so that is counted from when the key changed.
 pub struct Maintenance {
     notice: Option<Period>,
-    saw_it_change: bool,
+    /// Keeps `changed` over a restart or a reload. It must not outlast the boot.
+    file: PathBuf,
+    changed: Option<Moment>,
+    /// Whether the last read found no notice.
+    quiet: bool,
 }
 
 impl Maintenance {
-    pub fn new(notice: Option<Period>) -> Self {
-        Self { notice, saw_it_change: false }
+    pub fn new(notice: Option<Period>, file: PathBuf) -> Self {
+        let saved = files::read(&file, files::SMALL).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        // A notice that has run out was for an earlier event, and would leave this one's drain no time.
+        let changed = saved.filter(|&changed| notice.is_some_and(|notice| clock::now().since(changed) < notice.0));
+        Self { notice, file, changed, quiet: false }
     }
 
     pub fn read(&mut self, reply: Option<&Reply>) -> Result<Vec<Event>> {
-        if word(reply)? != "TERMINATE_ON_HOST_MAINTENANCE" {
-            self.saw_it_change = true;
-            return Ok(Vec::new());
+        Ok(Vec::from_iter(self.event(word(reply)? != "TERMINATE_ON_HOST_MAINTENANCE")))
+    }
+
+    fn event(&mut self, quiet: bool) -> Option<Event> {
+        if std::mem::replace(&mut self.quiet, quiet) != quiet {
+            self.changed = (!quiet).then(clock::now);
+            if let Err(error) = self.save() {
+                tracing::warn!("gcp: a restart may start the drain for maintenance early: {error:#}");
+            }
         }
-        let course = if self.notice.is_some() && self.saw_it_change { Course::Planned } else { Course::Imminent };
-        let due = Due::within(self.notice.map_or(USUAL_MAINTENANCE_NOTICE, |notice| notice.0));
-        Ok(vec![Event { id: "host".to_owned(), cause: Cause::Removal, kind: Kind::Stop, due, course }])
+        let (due, course) = match (self.notice, self.changed) {
+            _ if quiet => return None,
+            (Some(notice), Some(changed)) => (Due::By(changed + notice.0), Course::Planned),
+            (notice, _) => (Due::within(notice.map_or(USUAL_MAINTENANCE_NOTICE, |notice| notice.0)), Course::Imminent),
+        };
+        Some(Event { id: "host".to_owned(), cause: Cause::Removal, kind: Kind::Stop, due, course })
+    }
+
+    fn save(&self) -> Result<()> {
+        files::write_atomically(&self.file, &serde_json::to_vec(&self.changed)?, 0o600)
     }
 }
 
@@ -94,6 +115,25 @@ mod tests {
 
     fn event(details: serde_json::Value) -> Option<Event> {
         shutdown_event(serde_json::from_value(details).unwrap())
+    }
+
+    #[test]
+    fn maintenance_is_counted_from_the_change_until_it_ends_or_runs_out() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("changed");
+        let start = |seconds| Maintenance::new(Some(Period::seconds(seconds)), file.clone());
+        let (mut first, years) = (start(60), 1 << 30);
+        assert_eq!(first.event(true), None);
+        let planned = first.event(false);
+        assert_eq!(start(60).event(false), planned);
+
+        std::fs::write(&file, "0").unwrap();
+        let old = start(years).event(false).unwrap();
+        assert_eq!((old.due, old.course), (Due::By(Moment::default() + Period::seconds(years).0), Course::Planned));
+        assert_eq!(start(1).event(false).unwrap().course, Course::Imminent);
+
+        assert_eq!(start(years).event(true), None);
+        assert_eq!(start(years).event(false).unwrap().course, Course::Imminent);
     }
 
     #[test]

@@ -17,9 +17,9 @@ use super::sources::Sources;
 use super::{OnFailure, REJOIN_AFTER, poll};
 use crate::config::Period;
 use crate::drain::Cause;
-use crate::http;
 use crate::retry::Backoff;
 use crate::runner::{Link, Snapshot};
+use crate::{http, paths};
 pub use mailbox::Target;
 use metadata::Metadata;
 
@@ -89,7 +89,7 @@ pub async fn serve(settings: Settings, link: Link) -> Result<()> {
     let preemptions = sources.watch("preemption", interval, async || {
         preempted.next(|reply| events::preemption(reply, settings.preemption_notice.0)).await
     });
-    let mut host = events::Maintenance::new(settings.maintenance_notice);
+    let mut host = events::Maintenance::new(settings.maintenance_notice, paths::runtime_dir().join("gcp-maintenance"));
     let maintenance = sources.watch("maintenance", interval, async || maintenance.next(|reply| host.read(reply)).await);
     let requests = requests::serve(&metadata, &link, interval, settings.gate);
     let polls = async {

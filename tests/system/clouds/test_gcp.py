@@ -72,6 +72,14 @@ def test_maintenance_with_a_known_notice_waits_unless_its_start_was_missed(start
     condition(agent, "gcp maintenance", saying="stop")
     assert not agent.status()["run"]
     agent.restart()
+    condition(agent, "gcp maintenance", saying="stop")
+    assert not agent.status()["run"]
+
+    gce.set("maintenance-event", "NONE")
+    condition(agent, "gcp maintenance", saying="no notice")
+    agent.stop()
+    gce.set("maintenance-event", "TERMINATE_ON_HOST_MAINTENANCE")
+    agent.start()
     work.wait_for("stop")
 
 
