@@ -109,8 +109,9 @@ pub fn options(gate: &Gate) -> Result<Options> {
     }
     let arguments = spell_all(&command, &values);
     let matches = parse(command, arguments).context("a LAMEDUCK_* variable is not valid")?;
+    let server_id = Some(gate.server_id.clone());
     // A LAMEDUCK_PROBE left in the environment must not turn a drain into something that passes without one.
-    Ok(Options { probe: false, cancel: false, status: false, ..Options::from_arg_matches(&matches)? })
+    Ok(Options { probe: false, cancel: false, status: false, server_id, ..Options::from_arg_matches(&matches)? })
 }
 
 /// `defaults` is the provider's block for the gate's mailbox.

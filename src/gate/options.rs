@@ -72,6 +72,9 @@ pub struct Options {
     /// Machines to let through without a drain
     #[arg(long, global = true, env = "LAMEDUCK_SKIP", value_name = "ID,…", value_delimiter = ',')]
     pub skip: Vec<String>,
+    /// The id of a machine that is found by name, for --skip. On gcp, if it is a number, no other instance is asked
+    #[arg(long, global = true, env = "LAMEDUCK_SERVER_ID", value_name = "ID")]
+    pub server_id: Option<String>,
 }
 
 impl Default for Options {
@@ -89,6 +92,7 @@ impl Default for Options {
             off_timeout: OFF_TIMEOUT,
             timeout: None,
             skip: Vec::new(),
+            server_id: None,
         }
     }
 }
@@ -106,6 +110,7 @@ impl Options {
     }
 
     pub fn skips(&self, name: &str) -> bool {
-        self.skip.iter().any(|skipped| !name.is_empty() && skipped.trim().eq_ignore_ascii_case(name))
+        let mut names = self.server_id.as_deref().into_iter().chain([name]).filter(|name| !name.is_empty());
+        names.any(|name| self.skip.iter().any(|skipped| skipped.trim().eq_ignore_ascii_case(name)))
     }
 }

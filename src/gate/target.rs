@@ -53,7 +53,7 @@ impl Target {
         match *self {
             Self::Openstack(ref target) => session.run(name, target.open()?).await,
             Self::Aws(ref target) => session.run(name, target.open().await?).await,
-            Self::Gcp(ref target) => session.run(name, target.open()?).await,
+            Self::Gcp(ref target) => session.run(name, target.open(session.options.server_id.as_deref())?).await,
             Self::Etcd(ref target) => session.run(name, target.open(Backend::Etcd)?).await,
             Self::Consul(ref target) => session.run(name, target.open(Backend::Consul)?).await,
         }

@@ -20,6 +20,7 @@ def problem(status: int, message: str, reason: str = "") -> Reply:
 class Compute(Server):
     def __init__(self, metadata: Metadata) -> None:
         self.metadata = metadata
+        self.id = "9223372036854775999"
         self.items = {"startup-script": "#!/bin/sh\necho 'é'\n"}
         self.power: Callable[[], str] = lambda: "RUNNING"
         self.started = datetime.now(UTC) - timedelta(minutes=1)
@@ -57,7 +58,8 @@ class Compute(Server):
     def _describe(self) -> dict[str, Any]:
         items = [{"key": key, "value": value} for key, value in self.items.items()]
         metadata = {"fingerprint": str(self._version), "items": items}
-        return {"status": self.power(), "lastStartTimestamp": self.started.isoformat(), "metadata": metadata}
+        started = self.started.isoformat()
+        return {"id": self.id, "status": self.power(), "lastStartTimestamp": started, "metadata": metadata}
 
     def _set_metadata(self, body: Any) -> Reply:
         if body["fingerprint"] != str(self._version):

@@ -12,6 +12,7 @@ locals {
   }
 
   options = {
+    LAMEDUCK_SERVER_ID   = var.server_id
     LAMEDUCK_KIND        = var.kind
     LAMEDUCK_TEARDOWN    = var.teardown
     LAMEDUCK_THEN        = var.then
@@ -64,8 +65,10 @@ resource "terraform_data" "gate" {
 
 # A failed provisioner taints its resource, and Terraform skips a tainted gate. So the probe is a resource of its own.
 resource "terraform_data" "probe" {
-  count            = var.probe ? 1 : 0
-  triggers_replace = terraform_data.gate.id
+  count = var.probe ? 1 : 0
+
+  # In the wrong place a destroy would find the machine gone, so each new way to it is proved.
+  triggers_replace = [terraform_data.gate.id, var.target, local.machine[var.target], var.environment]
 
   provisioner "local-exec" {
     interpreter = [var.binary, "gate"]

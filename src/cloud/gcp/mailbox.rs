@@ -41,20 +41,23 @@ pub struct Target {
 }
 
 impl Target {
-    /// Contacts nothing.
-    pub fn open(&self) -> Result<impl Mailbox> {
+    /// Contacts nothing. A `server_id` that is no number, such as a path or a name, cannot tell instances apart.
+    pub fn open(&self, server_id: Option<&str>) -> Result<impl Mailbox> {
         // Terraform's `id` of an instance is a path, which the API would call an instance that does not exist.
         for (flag, name) in [("--instance", &self.instance), ("--zone", &self.zone), ("--project", &self.project)] {
             ensure!(!name.is_empty() && !name.contains('/'), "{flag} takes a plain name, not {name:?}");
         }
         let endpoint = self.endpoint_url.clone().map_or_else(|| "https://compute.googleapis.com".parse(), Ok)?;
         let compute = Compute::new(&endpoint, &self.project, &self.zone)?;
-        Ok(Instance { target: self, compute, next_read: Instant::now(), seen: None })
+        let id = server_id.and_then(|id| id.parse().ok());
+        Ok(Instance { target: self, id, compute, next_read: Instant::now(), seen: None })
     }
 }
 
 struct Instance<'a> {
     target: &'a Target,
+    /// A replacement may have the same name, but never the same id.
+    id: Option<u64>,
     compute: Compute,
     next_read: Instant,
     /// The power as last read, and when the instance last started.
@@ -64,6 +67,8 @@ struct Instance<'a> {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Description {
+    #[serde(default)]
+    id: String,
     status: String,
     last_start_timestamp: Option<Timestamp>,
     metadata: Items,
@@ -113,7 +118,8 @@ struct GuestAttribute {
 impl Instance<'_> {
     async fn describe(&self) -> Result<Option<Description>> {
         let request = self.compute.request(Method::GET, &["instances", &self.target.instance])?;
-        self.compute.find(request, &format!("/instances/{}", self.target.instance)).await
+        let found = self.compute.find::<Description>(request, &format!("/instances/{}", self.target.instance)).await?;
+        Ok(found.filter(|found| self.id.zip(found.id.parse::<u64>().ok()).is_none_or(|(ours, its)| ours == its)))
     }
 
     /// Waits for the operation, since that is where a missing permission shows.
@@ -147,7 +153,8 @@ impl Mailbox for Instance<'_> {
     }
 
     fn place(&self) -> String {
-        format!("zone {}, project {}", self.target.zone, self.target.project)
+        let id = self.id.map(|id| format!(", with the instance id {id}")).unwrap_or_default();
+        format!("zone {}, project {}{id}", self.target.zone, self.target.project)
     }
 
     async fn post(&mut self, request: &Request) -> Result<()> {

@@ -87,6 +87,31 @@ def test_only_a_missing_instance_is_gone(gate, compute):
     assert gate()[0] == 3
 
 
+def test_an_instance_with_another_id_is_gone_and_is_asked_nothing(gate, compute):
+    code, text = gate("--server-id", "111")
+    assert code == 0 and "instance id 111" in text
+    assert gate("--server-id", "111", "--probe")[0] == 3
+    assert {request.method for request in compute.requests} == {"GET"}
+
+
+def test_its_own_id_or_one_that_is_no_number_never_makes_an_instance_gone(gate, compute):
+    compute.power = lambda: "TERMINATED"
+    for server_id in (compute.id, NAME, f"projects/{PROJECT}/zones/{ZONE}/instances/{NAME}"):
+        code, text = gate("--server-id", server_id)
+        assert code == 3 and "off, not drained" in text
+
+
+def test_an_instance_that_is_replaced_during_the_wait_is_gone(gate, compute):
+    def replace_once_asked():
+        if "lameduck-request" in compute.items:
+            compute.id = "222"
+        return "RUNNING"
+
+    compute.power = replace_once_asked
+    code, text = gate("--server-id", compute.id)
+    assert code == 0 and "no such machine" in text
+
+
 def test_without_guest_attributes_nothing_drains_and_the_gate_says_why(start, gate, gce, work):
     gce.guest_attributes_enabled = False
     start("gcp reports", "off until")

@@ -1,5 +1,8 @@
 """The mailboxes that the other tests leave out, set up in the provider block."""
 
+import pytest
+
+from rig import paths
 from rig.servers.consul import Consul
 from standins.aws_ec2 import Ec2
 from standins.aws_imds import INSTANCE, REGION, Imds
@@ -51,3 +54,35 @@ def test_aws_gcp_and_consul_each_probe_and_drain(site, start_agent, cleanup, tmp
     assert site.apply("-destroy").diagnostics("warning") == []
     runs = [agent.status()["run"] for agent in agents]
     assert [(run["state"], run["kind"], run["trigger"]) for run in runs] == [("drained", "terminate", "gate")] * 3
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        f'module "gate" {{\nsource = "{paths.PROJECT}/packaging/terraform/gate"\ntarget = "gcp"',
+        'resource "lameduck_gate" "gate" {\nmailbox = "gcp"',
+    ],
+    ids=["module", "provider"],
+)
+def test_a_gcp_gate_probes_a_new_zone_spares_a_replacement_and_is_skipped_by_id(site, start_agent, cleanup, head):
+    gce = cleanup.enter_context(Metadata())
+    compute = cleanup.enter_context(Compute(gce))
+    agent = start_agent(f'[gcp]\nmetadata_url = "{gce.url}"\ninterval = "100ms"')
+    site.env |= {
+        "GCE_METADATA_HOST": f"127.0.0.1:{gce.port}",
+        "GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN,
+        "LAMEDUCK_ENDPOINT_URL": compute.url,
+        "LAMEDUCK_PACE": "20ms",
+    }
+    machine = f'server_id = var.id\nname = "{NAME}"\nzone = var.zone\nproject = "{PROJECT}"\nthen = "hold"'
+    site.configure(f'variable "id" {{}}\nvariable "zone" {{ default = "{ZONE}" }}\n{head}\n{machine}\n}}\n')
+    site.apply(f"-var=id={compute.id}")
+
+    compute.id = "222"
+    site.apply("-var=id=222")
+    assert agent.status()["run"] is None
+
+    moved = site.apply("-var=id=222", "-var=zone=europe-west1-c", check=False)
+    assert moved.returncode == 1 and "no such machine in zone europe-west1-c" in moved.output
+    assert "SKIPPED" in site.apply("-destroy", "-var=id=222", env={"LAMEDUCK_SKIP": "222"}).output
+    assert agent.status()["run"] is None
