@@ -13,6 +13,7 @@ pub mod gate;
 pub mod headers;
 pub mod health;
 pub mod http;
+pub mod json_file;
 pub mod logging;
 pub mod paths;
 pub mod plan_check;

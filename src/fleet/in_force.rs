@@ -1,6 +1,5 @@
 //! Which `[fleet]` table is in force. A slot is given back where it was taken, whatever the config says by then.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -9,10 +8,9 @@ use tokio::sync::watch;
 use super::Settings;
 use crate::config::Config;
 use crate::drain::SlotWish;
-use crate::files;
 use crate::health::Health;
+use crate::json_file::JsonFile;
 use crate::runner::Link;
-use crate::write_queue::WriteQueue;
 
 const FILE: &str = "fleet.json";
 
@@ -21,15 +19,14 @@ pub struct InForce {
     configured: Option<Settings>,
     /// The table that was last in force, in this process or an earlier one.
     last: Option<Settings>,
-    file: Option<(PathBuf, WriteQueue)>,
+    file: Option<JsonFile<Settings>>,
     health: Option<Health>,
 }
 
 impl InForce {
     pub fn open(mut link: Link) -> Result<Self> {
-        let path = link.state_dir.as_ref().map(|folder| folder.join(FILE));
-        let last = path.as_ref().and_then(|path| serde_json::from_slice(&files::read(path, files::SMALL).ok()?).ok());
-        let file = path.map(|path| (path.clone(), WriteQueue::new(path)));
+        let file = link.state_dir.as_ref().map(|folder| JsonFile::new(folder.join(FILE)));
+        let last = file.as_ref().and_then(JsonFile::load);
         Ok(Self { configured: configured(&mut link.config)?, link, last, file, health: None })
     }
 
@@ -57,7 +54,9 @@ impl InForce {
     pub async fn after(&mut self, in_use: Option<&Settings>) -> Result<Option<Settings>> {
         if let Some(settings) = in_use.filter(|_| in_use != self.last.as_ref()) {
             self.last = Some(settings.clone());
-            if let Err(error) = self.save(settings).await {
+            if let Some(file) = &self.file
+                && let Err(error) = file.save(settings).await
+            {
                 tracing::warn!("{error:#}; a restart with another [fleet] table would leave a slot held");
             }
         }
@@ -72,12 +71,6 @@ impl InForce {
                 changed = snapshots.changed() => changed?,
             }
         }
-    }
-
-    async fn save(&self, settings: &Settings) -> Result<()> {
-        let Some((path, queue)) = &self.file else { return Ok(()) };
-        let (path, json) = (path.clone(), serde_json::to_vec(settings)?);
-        queue.write(move || files::write_atomically(&path, &json, 0o600)).await
     }
 }
 

@@ -10,7 +10,6 @@
 //! }
 //! ```
 
-mod file;
 mod ledger;
 mod publish;
 
@@ -22,11 +21,11 @@ use tokio::sync::watch;
 
 use crate::cloud::poll;
 use crate::drain::{Cause, Moment, Notice};
+use crate::json_file::JsonFile;
 use crate::protocol::{Action, Answer, AnswerState, Facts, Report, Request, RunState};
 use crate::retry::Backoff;
 use crate::runner::{Link, Snapshot};
 use crate::{clock, text};
-use file::LedgerFile;
 use ledger::{Admission, Ledger};
 
 /// How long polls come faster after a drain. Neutron's rate limit, where it is on, allows no more.
@@ -36,7 +35,8 @@ const MOST_REPLIES: usize = 3;
 
 pub struct Desk {
     link: Link,
-    file: Option<LedgerFile>,
+    /// If it is lost, a gate asks again.
+    file: Option<JsonFile<Ledger>>,
     ledger: RefCell<Ledger>,
     polled: Cell<bool>,
     /// The last text that was not a request, so that it is logged once.
@@ -49,8 +49,8 @@ pub struct Desk {
 impl Desk {
     /// `name` tells this mailbox's file from another's: `openstack`, `aws`, `fleet`.
     pub fn open(name: &str, link: &Link) -> Self {
-        let file = link.state_dir.as_ref().map(|folder| LedgerFile::new(folder.join(format!("requests-{name}.json"))));
-        let saved = file.as_ref().and_then(LedgerFile::load);
+        let file = link.state_dir.as_ref().map(|folder| JsonFile::new(folder.join(format!("requests-{name}.json"))));
+        let saved = file.as_ref().and_then(JsonFile::load);
         Self {
             link: link.clone(),
             file,
@@ -109,7 +109,7 @@ impl Desk {
             }),
         };
         let ledger = self.ledger.borrow().clone();
-        if let Err(error) = file.save(ledger).await {
+        if let Err(error) = file.save(&ledger).await {
             tracing::warn!("{error:#}");
         }
         self.replies.send_modify(|replies| {
