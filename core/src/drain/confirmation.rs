@@ -40,6 +40,7 @@ impl Run {
     pub(super) fn begin_confirming(&mut self, was_queued: bool, detail: String, now: Moment) {
         for index in 0..self.header.requests.len() {
             let request = &self.header.requests[index];
+            let was_queued = was_queued && request.can_wait();
             let may_have_left = request.gate.as_ref().is_some_and(|it| was_queued || now > it.last_post_at + RECENT);
             if request.is_open() && may_have_left {
                 self.challenge(index, now);
@@ -62,8 +63,12 @@ impl Run {
         });
         let is_urgent = sure.iter().any(|request| request.goes_regardless());
         if is_urgent || (!sure.is_empty() && !adds_steps) {
-            self.header.phase = Phase::DRAINING;
             self.challenge_gates_kept_waiting(now);
+            // Only a request that cannot wait may take the machine out past the fleet's limit.
+            let may_jump = self.header.open_requests().any(|it| !it.can_wait() && !it.awaits_confirmation());
+            if is_urgent || may_jump || !self.is_ahead_of_its_turn() {
+                self.header.phase = Phase::DRAINING;
+            }
         }
     }
 

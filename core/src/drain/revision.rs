@@ -33,7 +33,8 @@ impl Run {
             phase: Phase::Ended { outcome: Outcome::Aborted, age: Duration::ZERO, delivery: Delivery::Done },
             requests: Vec::new(),
             summary: Summary::new(notice.kind),
-            slot: Slot::default(),
+            // A machine that has lost its saved state must not take a restored receipt for one of this run's.
+            slot: Slot { generation: now.wall.as_millisecond().unsigned_abs(), ..Slot::default() },
             retired: false,
             dismissed: Vec::new(),
             seq: 0,

@@ -151,6 +151,7 @@ impl Run {
                 phase if phase.is_under_way() && self.header.open_requests().next().is_none() => self.conclude(now),
                 Phase::Rechecking => self.advance_rechecking(now),
                 Phase::Waiting { .. } => self.advance_waiting(now),
+                Phase::Confirming | Phase::Draining { .. } if self.has_jumped_in_vain() => self.seek_slot(now),
                 Phase::Confirming => self.advance_confirming(now),
                 Phase::Draining { .. } => self.advance_draining(now),
                 Phase::Aborting if self.is_idle() => self.end(Outcome::Aborted, String::new(), now),

@@ -24,6 +24,9 @@ pub struct Slot {
     /// With `Wait`: the machine held a slot until now, and may have lost it to a restore of the store.
     #[serde(default)]
     pub was_held: bool,
+    /// With `Held`: it was taken by `Force`, and so perhaps past the limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_forced: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,8 +63,13 @@ impl Slot {
                 desired,
                 generation: self.generation.wrapping_add(1),
                 was_held: self.desired == DesiredSlot::Held,
+                was_forced: self.desired == DesiredSlot::Force,
             };
         }
+    }
+
+    fn is_forced(self) -> bool {
+        self.desired == DesiredSlot::Force || (self.desired == DesiredSlot::Held && self.was_forced)
     }
 }
 
@@ -91,6 +99,9 @@ impl Run {
         }
         let detail =
             if self.header.phase == Phase::Rechecking { self.header.summary.detail.clone() } else { String::new() };
+        if self.has_jumped_in_vain() {
+            self.give_back_slot();
+        }
         // A machine that is down already, and has yet to write that to the store, gains nothing by waiting.
         if self.plan.fleet.is_some() && self.header.can_wait() && self.header.slot.desired != DesiredSlot::Force {
             self.header.slot.set_desired(DesiredSlot::Wait);
@@ -109,11 +120,13 @@ impl Run {
                 continue;
             }
             let (can_wait, until) = (request.can_wait(), request.clock_from);
+            // The answer to a challenge may be on its way, and from a gate of 0.1.0 it would begin a new wait.
+            let may_end = !request.awaits_confirmation();
             let must_start = request.notice.limit.map(|limit| limit - self.plan.lead_time());
             if !can_wait || must_start.is_some_and(|moment| self.is_due(moment, now)) {
                 return self.jump_queue("the machine cannot wait for a slot", now);
             }
-            if self.is_due(until, now) {
+            if may_end && self.is_due(until, now) {
                 let why = format!("no fleet slot came free in time: {}", self.header.summary.detail);
                 return self.do_without_slot(index, Verdict::new(RunState::TimedOut, why), now);
             }
@@ -131,6 +144,17 @@ impl Run {
 
     fn jump_queue(&mut self, why: &str, now: Moment) {
         self.stop_waiting(DesiredSlot::Force, format!("regardless of the fleet's limit: {why}"), now);
+    }
+
+    /// Whether the machine has jumped the queue, and is still in service.
+    pub(super) fn is_ahead_of_its_turn(&self) -> bool {
+        self.header.slot.is_forced() && !self.has_begun() && !self.header.requests.iter().any(Request::is_drained)
+    }
+
+    /// Whether it jumped the queue for a request that has gone, so that those who are left have to queue after all.
+    pub(super) fn has_jumped_in_vain(&self) -> bool {
+        let can_wait = self.header.can_wait() && !self.header.open_requests().any(Request::goes_regardless);
+        self.plan.fleet.is_some() && can_wait && self.is_ahead_of_its_turn()
     }
 
     /// Ends a request that will get no slot with `verdict`, unless the machine goes regardless.

@@ -120,12 +120,12 @@ fn held_record(slot: Slot, owner: &Owner, stored: &Record, forced: bool, now: Ti
 mod tests {
     use super::*;
 
-    const WAIT: Slot = Slot { desired: DesiredSlot::Wait, generation: 5, was_held: false };
-    const HELD: Slot = Slot { desired: DesiredSlot::Held, generation: 6, was_held: false };
-    const RETRY: Slot = Slot { desired: DesiredSlot::Wait, generation: 7, was_held: true };
-    const FORCE: Slot = Slot { desired: DesiredSlot::Force, generation: 7, was_held: true };
-    const RELEASE: Slot = Slot { desired: DesiredSlot::Release, generation: 7, was_held: true };
-    const IDLE: Slot = Slot { desired: DesiredSlot::None, generation: 8, was_held: false };
+    const WAIT: Slot = Slot { desired: DesiredSlot::Wait, generation: 5, was_held: false, was_forced: false };
+    const HELD: Slot = Slot { desired: DesiredSlot::Held, generation: 6, ..WAIT };
+    const RETRY: Slot = Slot { desired: DesiredSlot::Wait, generation: 7, was_held: true, ..WAIT };
+    const FORCE: Slot = Slot { desired: DesiredSlot::Force, generation: 7, was_held: true, ..WAIT };
+    const RELEASE: Slot = Slot { desired: DesiredSlot::Release, generation: 7, was_held: true, ..WAIT };
+    const IDLE: Slot = Slot { desired: DesiredSlot::None, generation: 8, ..WAIT };
     const NEXT_WAIT: Slot = Slot { generation: 9, ..WAIT };
     const NEXT_HELD: Slot = Slot { generation: 10, ..HELD };
 

@@ -130,14 +130,16 @@ impl Judge {
     /// A note for a `report` that passes this gate, and so covers at least what this gate wants.
     pub(super) fn make_note(&self, stage: NoteStage, report: &Answer, wall_clock: Timestamp) -> Note {
         let kind = self.settings.kind;
+        // An answer names a missing step by one asker's reason, which may be another gate's.
+        let lacks_a_step = report.teardown || report.skipped.is_some();
         Note {
             v: VERSION,
             stage,
             at: Timestamp::from_second(wall_clock.as_second()).unwrap_or(wall_clock),
             start: self.traces.record.started,
             kind,
-            teardown: report.teardown && self.settings.teardown,
-            skipped: report.skipped.clone().filter(|step| self.settings.skip_step.as_ref() == Some(step)),
+            teardown: lacks_a_step && self.settings.teardown,
+            skipped: self.settings.skip_step.clone().filter(|_| lacks_a_step),
             lacks: report.lacks.iter().copied().filter(|lacking| *lacking < kind).collect(),
         }
     }

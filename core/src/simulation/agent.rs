@@ -173,7 +173,7 @@ impl Host<'_> {
             (true, true) => self.evidence.complete_undo(step),
             (true, false) => self.evidence.complete(step),
         }
-        self.evidence.note_terminate();
+        self.evidence.note_terminate(false);
         Event::Ended { job, succeeded: succeeds, detail: String::new() }
     }
 }

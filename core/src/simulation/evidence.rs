@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::world::seconds;
+use crate::fleet::rules::Holder;
 use crate::protocol::Kind;
 
 /// The services that every config is made of, in the order of their steps.
@@ -35,6 +36,8 @@ impl Step {
 pub struct Asker {
     pub kind: Kind,
     pub teardown: bool,
+    /// The step that it lets go.
+    pub skips: Option<Step>,
     /// The machine goes whatever the fleet says.
     pub jumps_queue: bool,
     /// It is a person, who waits for the verdict for as long as gates hold that up.
@@ -44,6 +47,12 @@ pub struct Asker {
     pub believed_until: Duration,
     /// The last time that steps were at work while it was believed to be there.
     served_at: Option<Duration>,
+}
+
+impl Asker {
+    fn wants(&self, step: Step) -> bool {
+        step.is_for(self.kind, self.teardown) && self.skips != Some(step)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -64,7 +73,8 @@ struct Service {
 pub struct Evidence {
     pub askers: Vec<Asker>,
     services: [Service; 4],
-    pub has_had_slot: bool,
+    /// It holds a slot that it waited for, or that it forced because it was down already.
+    has_had_slot: bool,
     /// It has done all that a `terminate` asked for, and so has left its fleet.
     has_left_fleet: bool,
     /// It went out of service for an asker that does not queue, and has not been back since.
@@ -77,6 +87,7 @@ impl Evidence {
         self.askers.push(Asker {
             kind,
             teardown,
+            skips: None,
             jumps_queue,
             is_person: false,
             came: now,
@@ -96,6 +107,10 @@ impl Evidence {
 
     pub fn drop_from_config(&mut self, step: Step) {
         self.service(step).was_dropped = true;
+    }
+
+    pub fn note_slot(&mut self, holder: Option<&Holder>) {
+        self.has_had_slot = holder.is_some_and(|it| !it.forced || self.has_had_slot || self.is_out_of_service());
     }
 
     /// Steps are at work, so whoever is there now has a drain that goes on without them.
@@ -127,12 +142,13 @@ impl Evidence {
         self.note_work(now);
         let is_live = |asker: &&Asker| asker.served_at.is_some_and(|at| now <= at + TIMEOUT);
         let live = || self.askers.iter().filter(is_live);
-        assert!(live().any(|asker| step.is_for(asker.kind, asker.teardown)), "{step:?} began with no live reason");
+        assert!(live().any(|asker| asker.wants(step)), "{step:?} began with no live reason");
         self.has_jumped_queue |= live().any(|asker| asker.jumps_queue);
         let may_go = self.has_had_slot || self.has_left_fleet || self.has_jumped_queue;
         assert!(!in_fleet || may_go, "{step:?} began without a slot");
         let service = self.service(step);
         service.began = true;
+        service.undo_has_failed = false;
         service.attempted_at = Some(now);
     }
 
@@ -188,8 +204,10 @@ impl Evidence {
         self.services[..Step::Deregister as usize].iter().any(is_owed)
     }
 
-    pub fn note_terminate(&mut self) {
-        let is_done = |asker: &Asker| asker.kind == Kind::Terminate && self.missing(asker, asker.came).is_none();
+    /// In a shutdown the services stop anyway, so a step that has once been in effect counts.
+    pub fn note_terminate(&mut self, is_shutting_down: bool) {
+        let since = |asker: &Asker| if is_shutting_down { Duration::ZERO } else { asker.came };
+        let is_done = |asker: &Asker| asker.kind == Kind::Terminate && self.missing(asker, since(asker)).is_none();
         self.has_left_fleet |= self.is_out_of_service() && self.askers.iter().any(is_done);
     }
 
@@ -201,7 +219,7 @@ impl Evidence {
     fn missing(&self, asker: &Asker, since: Duration) -> Option<Step> {
         let was_in_effect =
             |service: &Service| service.was_dropped || service.in_effect || service.lapsed_at >= Some(since);
-        let mut wanted = STEPS.into_iter().filter(|step| step.is_for(asker.kind, asker.teardown));
+        let mut wanted = STEPS.into_iter().filter(|step| asker.wants(*step));
         wanted.find(|step| !was_in_effect(&self.services[*step as usize]))
     }
 

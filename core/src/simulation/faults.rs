@@ -8,7 +8,7 @@ use super::gate::Gate;
 use super::machine::{Listed, Machine, REJOIN_AFTER};
 use super::world::{Shared, World, seconds};
 use crate::drain::{self, Cause, CloudEvent, Due, Event, Notice, Urgency};
-use crate::judge::{Goal, PowerState};
+use crate::judge::PowerState;
 use crate::protocol::Kind;
 
 const KINDS: [Kind; 3] = [Kind::Reboot, Kind::Stop, Kind::Terminate];
@@ -23,7 +23,7 @@ impl World {
         let (kind, later) = (KINDS[shared.rng.usize(..3)], shared.now + seconds(shared.rng.u64(1..50)));
         match shared.rng.u32(..32) {
             0..7 => self.gates.push(Gate::drain(machine, kind.max(Kind::Stop), shared.one_in(5), shared)),
-            7 => self.gates.push(Gate::new(Goal::Cancel, machine, kind, false, shared)),
+            7 => self.gates.push(Gate::cancel(machine, kind, shared)),
             8..12 => {
                 if let Some(gate) = self.gates.pop() {
                     gate.leave(shared.rng.bool(), &mut self.machines[gate.machine], shared);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::evidence::Step;
 use super::machine::Machine;
 use super::world::{Shared, seconds};
 use crate::judge::{Goal, Judge, Next, Observation, PowerState, Record, Settings, Verdict};
@@ -27,15 +28,29 @@ pub struct Gate {
 impl Gate {
     pub fn drain(machine: &mut Machine, kind: Kind, teardown: bool, shared: &mut Shared) -> Self {
         let asker = machine.evidence.ask(kind, teardown, teardown, shared.now, Duration::MAX);
-        Self { asker: Some(asker), ..Self::new(Goal::Drain, machine, kind, teardown, shared) }
+        let may_skip = shared.gates_skip_steps && !shared.is_healed;
+        let skips = (may_skip && shared.one_in(3)).then(|| [Step::LeavePool, Step::HandOver][shared.rng.usize(..2)]);
+        machine.evidence.askers[asker].skips = skips;
+        Self { asker: Some(asker), ..Self::new(Goal::Drain, machine, kind, teardown, skips, shared) }
     }
 
-    pub fn new(goal: Goal, machine: &Machine, kind: Kind, teardown: bool, shared: &mut Shared) -> Self {
+    pub fn cancel(machine: &Machine, kind: Kind, shared: &mut Shared) -> Self {
+        Self::new(Goal::Cancel, machine, kind, false, None, shared)
+    }
+
+    fn new(
+        goal: Goal,
+        machine: &Machine,
+        kind: Kind,
+        teardown: bool,
+        skips: Option<Step>,
+        shared: &mut Shared,
+    ) -> Self {
         let settings = Settings {
             goal,
             kind,
             teardown,
-            skip_step: None,
+            skip_step: skips.map(|step| format!("{step:?}")),
             only_unfinished: false,
             sees_power: machine.mailbox.is_metadata,
             console_shows_power: false,
@@ -48,7 +63,10 @@ impl Gate {
         };
         shared.note(
             machine.index,
-            format_args!("gate for {goal:?} {kind}, teardown: {teardown}, powers off: {}", settings.powers_off),
+            format_args!(
+                "gate for {goal:?} {kind}, teardown: {teardown}, skips: {skips:?}, powers off: {}",
+                settings.powers_off
+            ),
         );
         Self {
             machine: machine.index,
@@ -58,7 +76,7 @@ impl Gate {
             machine_booted: machine.booted_at,
             asker: None,
             clock_behind_by: seconds(if shared.one_in(6) { 3600 } else { 0 }),
-            is_nameless: shared.one_in(4),
+            is_nameless: shared.one_in(4) && skips.is_none(),
         }
     }
 

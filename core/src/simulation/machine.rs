@@ -176,7 +176,8 @@ impl Machine {
         self.restarts_at = shared.now + seconds(2);
         self.disk.is_from_this_boot = false;
         self.person_wants_off = false;
-        self.gate_wants_off = false;
+        // A request that the cache has yet to serve arrives in this boot.
+        self.gate_wants_off &= self.mailbox.is_metadata && self.mailbox.cached != self.mailbox.request;
         self.evidence.come_back(Step::Stop, shared.now);
         if self.mailbox.is_metadata {
             // A gate drops what the console showed before a boot.
@@ -230,7 +231,7 @@ impl Machine {
         }
         self.read_mailbox(shared);
         self.watch_cloud(shared);
-        self.evidence.note_terminate();
+        self.evidence.note_terminate(self.shutdown.is_some());
         let moment = self.clocks(shared).moment;
         let Some(agent) = &mut self.agent else { return };
         if agent.is_working() {

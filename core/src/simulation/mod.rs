@@ -45,3 +45,9 @@ fn a_confirmation_does_not_count_for_ever() {
         World::new(seed, false).play();
     }
 }
+
+/// A teardown and a gate that skips the same step share one answer, and a third gate reads the teardown's note.
+#[test]
+fn a_note_does_not_hide_a_step_that_two_gates_let_go() {
+    World::new(607_495, false).play();
+}

@@ -87,7 +87,7 @@ impl World {
     fn apply(&mut self, index: usize, slot: Slot, Decision { write, update }: Decision) {
         if let Some(record) = write {
             self.shared.note(index, if record.holder.is_some() { "writes its slot" } else { "frees its slot" });
-            self.machines[index].evidence.has_had_slot = record.holder.is_some();
+            self.machines[index].evidence.note_slot(record.holder.as_ref());
             self.shared.store.slots.records[index] = record;
         }
         if let Some(update) = update {

@@ -14,8 +14,9 @@ use crate::protocol::Kind;
 
 pub const MACHINES: usize = 3;
 const FAULTY_SECONDS: u64 = 150;
-/// Once faults stop, each later stage has to end within this long.
-const SETTLE_SECONDS: u64 = 1500;
+/// Once faults stop, each later stage has to end within this long. Gates that overwrite each other's posts may queue
+/// for a slot several times.
+const SETTLE_SECONDS: u64 = 3000;
 
 /// What every part of the world shares.
 pub struct Shared {
@@ -24,6 +25,8 @@ pub struct Shared {
     pub now: Duration,
     /// Faults have stopped, so steps are quick and succeed.
     pub is_healed: bool,
+    /// Some gates have `--skip-step`.
+    pub gates_skip_steps: bool,
     pub store: Store,
     /// Whether to print what happens, which is slow.
     verbose: bool,
@@ -59,7 +62,8 @@ impl World {
     pub fn new(seed: u64, verbose: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let slots = [None, Some(1), Some(1), Some(2)][rng.usize(..4)];
-        let mut shared = Shared { rng, now: Duration::ZERO, is_healed: false, store: Store::new(slots), verbose };
+        let (store, gates_skip_steps) = (Store::new(slots), seed.is_multiple_of(5));
+        let mut shared = Shared { rng, now: Duration::ZERO, is_healed: false, gates_skip_steps, store, verbose };
         let machines = (0..MACHINES).map(|index| Machine::new(index, &mut shared)).collect();
         Self { shared, machines, gates: Vec::new() }
     }
@@ -122,6 +126,10 @@ impl World {
             }
         }
         self.serve_slots();
+        if self.shared.is_healed {
+            // Of gates that post within one second, the last wins. That one always loses is a fault too.
+            self.shared.rng.shuffle(&mut self.gates);
+        }
         self.gates.retain_mut(|gate| {
             let machine = &mut self.machines[gate.machine];
             machine.evidence.note_gate(self.shared.now);

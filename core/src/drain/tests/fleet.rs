@@ -1,7 +1,7 @@
 //! When a run takes, keeps and gives back a fleet slot.
 
-use super::world::{World, asked, chain, gate, seconds};
-use crate::drain::{Cause, DesiredSlot, Event, Plan, SlotRules, SlotUpdate, probe_answer};
+use super::world::{World, asked, chain, gate, plan, seconds, step};
+use crate::drain::{Cause, DesiredSlot, Event, Notice, Plan, SlotRules, SlotUpdate, StepRules, probe_answer};
 use crate::protocol::Kind::{Reboot, Stop, Terminate};
 use crate::protocol::{AnswerState, Facts, RunState};
 
@@ -139,4 +139,37 @@ fn asking_a_terminated_machine_again_takes_no_slot() {
     world.slot_update(SlotUpdate::Released);
     world.notice(gate("g", "1", Terminate));
     assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::None));
+}
+
+#[test]
+fn a_teardown_that_leaves_before_the_first_step_takes_no_other_gate_past_the_queue() {
+    for is_written in [false, true] {
+        let mut world = World::new(Plan {
+            fleet: Some(SlotRules { longest_wait: seconds(3600), release_when_drained: false }),
+            ..plan(vec![StepRules { skip_on_teardown: true, ..step("hand-over", &[]) }, step("stop", &[0])])
+        });
+        world.notice(gate("g", "1", Stop));
+        world.notice(Notice { teardown: true, ..gate("h", "2", Stop) });
+        assert_eq!(world.state_and_slot(), (RunState::Waiting, DesiredSlot::Force));
+        if is_written {
+            world.slot_update(SlotUpdate::Taken);
+        }
+        world.send(Event::MailboxEmptied);
+        world.notice(gate("g", "3", Stop));
+        world.wait(seconds(10));
+        assert_eq!(world.state_and_slot(), (RunState::Waiting, DesiredSlot::Wait));
+        assert!(world.started.is_empty() && !world.run().slot().was_held);
+    }
+}
+
+#[test]
+fn a_gate_that_answers_a_challenge_as_its_wait_ends_is_told_so() {
+    let mut world = World::new(Plan {
+        fleet: Some(SlotRules { longest_wait: seconds(62), release_when_drained: false }),
+        ..chain()
+    });
+    world.notice(gate("", "1", Stop));
+    world.wait(seconds(65));
+    world.notice(gate("", "2", Stop));
+    assert_eq!(world.answers(), [("1 2".into(), AnswerState::TimedOut)]);
 }
