@@ -66,7 +66,7 @@ impl Cluster {
         Some(format!("without {}, the quorum needs {needed} members and would have {staying}{problems}", self.own.name))
     }
 
-    pub fn staying<'a>(&'a self, leaving: &'a [String]) -> impl Iterator<Item = &'a Peer> {
+    pub fn staying<'a>(&'a self, leaving: &[String]) -> impl Iterator<Item = &'a Peer> {
         self.healthy.iter().filter(|peer| !leaving.iter().any(|id| id == peer.status.id()))
     }
 }

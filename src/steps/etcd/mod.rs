@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use client::Client;
-use cluster::Cluster;
+use cluster::{Cluster, Peer};
 use jiff::{SignedDuration, Timestamp};
 use lameduck_remote::net::address::Address;
 use lameduck_remote::net::http::Tls;
@@ -117,19 +117,16 @@ impl Etcd {
         let ahead: Vec<String> = leaving.filter(|id| *id != own.id).collect();
         // Look again, since one that was ahead may have left, and taken its mark along.
         let cluster = Cluster::read(self).await?;
-        // The lead goes to a member with no mark, if there is one.
-        let marked = client.leaving().await?;
-        let passed_over = if cluster.staying(&marked).next().is_some() { &marked } else { &ahead };
         if let Some(shortfall) = cluster.shortfall(&ahead, self.leave) {
             // A machine that goes regardless keeps its mark, and spares the rest an election, even if it leaves too few.
             if context.goes_regardless() {
-                hand_over_lead(&cluster, passed_over).await?;
+                hand_over_lead(&cluster, &ahead).await?;
             } else {
                 client.unmark(&own.id).await?;
             }
             return Ok(Some(shortfall));
         }
-        let successor = hand_over_lead(&cluster, passed_over).await?;
+        let successor = hand_over_lead(&cluster, &ahead).await?;
         if self.leave {
             context.remember(&Record { is_removing: true, ..record.clone() }).await?;
             self.connect_to_any(&record.others).await?.remove(&own.id).await?;
@@ -150,12 +147,29 @@ impl Etcd {
 }
 
 /// If the member leads, hands the lead to the one with the most complete log, and returns that one's name.
-async fn hand_over_lead(cluster: &Cluster, leaving: &[String]) -> Result<Option<String>> {
-    let Some(successor) = cluster.staying(leaving).next().filter(|_| cluster.status.leads()) else { return Ok(None) };
-    cluster.client.hand_lead_to(successor.status.id()).await?;
-    let has_lead = successor.client.status().await?.leads();
-    ensure!(has_lead, retry::transient(anyhow!("{} has not taken the lead", successor.name)));
-    Ok(Some(successor.name.clone()))
+///
+/// It prefers a member with no mark, and never picks one that is `ahead`. A member that marks itself meanwhile may not
+/// notice that it has the lead, so the lead is passed on from there.
+async fn hand_over_lead(cluster: &Cluster, ahead: &[String]) -> Result<Option<String>> {
+    if !cluster.status.leads() {
+        return Ok(None);
+    }
+    let mut holder: Option<&Peer> = None;
+    for _ in 0..=cluster.healthy.len() {
+        let marked = cluster.client.leaving().await?;
+        let next = match holder {
+            None => cluster.staying(&marked).chain(cluster.staying(ahead)).next(),
+            Some(holder) => {
+                cluster.staying(&marked).next().filter(|_| marked.iter().any(|id| id == holder.status.id()))
+            }
+        };
+        let Some(next) = next else { break };
+        holder.map_or(&cluster.client, |holder| &holder.client).hand_lead_to(next.status.id()).await?;
+        let has_lead = next.client.status().await?.leads();
+        ensure!(has_lead, retry::transient(anyhow!("{} has not taken the lead", next.name)));
+        holder = Some(next);
+    }
+    Ok(holder.map(|holder| holder.name.clone()))
 }
 
 impl StepKind for Etcd {

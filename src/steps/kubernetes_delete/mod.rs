@@ -110,9 +110,9 @@ impl StepKind for KubernetesDelete {
             }
             retained.extend(object.wait_for_volumes(&cluster).await?);
         }
-        // One may have come back while the step waited for a later one. A read fails if a later one defined its type.
+        // One may have come back while the step waited for a later one.
         for object in &objects {
-            if let Ok(Some(remains)) = context.retry(async || object.remains(&cluster).await).await {
+            if let Some(remains) = context.retry(async || object.remains_unless_type_is_gone(&cluster).await).await? {
                 bail!("{remains}; list what manages it first");
             }
         }

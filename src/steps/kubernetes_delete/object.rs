@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::discovery::Resource;
+use super::discovery::{self, Resource};
 use crate::steps::kubernetes::cluster::Cluster;
 use crate::steps::kubernetes::objects::{Metadata, Pod};
 
@@ -107,6 +107,14 @@ impl Object<'_> {
             return Ok(Some(format!("{} exists again", self.written)));
         }
         Ok(self.volumes(cluster).await?.0.first().map(|volume| self.volume_state(volume)))
+    }
+
+    /// Like `remains`, for an object whose type a later object may have defined.
+    pub async fn remains_unless_type_is_gone(&self, cluster: &Cluster<'_>) -> Result<Option<String>> {
+        match self.remains(cluster).await {
+            Err(_) if discovery::find(cluster, &self.resource.full_name()).await?.is_none() => Ok(None),
+            remains => remains,
+        }
     }
 
     /// The volumes of a claim or namespace: those that go with it, and those that their policy keeps.

@@ -1,8 +1,12 @@
 """`etcd`, against real clusters with a client that writes."""
 
+from base64 import b64encode
+
 import pytest
 
+from rig.http import Reply, Server
 from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail
+from rig.servers import call
 from rig.servers.etcd import Etcd
 from rig.wait import until
 from rig.writer import Writer
@@ -126,3 +130,19 @@ def test_a_member_that_goes_regardless_holds_the_others_back(start_agent, lamedu
     assert lameduck.run("run", "--deadline", "5s", "-c", lameduck.config(config(going))).returncode == 1
     agent.cli("undrain", check=True)
     assert start_agent(config(second) + '\ntimeout = "4s"').cli("drain").returncode == 1
+
+
+def test_the_lead_is_passed_on_from_a_member_that_marks_itself_as_it_gets_it(lameduck, cluster):
+    leader, marked = cluster.leader(), []
+
+    def relay(request):
+        if request.path.endswith("/transfer-leadership"):
+            marked.append(request.json()["targetID"])
+            key = b64encode(f"/lameduck/leaving-members/{marked[0]}".encode()).decode()
+            cluster.api("/v3/kv/put", {"key": key})
+        return Reply.json(call("POST", leader.url + request.path, request.body))
+
+    with Server(relay) as server:
+        assert run(lameduck, config(server, ", leave = false"))[0] == "done"
+    status = cluster.api("/v3/maintenance/status", member=leader)
+    assert len(marked) == 1 and status["leader"] not in (marked[0], status["header"]["member_id"])

@@ -162,3 +162,20 @@ def test_an_object_that_comes_back_while_a_later_one_is_waited_for_fails_the_ste
     cluster.create(f"{site.core}/configmaps", "first")
     cluster.api("PATCH", f"{site.core}/configmaps/held", RELEASE)
     assert "configmap/first exists again" in agent.wait_for_state("failed")["steps"][0]["detail"]
+
+
+def test_an_object_that_can_no_longer_be_read_does_not_count_as_gone(lameduck, cluster, cleanup):
+    """A stand-in that takes away the right to read the first object once the second has been asked for."""
+    maps = {"resources": [{"name": "configmaps", "kind": "ConfigMap", "namespaced": True}]}
+    replies = {"/apis": Reply.json({"groups": []}), "/api/v1": Reply.json(maps)}
+
+    def answer(request):
+        if request.path.endswith("/second"):
+            replies[request.path.replace("/second", "/first")] = Reply.json({"reason": "Forbidden"}, 403)
+        return replies.get(request.path, Reply.json({"reason": "NotFound"}, 404))
+
+    server = cleanup.enter_context(Server(answer))
+    env = {"KUBECONFIG": str(cluster.kubeconfig({"token": "any"}, server=server.url))}
+    config = step('kubernetes_delete.objects = ["configmap/a/first", "configmap/a/second"]')
+    state, detail = run(lameduck, config, "--kind", "terminate", env=env)
+    assert state == "failed" and "refused" in detail
