@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::Command;
+use clap::builder::{FalseyValueParser, TypedValueParser};
 
 use crate::files;
 use crate::values::ConfigPath;
@@ -84,6 +86,11 @@ impl Variables {
             None => Ok(self.first(names).map(|value| value.trim().to_owned())),
         }
     }
+}
+
+/// Whether a flag's variable with this value leaves the flag off.
+pub fn is_off(value: &str) -> bool {
+    FalseyValueParser::new().parse_ref(&Command::new(""), None, value.as_ref()).is_ok_and(|is_on| !is_on)
 }
 
 #[cfg(test)]

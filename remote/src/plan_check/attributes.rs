@@ -149,7 +149,7 @@ impl Flattened {
     pub fn sets_teardown(&self) -> bool {
         match self.get(TEARDOWN_VARIABLE) {
             Value::Null | Value::Bool(false) => false,
-            Value::String(text) => !matches!(text.as_str(), "" | "0" | "false"),
+            Value::String(text) => !crate::variables::is_off(text),
             other => *other != 0,
         }
     }

@@ -1,9 +1,5 @@
 """A config that is corrected after a run has ended."""
 
-import signal
-
-from rig.wait import until
-
 
 def config(undo="echo -first >>log", second="echo second >>log"):
     return f"""
@@ -18,13 +14,6 @@ def config(undo="echo -first >>log", second="echo second >>log"):
     """
 
 
-def reload(agent, text):
-    reloads = agent.log().count("reloaded ")
-    agent.config.write_text(text)
-    agent.process.signal(signal.SIGHUP)
-    until(lambda: agent.log().count("reloaded ") > reloads)
-
-
 def log(agent):
     return (agent.directory / "log").read_text().split()
 
@@ -32,7 +21,7 @@ def log(agent):
 def test_a_failed_step_is_run_as_corrected_and_a_finished_one_undone_as_it_was(start_agent):
     agent = start_agent(config(second="ech second"))
     assert agent.cli("drain").returncode == 1
-    reload(agent, config(undo="echo -other >>log") + '[[step]]\nname = "third"\nrun = "echo third >>log"')
+    agent.reconfigure(config(undo="echo -other >>log") + '[[step]]\nname = "third"\nrun = "echo third >>log"')
     agent.cli("drain", check=True)
     agent.restart()
     agent.cli("undrain", check=True)
@@ -43,7 +32,7 @@ def test_a_failed_undo_is_run_as_corrected(start_agent):
     agent = start_agent(config(undo="ech -first"))
     agent.cli("drain", check=True)
     assert agent.cli("undrain").returncode == 1
-    reload(agent, config())
+    agent.reconfigure(config())
     agent.cli("undrain", check=True)
     assert log(agent) == ["first", "second", "-first"]
 

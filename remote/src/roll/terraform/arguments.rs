@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::variables::Variables;
+use crate::variables::{self, Variables};
 
 /// The flags of `plan` that would take the choice of machines, or the plan's file, out of the roll's hands.
 const REFUSED: [&str; 9] =
@@ -32,9 +32,8 @@ impl Arguments {
                 bail!("{name} has -{}, which would apply to every plan of the roll; take it out", name_of(word));
             }
         }
-        let teardown = variables.get("LAMEDUCK_TEARDOWN").unwrap_or_default().to_lowercase();
         ensure!(
-            ["", "0", "f", "false", "n", "no", "off"].contains(&teardown.as_str()),
+            variables.get("LAMEDUCK_TEARDOWN").is_none_or(|value| variables::is_off(&value)),
             "LAMEDUCK_TEARDOWN is set, so no machine would hand its work over; unset it for a roll"
         );
         let mut parsed = Self { folder: ".".into(), data_folder: variables.get("TF_DATA_DIR"), ..Self::default() };
