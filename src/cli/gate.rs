@@ -46,7 +46,7 @@ pub async fn run(args: Args, _global: Global) -> Outcome {
     };
     let conclusion = args.target.run(&session).await.map_err(usage)?;
     let (verdict, message) = (&conclusion.verdict, &conclusion.message);
-    if args.options.status
+    if (args.options.status || args.options.probe)
         && let (Some(file), Some(place)) = (&args.options.save_place, &conclusion.seen_in)
     {
         save_place(file, place).with_context(|| format!("cannot write {}", file.display())).map_err(failed)?;

@@ -81,10 +81,13 @@ pub struct Options {
     /// The id of a machine that is found by name, for --skip. On gcp and azure, no machine with another id is asked
     #[arg(long, global = true, env = "LAMEDUCK_SERVER_ID", value_name = "ID")]
     pub server_id: Option<String>,
-    /// Where the machine was last seen, as --save-place wrote it. "Not found" then passes only if the gate asked there
+    /// Where the machine was last seen, as --save-place wrote it. "Not found" then passes only if the gate asked there. On etcd and consul, only that machine is asked
     #[arg(long, global = true, env = "LAMEDUCK_SEEN_IN", value_name = "PLACE")]
     pub seen_in: Option<String>,
-    /// With --status: only find the machine, and write its account, project and region to this file
+    /// On etcd and consul: the new ids of servers that have been rebuilt since --seen-in
+    #[arg(long, global = true, env = "LAMEDUCK_SAME_MACHINE", value_name = "ID,…", value_delimiter = ',')]
+    pub same_machine: Vec<String>,
+    /// With --status or --probe: write where the machine is to this file. --status then reads nothing else
     #[arg(long, global = true, env = "LAMEDUCK_SAVE_PLACE", value_name = "FILE")]
     pub save_place: Option<PathBuf>,
     /// With `cancel`: leave a machine that somebody may be removing, as `fleet cancel` does.
@@ -120,6 +123,7 @@ impl Default for Options {
             skip_step_on: Vec::new(),
             server_id: None,
             seen_in: None,
+            same_machine: Vec::new(),
             save_place: None,
             only_unfinished: false,
         }

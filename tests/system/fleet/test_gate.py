@@ -1,6 +1,7 @@
 """`lameduck gate etcd` and `lameduck gate consul`, against real agents."""
 
 import json
+import re
 import signal
 
 from rig.process import free_port
@@ -120,6 +121,23 @@ def test_a_namesake_that_starts_during_the_drain_ends_the_gate(fleet):
     successor = fleet.agent("db")
     assert waiting.wait() == 3 and "two running machines are named db" in waiting.log()
     assert successor.status()["run"] is None
+
+
+def test_a_gate_that_knows_its_machine_asks_another_only_when_told_that_it_is_the_same(fleet, tmp_path):
+    old = fleet.agent("db")
+    assert gate(fleet, "db", "--probe", "--save-place", tmp_path / "place").wait() == 0
+    seen_in = ("--seen-in", (tmp_path / "place").read_text())
+    old.kill9()
+    new = fleet.agent("db")
+    fleet.let_finish()
+    # This gate removes the dead machine's key, so the next finds only the new one's.
+    until(lambda: gate(fleet, "db", "--probe").wait() == 0 and sum("/machines/" in key for key in fleet.stored()) == 1)
+
+    refused = gate(fleet, "db", *seen_in, "--if-silent", "proceed")
+    assert refused.wait() == 3 and new.status()["run"] is None
+    new_id = re.search(r"LAMEDUCK_SAME_MACHINE=(\w+)", refused.log())[1]
+    assert gate(fleet, "db", *seen_in, "--same-machine", new_id).wait() == 0
+    assert fleet.started() == ["db"]
 
 
 def test_a_dead_machines_name_is_free(consul, fleet_on):

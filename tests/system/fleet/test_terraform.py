@@ -111,3 +111,16 @@ def test_an_interrupted_destroy_leaves_the_queued_guests_untouched_and_a_second_
     lines = sorted((line.at, name, line.text) for name, guest in guests.items() for line in guest.evidence.lines)
     assert [text for _, _, text in lines] == ["handing over", "stopped"] * 3
     assert [name for _, name, _ in lines[::2]] == [name for _, name, _ in lines[1::2]]
+
+
+def test_a_destroy_does_not_drain_a_machine_that_has_taken_over_the_name(fleet, tmp_path, cleanup):
+    old = fleet.agent("db")
+    destroy = apply(fleet, ["db"], tmp_path, cleanup)
+    old.kill9()
+    new = fleet.agent("db")
+    until(lambda: sum("/machines/" in key for key in fleet.stored()) == 2, what="both to report")
+    fleet.let_finish()
+
+    terraform = destroy()
+    assert terraform.wait() == 1 and "another machine has the name" in " ".join(terraform.log().split())
+    assert new.status()["run"] is None and servers_left(tmp_path) == ["db"]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures_util::stream::{
     LocalBoxStream, StreamExt, {self},
 };
@@ -23,6 +23,9 @@ const DUPLICATE_WAIT: Duration = Duration::from_secs(5);
 
 /// How long a read waits for a change before the gate gets to check its deadline.
 const READ_WAIT: Duration = Duration::from_millis(500);
+
+/// A store has no regions, so the "place" that a gate remembers is this and the id of the machine that answered.
+const SCOPE_PREFIX: &str = "machine ";
 
 #[derive(Debug, Clone, Default, PartialEq, clap::Args)]
 #[group(id = "member")]
@@ -56,8 +59,8 @@ impl GateTarget for Etcd {
         ("etcd", self.member.flags())
     }
 
-    async fn open(&self, _: &Options, variables: &Variables) -> Result<impl Mailbox> {
-        self.member.open(Backend::Etcd, variables)
+    async fn open(&self, options: &Options, variables: &Variables) -> Result<impl Mailbox> {
+        self.member.open(Backend::Etcd, options, variables)
     }
 }
 
@@ -77,8 +80,8 @@ impl GateTarget for Consul {
         ("consul", self.member.flags())
     }
 
-    async fn open(&self, _: &Options, variables: &Variables) -> Result<impl Mailbox> {
-        self.member.open(Backend::Consul, variables)
+    async fn open(&self, options: &Options, variables: &Variables) -> Result<impl Mailbox> {
+        self.member.open(Backend::Consul, options, variables)
     }
 }
 
@@ -102,24 +105,28 @@ impl Member {
             .collect()
     }
 
-    fn open(&self, backend: Backend, variables: &Variables) -> Result<StoreMailbox> {
+    fn open(&self, backend: Backend, options: &Options, variables: &Variables) -> Result<StoreMailbox> {
         let addresses = self.address.iter().filter(|address| !address.is_empty()).cloned().collect();
         let access = self.credentials.apply(Access::new(backend, addresses, variables));
         access.verify()?;
-        StoreMailbox::open(Rc::new(Group::new(access, &self.group)?), &self.name)
+        StoreMailbox::open(Rc::new(Group::new(access, &self.group)?), &self.name, options)
     }
 }
 
 impl Session<'_> {
     /// Runs a gate for the member `name` of a group that is open already.
     pub async fn run_in_group(&self, group: Rc<Group>, name: &str) -> Result<Conclusion> {
-        self.run(name, async { StoreMailbox::open(group, name) }).await
+        self.run(name, async { StoreMailbox::open(group, name, self.options) }).await
     }
 }
 
 struct StoreMailbox {
     group: Rc<Group>,
     name: String,
+    /// The id of the machine that is meant, if the gate has been told.
+    expected: Option<String>,
+    /// Other ids that the operator vouches for.
+    accepted: Vec<String>,
     /// A stream, so that the watch stays open from one read to the next.
     changes: LocalBoxStream<'static, Result<Vec<Entry>>>,
     budget: CallBudget,
@@ -133,7 +140,7 @@ struct StoreMailbox {
 }
 
 impl StoreMailbox {
-    fn open(group: Rc<Group>, name: &str) -> Result<Self> {
+    fn open(group: Rc<Group>, name: &str, options: &Options) -> Result<Self> {
         check_name("name", name)?;
         let watch = Watch::new(group.scope(Folder::Mail, &[name]));
         let changes = stream::unfold((group.clone(), watch), async |(group, mut watch)| {
@@ -142,6 +149,8 @@ impl StoreMailbox {
         Ok(Self {
             group,
             name: name.to_owned(),
+            expected: options.seen_in.as_deref().and_then(|it| it.strip_prefix(SCOPE_PREFIX)).map(str::to_owned),
+            accepted: options.same_machine.clone(),
             changes: changes.boxed_local(),
             budget: CallBudget::new(Duration::from_millis(100)),
             known: None,
@@ -159,7 +168,13 @@ impl StoreMailbox {
         self.group.store.commit(&[], &[Change::put(&self.key(REQUEST), request)?]).await.map(drop)
     }
 
-    /// Fails once two machines have answered, since an answer could then be the wrong one's.
+    /// Whether a machine's key is that of another than the one that is meant.
+    fn is_stranger(&self, key: &str) -> bool {
+        let id = machine_id(key);
+        self.expected.as_ref().is_some_and(|expected| id != expected) && !self.accepted.iter().any(|it| it == id)
+    }
+
+    /// Fails once two machines or a stranger have answered, since an answer could then be the wrong one's.
     fn count_machines(&mut self, entries: &[Entry]) -> Result<()> {
         let folder = self.key(MACHINES) + "/";
         let machines = entries.iter().filter(|entry| entry.key.starts_with(&folder));
@@ -173,15 +188,23 @@ impl StoreMailbox {
             self.name,
             self.group.name
         );
+        if let Some(id) = self.alive.first().filter(|key| self.is_stranger(key)).map(|key| machine_id(key)) {
+            let name = &self.name;
+            bail!(
+                "another machine has the name {name} than when the gate was created. If the old one is gone, run again \
+                 with LAMEDUCK_SKIP={name}; if it is the same server, rebuilt, with LAMEDUCK_SAME_MACHINE={id}"
+            );
+        }
         Ok(())
     }
 
-    /// If the name has had several machines, finds out with a probe whether more than one would take `request`.
+    /// If the name has had several machines, finds out with a probe which of them would take `request`.
     async fn detect_duplicates(&mut self, request: &Request) -> Result<()> {
         if self.silent.is_none() {
             self.answers().await?;
         }
-        if self.silent.iter().flatten().count() + self.alive.len() < 2 {
+        let has_stranger = self.silent.iter().flatten().any(|entry| self.is_stranger(&entry.key));
+        if self.silent.iter().flatten().count() + self.alive.len() < 2 && !has_stranger {
             return Ok(());
         }
         self.duplicate_probe = random_id();
@@ -201,6 +224,10 @@ impl StoreMailbox {
     }
 }
 
+fn machine_id(key: &str) -> &str {
+    key.rsplit('/').next().unwrap_or(key)
+}
+
 impl Mailbox for StoreMailbox {
     fn properties(&self) -> MailboxProperties {
         MailboxProperties {
@@ -218,6 +245,10 @@ impl Mailbox for StoreMailbox {
 
     fn place(&self) -> String {
         format!("group {} on {}", self.group.name, self.group.store.describe())
+    }
+
+    async fn scope(&mut self) -> Result<Option<String>> {
+        Ok(self.alive.first().map(|key| format!("{SCOPE_PREFIX}{}", machine_id(key))))
     }
 
     async fn post(&mut self, request: &Request, _: Option<&Note>) -> Result<()> {
