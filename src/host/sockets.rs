@@ -30,6 +30,7 @@ const BUFFER_SIZE: usize = 32 << 10;
 /// The states of TCP, with the kernel's numbers.
 pub const ESTABLISHED: u8 = 1;
 pub const FIN_WAIT1: u8 = 4;
+pub const FIN_WAIT2: u8 = 5;
 pub const CLOSE_WAIT: u8 = 8;
 pub const LAST_ACK: u8 = 9;
 pub const LISTEN: u8 = 10;

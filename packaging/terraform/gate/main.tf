@@ -35,17 +35,13 @@ locals {
     name => tostring(value) if value != null
   }
 
-  # A store knows of a machine only once its agent answers.
-  find = contains(["etcd", "consul"], var.target) ? { LAMEDUCK_PROBE = "true", LAMEDUCK_ACK_TIMEOUT = var.probe_timeout } : { LAMEDUCK_STATUS = "true" }
-
   places = "${path.root}/.terraform/lameduck-places"
 }
 
-# A cloud answers "not found" for a machine in another account, project or region too. In a store, another machine may
-# take over the name. So the gate is told where the machine was seen. A provisioner has no output, so that place goes
-# through a file into the state.
+# A cloud answers "not found" for a machine in another account, project or region too. So the gate is told where the
+# machine was seen. A provisioner has no output, so that place goes through a file into the state.
 resource "terraform_data" "locate" {
-  count = var.probe ? 1 : 0
+  count = var.probe && contains(["openstack", "aws", "azure", "gcp"], var.target) ? 1 : 0
 
   triggers_replace = [var.server_id, var.target, local.machine[var.target], var.environment]
 
@@ -53,7 +49,7 @@ resource "terraform_data" "locate" {
   provisioner "local-exec" {
     interpreter = [var.binary, "gate"]
     command     = var.target
-    environment = merge(local.environment, local.find, { LAMEDUCK_SAVE_PLACE = "${local.places}/${self.id}" })
+    environment = merge(local.environment, { LAMEDUCK_STATUS = "true", LAMEDUCK_SAVE_PLACE = "${local.places}/${self.id}" })
     quiet       = true
     on_failure  = continue
   }

@@ -12,9 +12,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::networks::{self, Network};
 use super::{Connections, ports};
-use crate::host::sockets::{CLOSE_WAIT, CLOSING, ESTABLISHED, FIN_WAIT1, LAST_ACK, LISTEN, Socket};
+use crate::host::sockets::{CLOSE_WAIT, CLOSING, ESTABLISHED, FIN_WAIT1, FIN_WAIT2, LAST_ACK, LISTEN, Socket};
 
-const STATES: [u8; 6] = [LISTEN, ESTABLISHED, CLOSE_WAIT, FIN_WAIT1, CLOSING, LAST_ACK];
+const STATES: [u8; 7] = [LISTEN, ESTABLISHED, CLOSE_WAIT, FIN_WAIT1, FIN_WAIT2, CLOSING, LAST_ACK];
 /// The most closed connections that are remembered, beside `at_most`.
 const CLOSED_LIMIT: usize = 10_000;
 
@@ -126,6 +126,8 @@ fn is_in_use(socket: &Socket) -> bool {
         ESTABLISHED => true,
         // A client may close its half once it has sent its request.
         CLOSE_WAIT => socket.has_carried_data,
+        // So may the server, and go on reading. Once it has closed both, the socket has no inode.
+        FIN_WAIT1 | FIN_WAIT2 if socket.inode != 0 => true,
         // The server has closed, but the kernel may still be sending what it wrote.
         FIN_WAIT1 | CLOSING | LAST_ACK => socket.unacknowledged > 1,
         _ => false,

@@ -26,6 +26,7 @@ pub struct Metadata {
     pub namespace: String,
     #[serde(default)]
     pub resource_version: String,
+    pub creation_timestamp: Option<Timestamp>,
     /// When the grace period ends.
     pub deletion_timestamp: Option<Timestamp>,
     #[serde(default)]

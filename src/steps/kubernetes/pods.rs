@@ -20,8 +20,8 @@ pub struct Pods {
     round: u64,
     /// Each pod that must leave, by uid, with its last eviction if there has been one.
     leaving: HashMap<String, Option<LastEviction>>,
-    /// The round in which each controller first put a new pod on a node that was already cordoned.
-    latecomers: HashMap<String, u64>,
+    /// When each controller was first seen to have a new pod on a node that was already cordoned.
+    latecomers: HashMap<String, Timestamp>,
     /// The name and placement of each pod that stays, because its controller puts back every pod that is evicted.
     returning: Vec<(String, String)>,
     /// The pods, by uid, that were still running when they were first listed.
@@ -73,13 +73,14 @@ impl Pods {
         }
     }
 
-    /// Whether `pod` must leave. A pod may have been bound just as the node was cordoned, so each controller's first
-    /// latecomers leave too. Later ones stay.
+    /// Whether `pod` must leave. The scheduler may bind a pod long after it chose the node, so latecomers leave too.
+    /// Only one that was created after its controller's first latecomer shows that the cordon does not stop them.
     fn must_leave(&mut self, pod: &Pod) -> bool {
         let late = self.round > 1 && !self.leaving.contains_key(&pod.metadata.uid);
         if late && let Some(placement) = pod.placement() {
-            let first = *self.latecomers.entry(placement.clone()).or_insert(self.round);
-            if first < self.round {
+            let is_first = !self.latecomers.contains_key(&placement);
+            let first = *self.latecomers.entry(placement.clone()).or_insert_with(Timestamp::now);
+            if !is_first && pod.metadata.creation_timestamp > Some(first) {
                 self.returning.push((pod.to_string(), placement));
                 return false;
             }

@@ -89,6 +89,13 @@ pub struct Allocation {
     job_type: String,
     #[serde(rename = "NodeID")]
     node_id: String,
+    task_states: Option<BTreeMap<String, TaskState>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TaskState {
+    state: String,
 }
 
 #[derive(Deserialize)]
@@ -106,6 +113,14 @@ struct Job {
 impl Allocation {
     fn job_type(&self) -> &str {
         self.job.as_ref().map_or(&self.job_type, |job| &job.r#type)
+    }
+
+    /// An allocation is `failed` from its first failed task on, while others, such as a `poststop`, may still run.
+    fn has_ended(&self) -> bool {
+        match &*self.client_status {
+            "failed" => self.task_states.iter().flatten().all(|(_, task)| task.state == "dead"),
+            status => matches!(status, "complete" | "lost"),
+        }
     }
 
     pub fn is_system(&self) -> bool {
@@ -187,8 +202,7 @@ impl Client {
             Err(error) if error.is::<TooLarge>() => self.allocations_in_pages(id).await?,
             reply => reply?.success()?.json::<Option<_>>()?.unwrap_or_default(),
         };
-        let ended = |allocation: &Allocation| matches!(&*allocation.client_status, "complete" | "failed" | "lost");
-        Ok(all.into_iter().filter(|allocation| !ended(allocation)).collect())
+        Ok(all.into_iter().filter(|allocation| !allocation.has_ended()).collect())
     }
 
     /// Lists the node's allocations from among the cluster's. That costs the servers more, but the node's own list has
@@ -197,7 +211,7 @@ impl Client {
         let (mut all, mut next) = (Vec::new(), String::new());
         let filter = format!("NodeID == {}", json!(id));
         loop {
-            let query = [("namespace", "*"), ("task_states", "false"), ("filter", &filter), ("per_page", PAGE_SIZE)];
+            let query = [("namespace", "*"), ("filter", &filter), ("per_page", PAGE_SIZE)];
             let request = self.request(Method::GET, &["allocations"])?.query(&query).query(&[("next_token", &next)]);
             let reply = self.api.send(request).await?.success()?;
             // Nomad before 1.3 ignores the filter.

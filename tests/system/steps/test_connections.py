@@ -31,7 +31,7 @@ def connect(cleanup):
 
 def test_the_example_waits_until_the_client_hangs_up(start_agent, connect, tmp_path):
     port, client = connect()
-    agent = start_agent(example("connections.toml", {"8080": port, "/run/app-draining": tmp_path / "draining"}))
+    agent = start_agent(example("connections.toml", {"8080": port, "/run/app-draining": tmp_path / "flag", "7s": "1s"}))
     agent.cli("drain", "--no-wait", check=True)
     wait_for_detail(agent, f"1 connection on port {port}, from 127.0.0.1:{client.getsockname()[1]}")
     client.close()
@@ -133,3 +133,16 @@ def test_a_check_watches_for_the_whole_of_quiet(start_agent):
         with socket.create_connection(listener.getsockname()):
             wait_for_detail(agent, "1 connection")
             assert agent.status()["run"]["state"] == "draining"
+
+
+def test_a_server_that_has_closed_only_its_half_is_waited_for(start_agent, cleanup):
+    port = free_port()
+    listener = cleanup.enter_context(socket.create_server(("127.0.0.1", port)))
+    cleanup.enter_context(socket.create_connection(("127.0.0.1", port)))
+    served = cleanup.enter_context(listener.accept()[0])
+    served.shutdown(socket.SHUT_WR)
+    agent = start_agent(step(f"connections = {{ port = {port} }}"))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, f"1 connection on port {port}")
+    served.close()
+    agent.wait_for_state("drained")

@@ -226,3 +226,26 @@ def test_a_corrected_step_does_not_purge_the_node_that_it_named_before(start_age
     agent.reconfigure(config("typo"))
     assert "has no node `typo`" in agent.cli("drain", "--kind", "terminate").stdout
     assert nomad.node()["Name"] == NAME
+
+
+def test_a_failed_allocation_is_waited_for_while_a_task_of_it_runs(start_agent, nomad, env):
+    def task(name, script, **more):
+        config = {"command": "/bin/sh", "args": ["-c", script]}
+        return {"Name": name, "Driver": "raw_exec", "Config": config, "LogConfig": {"Disabled": True}, **more}
+
+    started, released = nomad.home / "upload.started", nomad.home / "upload.released"
+    upload = f"touch {started}; until [ -e {released} ]; do sleep 0.2; done"
+    group = {
+        "Name": "main",
+        "RestartPolicy": {"Attempts": 0, "Mode": "fail"},
+        "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
+        "Tasks": [task("compute", "exit 1"), task("upload", upload, Lifecycle={"Hook": "poststop"})],
+    }
+    nomad.api("POST", "/v1/jobs", {"Job": {"ID": "upload", "Type": "batch", "TaskGroups": [group]}})
+    until(lambda: started.exists() and nomad.api("GET", "/v1/job/upload/allocations")[0]["ClientStatus"] == "failed")
+
+    agent = start_agent(step("nomad = {}"), env)
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "1 allocation left; ")
+    nomad.release("upload")
+    agent.wait_for_state("drained")

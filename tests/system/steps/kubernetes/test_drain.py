@@ -328,3 +328,16 @@ def test_a_corrected_step_leaves_alone_the_node_that_it_named_before(start_agent
     assert "bare" in site.pods()
     agent.cli("undrain", check=True)
     assert not site.cordoned(f"{site.name}-wrong")
+
+
+def test_every_pod_that_the_scheduler_binds_late_is_evicted(start_agent, cluster, site, env):
+    site.add_pod("slow", {"labels": SLOW})
+    for name in ("db-0", "db-1"):
+        site.add_pod(name, phase="Pending", nodeName=None)
+    agent = begin(start_agent, config(site), env)
+    wait_for_detail(agent, "1 pod left")
+    # The test plays a scheduler that chose the node before the cordon, and waited for each pod's volume.
+    for name in ("db-0", "db-1"):
+        binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": site.name}}
+        cluster.api("POST", f"{site.core}/pods/{name}/binding", binding)
+        until(lambda name=name: name not in site.pods(), what=f"the eviction of {name}")
