@@ -219,7 +219,7 @@ def test_without_surge_it_resumes_though_the_half_drained_machine_keeps_the_clus
     failing, flags = site.write("fail-v1-0", ""), ["--surge", "0", "--ready-timeout", "5s", "--ready-command"]
     roll(site, *flags, "true", code=1)
     failing.unlink()
-    assert "did not finish" in roll(site, *flags, "grep -q 'created v2-0' marks")
+    assert "did not finish" in roll(site, "--finish-unready", *flags, "grep -q 'created v2-0' marks")
     assert_rolled(site)
 
 
@@ -369,3 +369,28 @@ def test_it_resumes_at_a_server_that_could_not_be_created_or_deleted(site, when,
     bad.unlink()
     roll(site, "--surge", "0", arguments=arguments)
     assert servers(site) == [*NEW, "v2-3"] and {f"end {name}" for name in OLD} <= set(site.steps())
+
+
+def test_a_wave_of_two_that_failed_is_finished_together(site):
+    deploy(site, lifecycle="")
+    fails = [site.write(f"fail-v1-{number}", "") for number in (0, 1)]
+    assert start_roll(site, "--yes", "--surge", "2").wait(100) == 1
+    for fail in fails:
+        fail.unlink()
+    narrower = start_roll(site, "--yes")
+    assert narrower.wait(100) == 1 and "roll with --surge 2" in narrower.log()
+    resumed = start_roll(site, "--yes", "--surge", "2")
+    assert resumed.wait(100) == 0, resumed.log()
+    assert all(f"end {name}" in site.steps() for name in OLD)
+
+
+def test_a_resumed_roll_drains_no_machine_of_a_cluster_that_is_not_ready(site):
+    deploy(site, gate=PROVIDER_GATE.replace('"20s"', '"6s"'))
+    sick = site.write("sick-v2-0", "")
+    flags = ["--yes", "--ready-command", "test ! -e red", "--ready-timeout", "1s"]
+    assert start_roll(site, *flags).wait(100) == 1
+    sick.unlink()
+    site.write("red", "")
+    resumed = start_roll(site, *flags)
+    assert resumed.wait(100) == 1 and "--finish-unready" in resumed.log()
+    assert site.steps() == ["created v2-0"]

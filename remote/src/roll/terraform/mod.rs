@@ -45,6 +45,9 @@ pub struct Options {
     /// How long to repeat that command
     #[arg(long, value_name = "DURATION", default_value = "10m")]
     ready_timeout: Period,
+    /// Finish the machines that a roll stopped at without that command, which their drain may keep from passing
+    #[arg(long)]
+    finish_unready: bool,
     /// A server, gate or module whose findings are only warnings, as for plan-check
     #[arg(long, value_name = "ADDRESS")]
     allow: Vec<String>,
@@ -120,9 +123,14 @@ impl<'a> Roll<'a> {
         for (number, wave) in (1..).zip(&order.waves) {
             let done = format!("stopped at {wave}, after {} of {count} waves", number - 1);
             let resume = || format!("{done}; run the same command again to go on");
+            let is_resumed = wave.is_resumed(self.journal.begun());
             // A machine that is added may be what the cluster needs to become ready.
-            if wave.drains() && !wave.is_resumed(self.journal.begun()) {
-                self.wait_until_ready().await.with_context(resume)?;
+            if wave.drains() && !(is_resumed && self.options.finish_unready) {
+                let advice = || match is_resumed {
+                    true => format!("{done}; if its unfinished drain is why, run again with --finish-unready"),
+                    false => resume(),
+                };
+                self.wait_until_ready().await.with_context(advice)?;
             }
             (self.show)(&format!("\n[{number}/{count}] {wave}"));
             self.terraform.name_machines(wave.labels());

@@ -64,10 +64,10 @@ impl Order {
         let mut waves = Vec::new();
         for machines in changes.machines.chunk_by(|a, b| a.work == b.work) {
             let size = match machines[0].work {
-                Work::Replace => surge.max(1),
+                Work::Replace | Work::Finish => surge.max(1),
                 // A new machine's server may not be known, and then its gate brings in all the others.
                 Work::Add => machines.len(),
-                Work::Finish | Work::Remove => 1,
+                Work::Remove => 1,
             };
             waves.extend(machines.chunks(size).map(|wave| Wave(wave.to_vec())));
         }
@@ -80,9 +80,16 @@ impl Order {
 
     /// Fails unless `plan` passes `plan-check`, drains only the machines of `wave`, and destroys only what was approved.
     pub(super) fn check(&self, wave: &Wave, plan: &Plan) -> Result<()> {
-        review(plan, &self.allow)?;
         let now = Changes::of(plan);
         let is_in_wave = |address: &String| wave.0.iter().any(|machine| machine.address == *address);
+        if !wave.0.is_empty() && now.machines.iter().any(|it| it.work == Work::Finish && !is_in_wave(&it.address)) {
+            let count = self.changes.machines.iter().filter(|machine| machine.work == Work::Finish).count();
+            bail!(
+                "Terraform can finish the {count} half-replaced machines only together; roll with --surge {count}, and \
+                 let `max_concurrent` or the fleet's slots limit how many drain at once"
+            );
+        }
+        review(plan, &self.allow)?;
         let advice = "each machine needs resources of its own, under the same `count` or `for_each` key";
         if let Some(other) = now.machines.iter().find(|it| it.work != Work::Add && !is_in_wave(&it.address)) {
             ensure!(
