@@ -78,13 +78,13 @@ pub struct Options {
     /// The machines that --skip-step applies to [default: all]
     #[arg(long, global = true, env = "LAMEDUCK_SKIP_STEP_ON", value_name = "ID,…", value_delimiter = ',')]
     pub skip_step_on: Vec<String>,
-    /// The id of a machine that is found by name, for --skip. On gcp and azure, no machine with another id is asked
+    /// The id of a machine that is found by name, for --skip. On gcp and azure, no machine with another id is asked; on etcd and consul, none but the one that answered its probe
     #[arg(long, global = true, env = "LAMEDUCK_SERVER_ID", value_name = "ID")]
     pub server_id: Option<String>,
     /// Where the machine was last seen, as --save-place wrote it. "Not found" then passes only if the gate asked there. On etcd and consul, only that machine is asked
     #[arg(long, global = true, env = "LAMEDUCK_SEEN_IN", value_name = "PLACE")]
     pub seen_in: Option<String>,
-    /// On etcd and consul: the new ids of servers that have been rebuilt since --seen-in
+    /// On etcd and consul: the new ids of servers that have been rebuilt since their probe
     #[arg(long, global = true, env = "LAMEDUCK_SAME_MACHINE", value_name = "ID,…", value_delimiter = ',')]
     pub same_machine: Vec<String>,
     /// With --status or --probe: write where the machine is to this file. --status then reads nothing else

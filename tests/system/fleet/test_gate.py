@@ -4,6 +4,8 @@ import json
 import re
 import signal
 
+import pytest
+
 from rig.process import free_port
 from rig.wait import until
 
@@ -123,20 +125,22 @@ def test_a_namesake_that_starts_during_the_drain_ends_the_gate(fleet):
     assert successor.status()["run"] is None
 
 
-def test_a_gate_that_knows_its_machine_asks_another_only_when_told_that_it_is_the_same(fleet, tmp_path):
+@pytest.mark.parametrize("kept_in", ["store", "state"])
+def test_a_gate_that_knows_its_machine_asks_another_only_when_told_that_it_is_the_same(fleet, tmp_path, kept_in):
     old = fleet.agent("db")
-    assert gate(fleet, "db", "--probe", "--save-place", tmp_path / "place").wait() == 0
-    seen_in = ("--seen-in", (tmp_path / "place").read_text())
+    assert gate(fleet, "db", "--probe", "--server-id", "old", "--save-place", tmp_path / "place").wait() == 0
+    known = ("--server-id", "old") if kept_in == "store" else ("--seen-in", (tmp_path / "place").read_text())
     old.kill9()
     new = fleet.agent("db")
     fleet.let_finish()
     # This gate removes the dead machine's key, so the next finds only the new one's.
-    until(lambda: gate(fleet, "db", "--probe").wait() == 0 and sum("/machines/" in key for key in fleet.stored()) == 1)
+    until(lambda: sum("/machines/" in key for key in fleet.stored()) == 2, what="both to report")
+    assert gate(fleet, "db", "--probe", "--server-id", "new").wait() == 0
 
-    refused = gate(fleet, "db", *seen_in, "--if-silent", "proceed")
+    refused = gate(fleet, "db", *known, "--if-silent", "proceed")
     assert refused.wait() == 3 and new.status()["run"] is None
     new_id = re.search(r"LAMEDUCK_SAME_MACHINE=(\w+)", refused.log())[1]
-    assert gate(fleet, "db", *seen_in, "--same-machine", new_id).wait() == 0
+    assert gate(fleet, "db", *known, "--same-machine", new_id).wait() == 0
     assert fleet.started() == ["db"]
 
 

@@ -28,6 +28,8 @@ pub const REQUEST: &str = "request";
 pub const ANSWERS: &str = "answers";
 /// In the same folder, a key for each machine that has answered under the name. It changes with each answer.
 pub const MACHINES: &str = "machines";
+/// In the same folder, a key for each server whose gate has probed. It holds the id of the machine that answered.
+pub const SERVERS: &str = "servers";
 
 pub struct Group {
     pub name: String,

@@ -9,10 +9,11 @@ use futures_util::stream::{
     LocalBoxStream, StreamExt, {self},
 };
 use lameduck_core::protocol::{Action, Answer, Note, Request, lines};
+use ring::digest::{SHA256, digest};
 use tokio::time::{Instant, timeout};
 
 use super::GateTarget;
-use crate::clients::store::group::{ANSWERS, Folder, Group, MACHINES, REQUEST, check_name};
+use crate::clients::store::group::{ANSWERS, Folder, Group, MACHINES, REQUEST, SERVERS, check_name};
 use crate::clients::store::{Access, Backend, Change, Credentials, Entry, Watch};
 use crate::gate::{CallBudget, Conclusion, Mailbox, MailboxProperties, Options, Reading, Session};
 use crate::random::random_id;
@@ -123,8 +124,11 @@ impl Session<'_> {
 struct StoreMailbox {
     group: Rc<Group>,
     name: String,
-    /// The id of the machine that is meant, if the gate has been told.
+    /// The id of the machine that is meant: as the gate was told, or else as `server_key` has it.
     expected: Option<String>,
+    /// Where a probe records which machine has answered for the `--server-id`.
+    server_key: Option<String>,
+    is_probe: bool,
     /// Other ids that the operator vouches for.
     accepted: Vec<String>,
     /// A stream, so that the watch stays open from one read to the next.
@@ -146,7 +150,11 @@ impl StoreMailbox {
         let changes = stream::unfold((group.clone(), watch), async |(group, mut watch)| {
             Some((watch.next(&group.store).await, (group, watch)))
         });
+        let digest_of = |id: &String| hex::encode(&digest(&SHA256, id.as_bytes()).as_ref()[..8]);
+        let server_key = options.server_id.as_ref().map(|id| group.key(Folder::Mail, &[name, SERVERS, &digest_of(id)]));
         Ok(Self {
+            server_key,
+            is_probe: options.probe,
             group,
             name: name.to_owned(),
             expected: options.seen_in.as_deref().and_then(|it| it.strip_prefix(SCOPE_PREFIX)).map(str::to_owned),
@@ -172,6 +180,23 @@ impl StoreMailbox {
     fn is_stranger(&self, key: &str) -> bool {
         let id = machine_id(key);
         self.expected.as_ref().is_some_and(|expected| id != expected) && !self.accepted.iter().any(|it| it == id)
+    }
+
+    /// Ties the server to its machine: a probe records the one that answers, and any other gate expects that one.
+    async fn match_server(&mut self, entries: &[Entry]) -> Result<()> {
+        let entry = entries.iter().find(|entry| Some(&entry.key) == self.server_key.as_ref());
+        let recorded = entry.and_then(|entry| entry.json::<String>().ok());
+        if !self.is_probe && self.expected.is_none() {
+            self.expected.clone_from(&recorded);
+        }
+        self.count_machines(entries)?;
+        if let (true, Some(key), Some(id)) =
+            (self.is_probe, &self.server_key, self.alive.first().map(|it| machine_id(it)))
+            && recorded.as_deref() != Some(id)
+        {
+            self.group.store.commit(&[], &[Change::put(key, &id)?]).await?;
+        }
+        Ok(())
     }
 
     /// Fails once two machines or a stranger have answered, since an answer could then be the wrong one's.
@@ -272,7 +297,7 @@ impl Mailbox for StoreMailbox {
         };
         self.known = None;
         let (entries, key) = (update.transpose()?.unwrap_or_default(), self.key(ANSWERS));
-        self.count_machines(&entries)?;
+        self.match_server(&entries).await?;
         let entry = entries.iter().find(|entry| entry.key == key);
         let text = entry.map(|entry| String::from_utf8_lossy(&entry.value)).unwrap_or_default();
         let mut answers: Vec<Answer> = text.lines().filter_map(Answer::decode).collect();
