@@ -98,6 +98,14 @@ def test_slurm_lets_its_job_end_starts_no_other_and_leaves_an_operators_drain(st
     guest.run("lameduck undrain")
     guest.evidence.wait_for("second ended", timeout=300)
 
+    # By hand, the node takes a job and is drained again.
+    guest.run("rm /run/go && lameduck drain && scontrol update nodename=guest state=resume", timeout=300)
+    guest.run(f"sbatch --chdir /tmp --wrap '{job.replace(name, 'third')}'")
+    guest.evidence.wait_for("third began", timeout=300)
+    guest.run("scontrol update nodename=guest state=drain reason=lameduck && lameduck drain --no-wait")
+    until(lambda: "the node is draining" in guest.run("lameduck status").stdout, 120, interval=1)
+    guest.run("touch /run/go && lameduck drain && lameduck undrain", timeout=300)
+
     guest.run(
         "scontrol update nodename=guest state=drain reason=bad-disk && lameduck drain && lameduck undrain", timeout=300
     )
