@@ -114,6 +114,7 @@ async fn follow(
     mut snapshot: Snapshot,
 ) -> Result<()> {
     let mut snapshots = agent.runner.watch();
+    let own_notice = own_notice.map(|notice| snapshot.as_admitted(notice));
     loop {
         let (report, settled) = match &own_notice {
             Some(notice) => snapshot.report_for(notice, clock::now()),

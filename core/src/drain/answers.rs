@@ -17,6 +17,7 @@ impl Run {
         let summary = &self.header.summary;
         let of_run = Answer { to: [&summary.called_off[..], &summary.cancels].concat(), ..Answer::of(report) };
         let mut answers = vec![of_run];
+        let is_rebooting = self.header.requests.iter().any(|it| it.is_shutdown() && it.notice.kind == Kind::Reboot);
         for request in self.requests_by_last_post() {
             let verdict = request.ending().map(|ending| &ending.verdict).filter(|it| it.state != report.state);
             if verdict.is_some() && request.ids().is_empty() {
@@ -31,7 +32,10 @@ impl Run {
                 ..Answer::new(state)
             });
             answer.kind = answer.kind.max(request.kind());
-            answer.to.extend_from_slice(request.ids());
+            // The boot will put the machine back to work, so such a gate has to ask again after it.
+            if !(is_rebooting && request.is_drained() && request.kind() >= Some(Kind::Stop)) {
+                answer.to.extend_from_slice(request.ids());
+            }
             answers.push(answer);
         }
         let count = answers.len() as u64;

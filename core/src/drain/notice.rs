@@ -63,6 +63,13 @@ pub enum PowerAction {
     Reboot,
 }
 
+impl PowerAction {
+    /// Whether a shutdown of `kind` can be the one that this action began.
+    pub fn may_look_like(self, kind: Kind) -> bool {
+        kind == Kind::Unknown || (kind == Kind::Reboot) == (self == Self::Reboot)
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
     /// Who sent it: `logind`, `guard`, `drain`, `gate`, `aws` and so on.

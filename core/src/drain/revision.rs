@@ -52,6 +52,7 @@ impl Run {
         let (header, earlier) = (&mut self.header, &previous.header);
         header.slot = earlier.slot;
         header.retired = earlier.retired;
+        header.summary.has_passed = earlier.summary.has_passed;
         header.dismissed.clone_from(&earlier.dismissed);
         header.seq = earlier.seq;
         header.jobs = earlier.jobs;

@@ -72,22 +72,29 @@ impl Snapshot {
         self.report.as_deref().filter(|report| !report.earlier_boot)
     }
 
-    /// The report as the sender of `notice` should read it, and whether it is that sender's last.
+    /// `notice` as the run has it, where the config may have made its kind more final.
+    pub fn as_admitted(&self, notice: Notice) -> Notice {
+        let is_own =
+            |own: &&Notice| own.kind >= notice.kind && own.repeats(&Notice { kind: own.kind, ..notice.clone() });
+        self.notices().filter(is_own).min_by_key(|own| own.kind).cloned().unwrap_or(notice)
+    }
+
+    /// The report as the sender of an admitted `notice` should read it, and whether it is that sender's last.
     pub fn report_for(&self, notice: &Notice, now: Moment) -> (Option<Arc<Report>>, bool) {
         let report = self.report_at(now);
-        if notice.cause != Cause::Asked {
+        if notice.cause != Cause::Asked || self.requests.is_empty() {
             return (report, self.settled);
         }
-        let is_own = |own: &Notice| own.is(&notice.trigger, &notice.event) && own.kind >= notice.kind;
-        let own = self.requests.iter().filter(|(own, _)| is_own(own)).min_by_key(|(own, _)| own.kind);
-        let (Some(run), Some((own, Some(verdict)))) = (&report, own) else {
+        let called_off = Some(Verdict::new(RunState::Cancelled, "the run goes on for another request"));
+        let own = self.requests.iter().find(|(own, _)| own.repeats(notice));
+        let (Some(run), Some(verdict)) = (&report, own.map_or(&called_off, |(_, verdict)| verdict)) else {
             return (report, self.settled);
         };
         if run.state == verdict.state {
             return (report, self.settled);
         }
         let detail = if verdict.is_drained() { String::new() } else { verdict.reason() };
-        let own_report = Report { state: verdict.state, kind: own.kind, detail, ..Report::clone(run) };
+        let own_report = Report { state: verdict.state, kind: notice.kind, detail, ..Report::clone(run) };
         (Some(Arc::new(own_report)), true)
     }
 

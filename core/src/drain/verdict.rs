@@ -8,7 +8,7 @@ use super::header::{Outcome, Phase};
 use super::progress::{Activity, Progress};
 use super::request::{Ending, Request, Stage, Verdict};
 use super::time_limit::TimeLimit;
-use super::{MARGIN, Moment, Run, StepRules};
+use super::{MARGIN, Moment, PowerAction, Run, StepRules};
 use crate::protocol::{Kind, RunState, StepState};
 
 impl Run {
@@ -111,6 +111,16 @@ impl Run {
         self.header.summary.has_passed |= verdict.is_drained();
         self.header.retired |= verdict.is_drained() && request.kind() == Some(Kind::Terminate);
         request.stage = Stage::Ended(Ending { verdict, at: now, seq: self.header.seq, served });
+        if request.is_drained() && request.kind() >= Some(Kind::Stop) {
+            self.drop_reboots_of_others(index);
+        }
+    }
+
+    /// Drops the reboots that would put the machine back to work behind the request at `passed`.
+    fn drop_reboots_of_others(&mut self, passed: usize) {
+        for (index, request) in self.header.requests.iter_mut().enumerate() {
+            request.notice.then.take_if(|action| *action == PowerAction::Reboot && index != passed);
+        }
     }
 
     /// Keeps the report's kind and deadline in line with the requests.

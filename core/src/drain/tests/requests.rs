@@ -174,3 +174,52 @@ fn a_fleets_cancel_leaves_a_machine_that_has_passed_or_is_being_removed() {
     world.cloud_event("spot", Cause::Removal, Terminate, 120);
     assert_eq!(cancel(&mut world), Err(Refusal::Leaving));
 }
+
+#[test]
+fn a_reboot_does_not_put_a_machine_back_to_work_behind_a_gate() {
+    let mut world = World::new(chain());
+    world.notice(Notice { then: Some(PowerAction::Reboot), ..asked(Reboot) });
+    world.notice(gate("g", "1", Terminate));
+    world.finish_all();
+    world.send(Event::Delivered);
+    assert_eq!((world.answers(), world.run().power()), (vec![("1".into(), Drained)], None));
+
+    let mut world = World::new(chain());
+    world.notice_within("logind", Cause::ShutdownDelay, Reboot, 1000);
+    world.notice(gate("g", "1", Stop));
+    world.finish_all();
+    assert_eq!(world.answers(), [(String::new(), Drained)]);
+}
+
+#[test]
+fn a_power_off_is_not_taken_for_the_agents_own_reboot() {
+    let mut world = World::new(plan(vec![StepRules { when: vec![Stop], ..step("a", &[]) }]));
+    world.notice(Notice { then: Some(PowerAction::Reboot), ..asked(Reboot) });
+    world.send(Event::Delivered);
+    assert_eq!(world.run().power(), Some(PowerAction::Reboot));
+    world.notice_within("guard", Cause::StopPhase, Stop, 1000);
+    assert_eq!(world.started.len(), 1);
+}
+
+#[test]
+fn an_asker_whose_drain_was_cancelled_does_not_get_a_later_ones_verdict() {
+    for later in [asked(Reboot), asked(Terminate), Notice { teardown: true, ..asked(Stop) }, gate("g", "1", Stop)] {
+        let mut world = World::new(chain());
+        world.notice(asked(Stop));
+        let own = world.snapshot().as_admitted(asked(Stop));
+        world.cancel().unwrap();
+        world.notice(later);
+        let (report, is_last) = world.snapshot().report_for(&own, world.clocks().moment);
+        assert_eq!((report.unwrap().state, is_last), (RunState::Cancelled, true));
+    }
+}
+
+#[test]
+fn a_fleets_cancel_leaves_a_machine_that_passed_before_a_boot() {
+    let mut world = World::new(chain());
+    world.notice(gate("g", "1", Terminate));
+    world.finish_all();
+    world.boot();
+    world.notice(gate("h", "2", Terminate));
+    assert_eq!(world.try_send(Event::CancelUnfinished { request: None }), Err(Refusal::Leaving));
+}
