@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::survey::Survey;
 use crate::host::containers::{Engine, Inspected};
+use crate::host::programs::Program;
 use crate::host::sockets::Socket;
 
 /// The port that the nginx recipe gives the health check.
@@ -102,10 +103,11 @@ pub fn sections(survey: &Survey) -> Vec<Section> {
 
 /// Describes each program that other machines can reach, and that no section drains.
 pub fn undrained(survey: &Survey) -> Vec<String> {
-    let is_covered = |name: &str| {
+    let is_covered = |program: &Program| {
+        let name = program.name.as_str();
         let goes_with = |helper, main| name == helper && survey.program(main).is_some();
         NEED_NO_STEP.contains(&name)
-            || FRONT.iter().chain(&BACK).any(|known| known.programs.contains(&name))
+            || FRONT.iter().chain(&BACK).any(|known| known.covers(program, survey))
             || goes_with("postgres", "patroni")
             || goes_with("beam.smp", "rabbitmq-server")
     };
@@ -113,7 +115,7 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
     for socket in survey.listeners.iter().filter(|socket| is_public(socket)) {
         // systemd holds a socket beside the service that it starts for it.
         let name = match survey.holders(socket).min_by_key(|program| program.name == "systemd") {
-            Some(program) if is_covered(&program.name) => continue,
+            Some(program) if is_covered(program) => continue,
             Some(program) => {
                 format!("{}{}", program.name, program.unit.as_ref().map(|it| format!(" ({it})")).unwrap_or_default())
             }
@@ -125,25 +127,31 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
 }
 
 impl Known {
+    /// The one listener that the recipe is fitted to, if it names a port.
+    fn listener<'a>(&self, survey: &'a Survey) -> Option<&'a Socket> {
+        let (usual, program) = (self.port?, self.programs.iter().find_map(|name| survey.program(name))?);
+        let rank = |it: &&Socket| (it.local.port() != usual, !it.local.ip().is_loopback(), it.local.port());
+        survey.listeners_of(&program.name).into_iter().min_by_key(rank)
+    }
+
+    /// Whether the recipe drains `program`, and not another instance of its service.
+    fn covers(&self, program: &Program, survey: &Survey) -> bool {
+        self.programs.contains(&program.name.as_str())
+            && self.listener(survey).is_none_or(|socket| program.sockets.contains(&socket.inode))
+    }
+
     fn fit(&self, survey: &Survey) -> Option<Section> {
         let program = self.programs.iter().find_map(|name| survey.program(name))?;
         let mut text = self.recipe.to_owned();
         if let Some(unit) = program.unit.as_deref().filter(|unit| !self.unit.is_empty() && is_plain(unit)) {
             text = text.replace(self.unit, unit);
         }
-        if let Some(usual) = self.port {
-            let listeners = survey.listeners_of(&program.name);
-            let found = listeners
-                .iter()
-                .map(|it| it.local)
-                .min_by_key(|it| (it.port() != usual, !it.ip().is_loopback(), it.port()));
-            if let Some(found) = found {
-                let address =
-                    if found.ip().is_unspecified() { format!("127.0.0.1:{}", found.port()) } else { found.to_string() };
-                text = text
-                    .replace(&format!("127.0.0.1:{usual}"), &address)
-                    .replace(&format!("-p {usual}"), &format!("-p {}", found.port()));
-            }
+        if let Some((usual, found)) = self.port.zip(self.listener(survey).map(|socket| socket.local)) {
+            let address =
+                if found.ip().is_unspecified() { format!("127.0.0.1:{}", found.port()) } else { found.to_string() };
+            text = text
+                .replace(&format!("127.0.0.1:{usual}"), &address)
+                .replace(&format!("-p {usual}"), &format!("-p {}", found.port()));
         }
         if program.name == "redis-server" {
             text = text.replace("valkey-", "redis-");

@@ -1,5 +1,7 @@
 //! `patroni`: if this member leads its PostgreSQL cluster, hands the lead to a replica, and waits until that serves.
 
+use std::cmp::Reverse;
+
 use anyhow::{Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -55,13 +57,24 @@ struct Member {
     api_url: String,
     #[serde(default)]
     tags: Value,
+    /// In bytes, or `unknown`.
+    #[serde(default)]
+    lag: Value,
+}
+
+impl Member {
+    fn priority(&self) -> i64 {
+        let priority = &self.tags["failover_priority"];
+        priority.as_i64().or_else(|| priority.as_str()?.parse().ok()).unwrap_or(1)
+    }
 }
 
 /// Who leads the cluster.
 enum Lead {
     Ours {
         name: String,
-        has_successor: bool,
+        /// The members that may take over, the best first.
+        successors: Vec<String>,
     },
     /// Another member leads, and its PostgreSQL serves.
     Theirs(String),
@@ -95,8 +108,10 @@ impl Patroni {
         };
         // The leader in the list may be this member just after its demotion, or another before its promotion.
         if is_leading(&own) && is_leading(&status(api).await?) {
-            let has_successor = cluster.members.iter().any(|member| can_succeed(member, &own));
-            return Ok(Lead::Ours { name: leader.name.clone(), has_successor });
+            let mut fit: Vec<&Member> = cluster.members.iter().filter(|member| can_succeed(member, &own)).collect();
+            fit.sort_by_key(|member| (Reverse(member.priority()), member.lag.as_u64().unwrap_or(u64::MAX)));
+            let successors = fit.into_iter().map(|member| member.name.clone()).collect();
+            return Ok(Lead::Ours { name: leader.name.clone(), successors });
         }
         let theirs = status(&Api::new(PATRONI, origin(leader)?, &self.tls)?).await;
         Ok(match theirs.map_err(|error| retry::transient(anyhow!("{error:#}")))? {
@@ -105,15 +120,23 @@ impl Patroni {
         })
     }
 
-    /// Asks for a switchover. Whether it happened is read from the cluster, since Patroni may say that it does not know.
-    async fn switch_over(&self, api: &Api, name: &str) -> Result<String> {
-        let reply = api.send(api.request(Method::POST, &["switchover"])?.json(&json!({ "leader": name }))).await?;
-        let message = text::one_line(&reply.text(), 200);
-        match reply.status {
-            // Among these is that no replica is fit yet.
-            StatusCode::OK | StatusCode::PRECONDITION_FAILED | StatusCode::SERVICE_UNAVAILABLE => Ok(message),
-            status => bail!("Patroni at {} refused the switchover ({status}): {message}", api.address()),
+    /// Asks for a switchover to the first of `successors` that Patroni accepts. Left to itself, it may choose another.
+    ///
+    /// Whether it happened is read from the cluster, since Patroni may say that it does not know.
+    async fn switch_over(&self, api: &Api, name: &str, successors: &[String]) -> Result<String> {
+        let mut message = NO_SUCCESSOR.to_owned();
+        for candidate in successors {
+            let body = json!({ "leader": name, "candidate": candidate });
+            let reply = api.send(api.request(Method::POST, &["switchover"])?.json(&body)).await?;
+            message = text::one_line(&reply.text(), 200);
+            match reply.status {
+                // Among these is that the candidate is not fit yet.
+                StatusCode::PRECONDITION_FAILED => {}
+                StatusCode::OK | StatusCode::SERVICE_UNAVAILABLE => break,
+                status => bail!("Patroni at {} refused the switchover ({status}): {message}", api.address()),
+            }
         }
+        Ok(message)
     }
 }
 
@@ -136,10 +159,8 @@ async fn status(api: &Api) -> Result<Value> {
 /// never gets the leader's last writes.
 fn can_succeed(member: &Member, leader: &Value) -> bool {
     let mut senders = leader["replication"].as_array().into_iter().flatten();
-    let priority = &member.tags["failover_priority"];
-    let priority = priority.as_i64().or_else(|| priority.as_str()?.parse().ok());
     member.tags["nofailover"] != true
-        && priority.is_none_or(|priority| priority > 0)
+        && member.priority() > 0
         && senders.any(|sender| sender["application_name"] == *member.name && sender["state"] == "streaming")
 }
 
@@ -183,10 +204,10 @@ impl StepKind for Patroni {
                 return Ok(None);
             }
             Ok(match self.lead(&api).await? {
-                Lead::Ours { has_successor: false, .. } => Some(NO_SUCCESSOR.to_owned()),
-                Lead::Ours { name, .. } => {
+                Lead::Ours { successors, .. } if successors.is_empty() => Some(NO_SUCCESSOR.to_owned()),
+                Lead::Ours { name, successors } => {
                     context.detail(format!("{name} is handing over the lead"));
-                    Some(self.switch_over(&api, &name).await?)
+                    Some(self.switch_over(&api, &name, &successors).await?)
                 }
                 Lead::Theirs(name) => {
                     context.detail(format!("{name} has the lead"));
@@ -210,7 +231,7 @@ impl StepKind for Patroni {
         let api = self.api()?;
         ensure!(api.get::<Cluster>(&["cluster"]).await?.members.len() > 1, "there is no other member to hand over to");
         match self.lead(&api).await? {
-            Lead::Ours { has_successor: false, .. } => bail!(NO_SUCCESSOR),
+            Lead::Ours { successors, .. } if successors.is_empty() => bail!(NO_SUCCESSOR),
             Lead::Ours { name, .. } => Ok(Some(format!("this member, {name}, has the lead"))),
             Lead::Theirs(name) => Ok(Some(format!("another member, {name}, has the lead"))),
             Lead::Unsettled(why) => bail!(why),

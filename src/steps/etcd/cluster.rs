@@ -1,9 +1,12 @@
 //! One look at an etcd cluster: which member is this machine's, and which others could carry on without it.
 
+use std::time::Duration;
+
 use anyhow::{Context as _, Result, ensure};
 use futures_util::future::join_all;
 use lameduck_remote::blocking;
 use lameduck_remote::net::address::Address;
+use tokio::time::timeout;
 
 use super::Etcd;
 use super::client::{Client, Member, Status};
@@ -11,6 +14,8 @@ use crate::host::identity::is_own_address;
 
 /// How many entries a member's log may lack and still count as healthy. etcd keeps 5,000 for a slow one to catch up from.
 const LONGEST_LAG: u64 = 5000;
+/// A peer's address that takes longer to answer counts as down. It is short, since a removal may leave only seconds.
+const PEER_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub struct Cluster {
     pub client: Client,
@@ -75,10 +80,12 @@ impl Cluster {
 async fn reach(settings: &Etcd, member: &Member) -> Option<Peer> {
     for url in &member.client_urls {
         let Ok(address) = Address::parse(url, false) else { continue };
-        let Ok(client) = Client::connect(settings, address).await else { continue };
-        let is_healthy =
-            |status: &Status| status.id() == member.id && status.leader.is_some() && status.errors.is_empty();
-        if let Some(status) = client.status().await.ok().filter(is_healthy) {
+        let ask = async {
+            let client = Client::connect(settings, address).await?;
+            anyhow::Ok((client.status().await?, client))
+        };
+        let Ok(Ok((status, client))) = timeout(PEER_TIMEOUT, ask).await else { continue };
+        if status.id() == member.id && status.leader.is_some() && status.errors.is_empty() {
             return Some(Peer { name: member.name.clone(), status, client });
         }
     }

@@ -41,6 +41,9 @@ struct StateChange {
     server: String,
     from: State,
     to: State,
+    /// The step has turned its `agent-check` off.
+    #[serde(default)]
+    had_agent_check: bool,
 }
 
 impl Haproxy {
@@ -70,6 +73,10 @@ impl Haproxy {
     /// States are read each time, since a reload of HAProxy resets them.
     async fn advance(&self, context: &Context, socket: &Socket, cut: bool) -> Result<Vec<String>> {
         let servers = self.find(socket).await?;
+        for server in servers.iter().filter(|server| server.has_agent_check()) {
+            record_change(context, socket, server, server.state()).await?;
+            socket.set_agent_check(server, false).await?;
+        }
         // Only ready servers are drained, since `drain` would lift an operator's `maint`.
         for server in servers.iter().filter(|server| server.state() == State::Ready) {
             set_state(context, socket, server, State::Drain).await?;
@@ -96,6 +103,8 @@ impl Haproxy {
                 left.push(format!("{} left on {} at {socket}", text::count(sessions, "session"), server.path()));
             } else if server.state() != State::Maint {
                 left.push(format!("{} is not in maintenance at {socket}", server.path()));
+            } else if server.has_agent_check() {
+                left.push(format!("{} has its agent check on at {socket}", server.path()));
             }
         }
         Ok(left)
@@ -136,6 +145,12 @@ async fn require_every_process(sockets: &[Socket]) -> Result<()> {
 
 /// Records a change of state for the undo, and then makes it.
 async fn set_state(context: &Context, socket: &Socket, server: &Server, to: State) -> Result<()> {
+    record_change(context, socket, server, to).await?;
+    socket.set(server, to).await
+}
+
+async fn record_change(context: &Context, socket: &Socket, server: &Server, to: State) -> Result<()> {
+    let had_agent_check = server.has_agent_check();
     let mut changes: Vec<StateChange> = context.recall()?.unwrap_or_default();
     let (address, path) = (socket.to_string(), server.path());
     match changes.iter_mut().find(|change| change.socket == address && change.server == path) {
@@ -143,11 +158,11 @@ async fn set_state(context: &Context, socket: &Socket, server: &Server, to: Stat
         Some(change) => {
             change.from = change.from.min(server.state());
             change.to = change.to.max(to);
+            change.had_agent_check |= had_agent_check;
         }
-        None => changes.push(StateChange { socket: address, server: path, from: server.state(), to }),
+        None => changes.push(StateChange { socket: address, server: path, from: server.state(), to, had_agent_check }),
     }
-    context.remember(&changes).await?;
-    socket.set(server, to).await
+    context.remember(&changes).await
 }
 
 async fn restore(socket: &Socket, changes: &[StateChange]) -> Result<()> {
@@ -161,6 +176,9 @@ async fn restore(socket: &Socket, changes: &[StateChange]) -> Result<()> {
         // A state that the step did not pass through was set by someone else, and stays.
         if let Some(change) = change.filter(|change| change.from < server.state() && server.state() <= change.to) {
             socket.set(&server, change.from).await?;
+        }
+        if change.is_some_and(|change| change.had_agent_check) {
+            socket.set_agent_check(&server, true).await?;
         }
     }
     Ok(())

@@ -18,6 +18,8 @@ const REPLY_LIMIT: u64 = 16 << 20;
 /// The bits of `srv_admin_state` that `set server … state` controls.
 const FORCED_MAINT: u32 = 0x01;
 const FORCED_DRAIN: u32 = 0x08;
+/// The bit of `srv_agent_state` that `enable agent` sets.
+const CHECK_ENABLED: u32 = 0x04;
 const NEEDS_ADMIN: &str = "add `level admin` to its `stats socket` line";
 
 /// A server's administrative state, in the order in which a drain passes through them.
@@ -39,9 +41,16 @@ pub struct Server {
     pub name: String,
     #[serde(rename = "srv_admin_state")]
     flags: u32,
+    #[serde(rename = "srv_agent_state", default)]
+    agent_flags: u32,
 }
 
 impl Server {
+    /// Whether an `agent-check` is on, whose `ready` would lift the server's `drain` or `maint`.
+    pub fn has_agent_check(&self) -> bool {
+        self.agent_flags & CHECK_ENABLED != 0
+    }
+
     /// The server as commands name it: `BACKEND/SERVER`.
     pub fn path(&self) -> String {
         format!("{}/{}", self.backend, self.name)
@@ -126,6 +135,10 @@ impl Socket {
             State::Maint => "maint",
         };
         self.execute(&format!("set server {} state {state}", server.path())).await
+    }
+
+    pub async fn set_agent_check(&self, server: &Server, is_on: bool) -> Result<()> {
+        self.execute(&format!("{} agent {}", if is_on { "enable" } else { "disable" }, server.path())).await
     }
 
     pub async fn cut_sessions(&self, server: &Server) -> Result<()> {

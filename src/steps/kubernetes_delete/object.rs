@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use lameduck_core::text;
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ impl Object<'_> {
     /// Deletes the object, and waits until it is gone. Returns whether it existed.
     pub async fn delete(&self, cluster: &Cluster<'_>) -> Result<bool> {
         let (context, written) = (cluster.context, self.written);
-        let mut deleted = None;
+        let (mut deleted, mut has_asked) = (None, false);
         context.detail(format!("deleting {written}"));
         let check = async || {
             let Some(state) = self.read(cluster).await? else { return Ok(None) };
@@ -44,13 +44,19 @@ impl Object<'_> {
                 deleted.get_or_insert_with(|| uid.clone()) == uid,
                 "{written} was deleted, but something created it again; put what manages it earlier in `objects`"
             );
-            if state.metadata.deletion_timestamp.is_some() {
+            if state.metadata.deletion_timestamp.is_some() && has_asked {
                 return Ok(Some(format!("{written} {}", self.describe_blockers(cluster, &state).await)));
             }
-            // With foreground deletion, an owner stays until all that it owns is gone.
+            // With foreground deletion, an owner stays until all that it owns is gone. That also holds if somebody has
+            // deleted it in the background already, and a finalizer keeps it.
             let options = json!({ "propagationPolicy": "Foreground", "preconditions": { "uid": uid } });
             let path = self.resource.path(self.namespace, self.name);
-            cluster.found(cluster.call(Method::DELETE, &path, &[], &options).await?)?;
+            let reply = cluster.call(Method::DELETE, &path, &[], &options).await?;
+            // Some servers refuse to delete a namespace twice.
+            if reply.status != StatusCode::CONFLICT || state.metadata.deletion_timestamp.is_none() {
+                cluster.found(reply)?;
+            }
+            has_asked = true;
             Ok(Some(format!("{written} is being deleted")))
         };
         context.wait_while(check).await?;

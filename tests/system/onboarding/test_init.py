@@ -26,6 +26,7 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
         ("billing", "0.0.0.0:7000"),
     ]:
         start_lookalike(guest, name, address)
+    guest.run("systemd-run --unit second-etcd /opt/etcd --listen 0.0.0.0:4001 true")
     guest.run("mkdir /run/dmi && echo 'Amazon EC2' >/run/dmi/sys_vendor && mount --bind /run/dmi /sys/class/dmi/id")
 
     printed = guest.run("lameduck init && test ! -e /etc/lameduck").stdout
@@ -42,6 +43,7 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
     assert steps["etcd-hands-over"]["etcd"] == {"address": "http://10.0.2.15:2379"}
     for note in [
         "Not drained: billing (my-billing.service) on port 7000",
+        "etcd (second-etcd.service) on port 4001",
         "steps for vault are turned off",
         "listen 8099",
     ]:

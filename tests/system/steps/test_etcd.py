@@ -1,5 +1,6 @@
 """`etcd`, against real clusters with a client that writes."""
 
+import signal
 from base64 import b64encode
 
 import pytest
@@ -146,3 +147,13 @@ def test_the_lead_is_passed_on_from_a_member_that_marks_itself_as_it_gets_it(lam
         assert run(lameduck, config(server, ", leave = false"))[0] == "done"
     status = cluster.api("/v3/maintenance/status", member=leader)
     assert len(marked) == 1 and status["leader"] not in (marked[0], status["header"]["member_id"])
+
+
+def test_a_silent_peer_does_not_keep_the_lead_on_a_machine_that_goes(lameduck, cluster):
+    leader = cluster.leader()
+    frozen, last = (member for member in cluster.members if member is not leader)
+    frozen.process.signal(signal.SIGSTOP)
+    assert run(lameduck, config(leader, ", leave = false"), "--deadline", "9s")[0] == "timed_out"
+    status = cluster.api("/v3/maintenance/status", member=last)
+    frozen.process.signal(signal.SIGCONT)
+    assert status["leader"] == status["header"]["member_id"]

@@ -302,3 +302,27 @@ def test_the_undo_reaches_a_socket_that_the_corrected_step_no_longer_names(start
     agent.cli("drain", check=True)
     agent.cli("undrain", check=True)
     assert balancer.status("web/web-1") == "ready"
+
+
+def test_an_agent_check_does_not_put_the_server_back(start_agent, start_balancer, cleanup, webs):
+    asked = []
+
+    class Ready(socketserver.BaseRequestHandler):
+        def handle(self):
+            asked.append(self.client_address)
+            self.request.sendall(b"up ready 100%\n")
+
+    checker = cleanup.enter_context(socketserver.TCPServer(("127.0.0.1", 0), Ready))
+    threading.Thread(target=checker.serve_forever, daemon=True).start()
+    cleanup.callback(checker.shutdown)
+    options = f"agent-check agent-port {checker.server_address[1]} agent-inter 100ms"
+    balancer = start_balancer("lb", f"backend app\n  server checked 127.0.0.1:{webs['web-1'].port} {options}\n")
+    until(lambda: asked)
+
+    agent = start_agent(step(f'haproxy = {{ socket = "{balancer.socket}", server = "app/checked" }}'))
+    agent.cli("drain", check=True)
+    time.sleep(1)
+    assert balancer.status("app/checked") == "maint"
+    asked.clear()
+    agent.cli("undrain", check=True)
+    until(lambda: asked and balancer.status("app/checked") == "ready")

@@ -1,11 +1,14 @@
 """`patroni`, against real Patroni and PostgreSQL with a client that writes."""
 
+import os
+import signal
 from pathlib import Path
 
 import pytest
 
 from rig.last_step import WITNESS, drain_and_count, run, step, wait_for_detail
 from rig.servers.patroni import PASSWORD, Patroni
+from rig.wait import until
 from rig.writer import Writer
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -53,3 +56,24 @@ def test_a_replica_that_does_not_stream_gets_the_lead_only_once_it_does(start_ag
         cluster.sql("select pg_reload_conf()")
         agent.wait_for_state("drained")
         assert second.leads() and cluster.written() == {1}
+
+
+def test_the_lead_goes_to_no_replica_but_one_that_streams(lameduck, tmp_path):
+    with Patroni(tmp_path) as cluster:
+        first, stale, streaming = cluster.members[0], cluster.add_member(), cluster.add_member()
+        senders = "select application_name from pg_stat_replication where state = 'streaming'"
+        until(lambda: len(cluster.sql(senders)) == 2)
+        [path] = cluster.sql("show hba_file")
+        Path(path).write_text(f"host replication all all reject\n{Path(path).read_text()}")
+        cluster.sql("select pg_reload_conf(), pg_sleep(1)")
+        cluster.sql("select pg_terminate_backend(pid) from pg_stat_replication where application_name = 'db-1'")
+        cluster.write(1)
+        # Its PostgreSQL goes on streaming.
+        os.kill(streaming.process.pid, signal.SIGKILL)
+
+        file = lameduck.write("password", PASSWORD, 0o600)
+        config = step(
+            f'patroni = {{ address = "{first.url}", user = "admin", password_file = "{file}" }}', 'timeout = "10s"'
+        )
+        assert run(lameduck, config)[0] == "timed_out"
+        assert first.leads() and not stale.leads() and cluster.written() == {1}

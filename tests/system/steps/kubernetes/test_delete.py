@@ -179,3 +179,15 @@ def test_an_object_that_can_no_longer_be_read_does_not_count_as_gone(lameduck, c
     config = step('kubernetes_delete.objects = ["configmap/a/first", "configmap/a/second"]')
     state, detail = run(lameduck, config, "--kind", "terminate", env=env)
     assert state == "failed" and "refused" in detail
+
+
+def test_the_pods_of_an_object_that_somebody_has_deleted_already_are_waited_for(start_agent, cluster, site, admin):
+    site.add_workload("deployments", "web", SLOW)
+    until(site.pods)
+    path = f"/apis/apps/v1/namespaces/{site.name}/deployments/web"
+    cluster.api("PATCH", path, {"metadata": {"finalizers": ["example.com/cleanup"]}})
+    cluster.kubectl("delete", "deployment/web", "-n", site.name, "--wait=false")
+    agent = start_agent(config(site, "deployment/web"), admin)
+    agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    wait_for_detail(agent, "example.com/cleanup")
+    assert "foregroundDeletion" in cluster.get(path)["metadata"]["finalizers"]
