@@ -40,7 +40,7 @@ impl Inbox {
         self.taken.send_modify(|count| *count += 1);
     }
 
-    /// Voids a gate's `note` if the machine is back in service. Returns whether nothing more can be done about it.
+    /// Voids a gate's `note` if it no longer holds. Returns whether nothing more can be done about it.
     pub async fn void_if_outdated(&self, note: &Note, write_receipt: impl AsyncFnOnce(Answer) -> Result<()>) -> bool {
         let Some(refutation) = note.refutation(&self.agent.runner.snapshot().answers) else { return false };
         let Err(error) = write_receipt(refutation).await else { return true };

@@ -62,11 +62,12 @@ impl Note {
         })
     }
 
-    /// The receipt by which an agent voids this note, if its `answers` show that the machine is back in service.
+    /// The receipt by which an agent voids this note, if none of its `answers` bears the note out.
     pub fn refutation(&self, answers: &[Answer]) -> Option<Answer> {
-        use AnswerState::{Cancelled, Idle, Restored};
-        let state = answers.last().map_or(Idle, |answer| answer.state);
-        let is_refuted = self.stage == NoteStage::Drained && matches!(state, Idle | Cancelled | Restored);
+        let is_upheld = answers.iter().any(|answer| answer.covers(self.kind, self.teardown, self.skipped.as_deref()));
+        let last = answers.iter().rfind(|answer| !answer.state.is_reply() && answer.state != AnswerState::Drained);
+        let state = last.map_or(AnswerState::Idle, |answer| answer.state);
+        let is_refuted = self.stage == NoteStage::Drained && !is_upheld;
         is_refuted.then(|| Answer::new(state))
     }
 }

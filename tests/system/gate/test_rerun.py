@@ -84,9 +84,12 @@ def test_after_ctrl_c_a_drain_that_ends_leaves_the_machine_on(server, protect, g
     assert server.machine.running and server.password == ""
 
 
-@pytest.mark.parametrize("by", ["gate", "undrain"])
-def test_a_cancel_voids_the_note_of_a_gate_whose_power_off_never_arrived(server, protect, gate, tmp_path, by):
-    agent = protect(f'[[step]]\nname = "slow"\nwait_for = "test -e {tmp_path}/go"\ninterval = "0.2s"')
+@pytest.mark.parametrize("by", ["gate", "undrain", "failure"])
+def test_a_cancel_or_a_failure_voids_the_note_of_a_gate_whose_power_off_never_arrived(
+    server, protect, gate, tmp_path, by
+):
+    slow = f'[[step]]\nname = "slow"\nwait_for = "test -e {tmp_path}/go"\ninterval = "0.2s"\n'
+    agent = protect(slow + f'[[step]]\nname = "again"\nmax_age = "0s"\nrun = "test ! -e {tmp_path}/broken"')
     server.password = "in use, so that no offer is made"
     running = gate(spawn=True)
     agent.wait_for_state("draining")
@@ -102,7 +105,8 @@ def test_a_cancel_voids_the_note_of_a_gate_whose_power_off_never_arrived(server,
         assert gate("--cancel").returncode == 0
         assert NOTE not in server.metadata
     else:
-        agent.cli("undrain", check=True)
+        (tmp_path / "broken").touch()
+        assert agent.cli("undrain" if by == "undrain" else "drain").returncode == (by == "failure")
         wait_for_polls(server)
     server.machine.cut_power()
     until(lambda: server.status == "SHUTOFF", what="SHUTOFF")
