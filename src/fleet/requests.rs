@@ -21,7 +21,7 @@ const LONGEST_ANSWER: usize = 2000;
 /// The keys of the request and the answers share a folder, since in Consul a watch on a missing key wakes when its
 /// nearest neighbour changes.
 pub(super) async fn serve(group: &Group, name: &str, machine: &str, agent: &AgentHandle) -> Result<()> {
-    let inbox = Inbox::open("fleet", agent, MailboxTiming::STORE);
+    let inbox = Inbox::open("fleet", agent, MailboxTiming::STORE).only_for(machine);
     let key = |leaf| group.key(Folder::Mail, &[name, leaf]);
     let machine_key = group.key(Folder::Mail, &[name, MACHINES, machine]);
     // Credentials that can answer a gate may still be refused what a wait for a slot needs.

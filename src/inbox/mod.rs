@@ -30,6 +30,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 pub struct Inbox {
     agent: AgentHandle,
+    /// This machine's id, in a mailbox that a namesake may share.
+    machine: Option<String>,
     /// If it is lost, a gate asks again.
     file: Option<JsonFile<Ledger>>,
     state: RefCell<InboxState>,
@@ -49,12 +51,18 @@ impl Inbox {
         let state = RefCell::new(InboxState::new(timing, saved.unwrap_or_default()));
         Self {
             agent: agent.clone(),
+            machine: None,
             file,
             state,
             malformed: RefCell::default(),
             taken: watch::Sender::default(),
             offer: RefCell::default(),
         }
+    }
+
+    /// Refuses requests that name another machine than `id`.
+    pub fn only_for(self, id: &str) -> Self {
+        Self { machine: Some(id.to_owned()), ..self }
     }
 
     /// For a mailbox with a loop of its own: call this after every read that failed.
@@ -117,6 +125,11 @@ impl Inbox {
             return None;
         }
         tracing::info!("a gate asks: {}", request.encode());
+        if request.machine.is_some() && request.machine != self.machine {
+            let detail = "the request is for another machine of this name".to_owned();
+            tracing::warn!("refused request {}: {detail}", request.id);
+            return Some(Answer { detail, ..Answer::new(AnswerState::Refused) });
+        }
         let InboxAction::Send(event) = action else {
             self.agent.health.refresh().await;
             let concerns: Vec<_> = try_mailbox().await.into_iter().chain(self.agent.health.concerns()).collect();

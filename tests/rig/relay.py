@@ -10,6 +10,7 @@ class Relay:
     def __init__(self, port: int) -> None:
         self._target = ("127.0.0.1", port)
         self._is_cut = False
+        self._is_stalled = False
         self._open: set[socket.socket] = set()
         self._lock = threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -28,8 +29,12 @@ class Relay:
             self._is_cut = True
             _shut_down(*self._open)
 
+    def stall(self) -> None:
+        """Drops all data until `heal`, and leaves the connections open."""
+        self._is_stalled = True
+
     def heal(self) -> None:
-        self._is_cut = False
+        self._is_cut = self._is_stalled = False
 
     def close(self) -> None:
         self.cut()
@@ -48,20 +53,20 @@ class Relay:
                 if self._is_cut:
                     return
                 self._open |= {client, server}
-            replies = threading.Thread(target=_copy, args=(server, client), daemon=True)
+            replies = threading.Thread(target=self._copy, args=(server, client), daemon=True)
             replies.start()
-            _copy(client, server)
+            self._copy(client, server)
             replies.join()
             with self._lock:
                 self._open -= {client, server}
 
-
-def _copy(source: socket.socket, sink: socket.socket) -> None:
-    with suppress(OSError):
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := source.recv(1 << 16):
-            sink.sendall(data)
-    _shut_down(source, sink)
+    def _copy(self, source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 16):
+                if not self._is_stalled:
+                    sink.sendall(data)
+        _shut_down(source, sink)
 
 
 def _shut_down(*sockets: socket.socket) -> None:

@@ -22,7 +22,19 @@ impl Requests {
         let by = self.ids.first().unwrap_or(&id).clone();
         self.ids.push(id.clone());
         let Settings { kind, teardown, skip_step, only_unfinished, .. } = settings.clone();
-        Request { v: VERSION, id, at, action, kind, teardown, skip_step, by, off_within: None, only_unfinished }
+        Request {
+            v: VERSION,
+            id,
+            at,
+            action,
+            kind,
+            teardown,
+            skip_step,
+            by,
+            off_within: None,
+            only_unfinished,
+            machine: None,
+        }
     }
 
     /// Dates every later request after `at`.

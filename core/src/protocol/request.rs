@@ -45,6 +45,9 @@ pub struct Request {
     /// With `cancel`: the agent refuses if somebody may be removing the machine already. 0.1.0 ignores it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub only_unfinished: bool,
+    /// In a store: the id of the one machine that may take it, of those that have the name. 0.1.0 ignores it.
+    #[serde(rename = "for", default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
 }
 
 fn least_final_power_off() -> Kind {

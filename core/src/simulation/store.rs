@@ -38,6 +38,7 @@ impl Store {
             off_within: None,
             skip_step: None,
             only_unfinished: false,
+            machine: None,
             by: "earlier".to_owned(),
         };
         let backup = (Slots::default(), vec![Some(request); MACHINES]);

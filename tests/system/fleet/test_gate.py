@@ -3,10 +3,13 @@
 import json
 import re
 import signal
+import time
+from datetime import UTC, datetime
 
 import pytest
 
 from rig.process import free_port
+from rig.relay import Relay
 from rig.wait import until
 
 
@@ -142,6 +145,40 @@ def test_a_gate_that_knows_its_machine_asks_another_only_when_told_that_it_is_th
     new_id = re.search(r"LAMEDUCK_SAME_MACHINE=(\w+)", refused.log())[1]
     assert gate(fleet, "db", *known, "--same-machine", new_id).wait() == 0
     assert fleet.started() == ["db"]
+
+
+def test_a_namesake_that_the_store_has_forgotten_refuses_the_old_machines_gate(fleet, tmp_path):
+    old = fleet.agent("db")
+    assert gate(fleet, "db", "--probe", "--server-id", "old").wait() == 0
+    old.stop()
+    fleet.store.save_snapshot(tmp_path / "snapshot")
+    new = fleet.agent("db")
+    until(lambda: sum("/machines/" in key for key in fleet.stored()) == 2, what="both to report")
+    fleet.store.restore_snapshot(tmp_path / "snapshot")
+
+    # The first post after the outage is only challenged.
+    for _ in range(2):
+        refused = gate(fleet, "db", "--server-id", "old")
+        assert refused.wait() == 3 and "another machine has the name" in refused.log()
+    request = {"v": 1, "id": "late", "at": datetime.now(UTC).isoformat(), "do": "drain", "for": "0123456789ab"}
+    fleet.put("mail/db/request", json.dumps(request))
+    new.process.wait_for_log("refused request late: the request is for another machine")
+    assert new.status()["run"] is None
+
+
+def test_a_link_that_has_stalled_is_not_taken_for_a_silent_agent(etcd, fleet_on, cleanup):
+    fleet, relay = fleet_on(etcd), cleanup.enter_context(Relay(etcd.port))
+    agent = fleet.agent("a")
+    agent.process.wait_for_log("watching for a gate's request")
+    agent.process.signal(signal.SIGSTOP)
+    fleet.urls = [relay.url]
+    waiting = gate(fleet, "a", "--ack-timeout", "10s", "--if-silent", "proceed")
+    until(lambda: "mail/a/request" in fleet.stored())
+    time.sleep(1)
+    relay.stall()
+    agent.process.signal(signal.SIGCONT)
+    until(fleet.started)
+    assert waiting.wait(120) == 3 and "did not answer in time" in waiting.log()
 
 
 def test_a_dead_machines_name_is_free(consul, fleet_on):

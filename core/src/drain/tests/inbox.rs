@@ -24,6 +24,7 @@ fn counts(inbox: &mut InboxState, id: &str, posted: u64, read: u64) -> bool {
         off_within: None,
         skip_step: None,
         only_unfinished: false,
+        machine: None,
     };
     matches!(inbox.read(Some(&request), &Snapshot::default(), at(read)), Some(InboxAction::Send(_)))
 }

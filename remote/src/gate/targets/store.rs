@@ -25,6 +25,9 @@ const DUPLICATE_WAIT: Duration = Duration::from_secs(5);
 /// How long a read waits for a change before the gate gets to check its deadline.
 const READ_WAIT: Duration = Duration::from_millis(500);
 
+/// Until an agent has answered, the store is read this often. A watch is just as quiet when its connection has stalled.
+const REREAD_AFTER: Duration = Duration::from_secs(1);
+
 /// A store has no regions, so the "place" that a gate remembers is this and the id of the machine that answered.
 const SCOPE_PREFIX: &str = "machine ";
 
@@ -135,6 +138,7 @@ struct StoreMailbox {
     changes: LocalBoxStream<'static, Result<Vec<Entry>>>,
     budget: CallBudget,
     known: Option<Vec<Answer>>,
+    read_at: Instant,
     /// The machines that have written nothing since the first read.
     silent: Option<Vec<Entry>>,
     /// The keys of those that have.
@@ -162,6 +166,7 @@ impl StoreMailbox {
             changes: changes.boxed_local(),
             budget: CallBudget::new(Duration::from_millis(100)),
             known: None,
+            read_at: Instant::now(),
             silent: None,
             alive: BTreeSet::new(),
             duplicate_probe: String::new(),
@@ -180,6 +185,13 @@ impl StoreMailbox {
     fn is_stranger(&self, key: &str) -> bool {
         let id = machine_id(key);
         self.expected.as_ref().is_some_and(|expected| id != expected) && !self.accepted.iter().any(|it| it == id)
+    }
+
+    /// The id of the machine that is meant, if that is known. Any other refuses the request.
+    fn addressee(&self) -> Option<&str> {
+        let silent = self.silent.iter().flatten().map(|entry| machine_id(&entry.key));
+        let mut vouched_for = silent.filter(|id| self.accepted.iter().any(|it| it == id));
+        self.alive.first().map(|key| machine_id(key)).or_else(|| vouched_for.next()).or(self.expected.as_deref())
     }
 
     /// Ties the server to its machine: a probe records the one that answers, and any other gate expects that one.
@@ -279,7 +291,7 @@ impl Mailbox for StoreMailbox {
     async fn post(&mut self, request: &Request, _: Option<&Note>) -> Result<()> {
         self.budget.spend().await;
         self.detect_duplicates(request).await?;
-        self.put(request).await
+        self.put(&Request { machine: self.addressee().map(str::to_owned), ..request.clone() }).await
     }
 
     async fn answers(&mut self) -> Result<Reading> {
@@ -292,11 +304,15 @@ impl Mailbox for StoreMailbox {
             None => self.changes.next().await,
             Some(known) => match timeout(READ_WAIT, self.changes.next()).await {
                 Ok(update) => update,
-                Err(_) => return Ok(Reading::Answers(known.clone())),
+                Err(_) if !self.alive.is_empty() || self.read_at.elapsed() < REREAD_AFTER => {
+                    return Ok(Reading::Answers(known.clone()));
+                }
+                Err(_) => Some(Ok(self.group.store.read(&self.group.scope(Folder::Mail, &[&self.name])).await?)),
             },
         };
         self.known = None;
         let (entries, key) = (update.transpose()?.unwrap_or_default(), self.key(ANSWERS));
+        self.read_at = Instant::now();
         self.match_server(&entries).await?;
         let entry = entries.iter().find(|entry| entry.key == key);
         let text = entry.map(|entry| String::from_utf8_lossy(&entry.value)).unwrap_or_default();
