@@ -80,6 +80,10 @@ impl Lifecycle<'_> {
         }
         let (target, mut options) = self.prepare("was not drained")?;
         options.seen_in = options.seen_in.or_else(|| memory.seen_in.clone());
+        if self.created.borrow().iter().any(|new| new.guards_the_machine_of(self.gate)) {
+            let why = "This apply has given the same server a new gate, so the server stays.";
+            return Ok(Some(Diagnostic::warning(format!("Machine {} was not drained", self.gate.name()), why)));
+        }
         memory.name_taken |= self.created.borrow().iter().any(|new| new.takes_name_of(self.gate));
         if memory.name_taken && !options.skips(target.name()) {
             let advice = format!(

@@ -94,7 +94,7 @@ impl Sources {
     }
 }
 
-/// Forgets the planned events, so that a table that is removed from the config leaves no drain to start days later.
+/// Forgets the planned and queued events, so that a table that is removed from the config leaves no drain to start days later.
 impl Drop for Sources {
     fn drop(&mut self) {
         self.agent.runner.stop_watching(self.trigger);

@@ -13,6 +13,8 @@ use crate::host::placeholders::Place;
 
 /// The exit code of a process that SIGKILL ended.
 const KILLED: i32 = 137;
+/// The length of an id as `ps` shows it.
+const SHORT_ID: usize = 12;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +52,9 @@ impl Container {
     }
 
     async fn inspect(&self, context: &Context, name: &str) -> Result<Option<Inspected>> {
-        self.call(context, &["inspect"], name).await?.as_deref().map(Inspected::parse).transpose()
+        let found = self.call(context, &["inspect"], name).await?.as_deref().map(Inspected::parse).transpose()?;
+        // The engine takes a name that it lacks, such as `db`, for the start of an id.
+        Ok(found.filter(|container| container.name() == name || name.len() >= SHORT_ID))
     }
 
     fn missing(&self, name: &str) -> anyhow::Error {

@@ -24,6 +24,9 @@ pub struct StopUnits(pub Vec<UnitName>);
 struct Record {
     /// The units that were running, in the order in which they were stopped.
     stopped: Vec<String>,
+    /// The units that were stopping already. They are judged too, and not started again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    awaited: Vec<String>,
     /// The results of the units that systemd unloads as they end, for later attempts. A result is `None` until the unit
     /// is seen to end.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -42,7 +45,14 @@ impl StopUnits {
         for name in self.names() {
             let unit = manager.unit(&name).await?;
             // A transient unit is gone once an earlier attempt has stopped it.
-            if record.stopped.contains(&name) || unit.exists().await? {
+            if record.stopped.contains(&name) || record.awaited.contains(&name) {
+                units.push(unit);
+            } else if unit.exists().await? {
+                if let Some(other) = self.instance_in_place_of(&unit, manager).await? {
+                    let wrong =
+                        anyhow!("{name} is neither running nor enabled, but {other} is running; correct the name");
+                    all_exist = all_exist.and(Err(wrong));
+                }
                 units.push(unit);
             } else {
                 let missing = anyhow!("there is no unit {name}; `systemctl list-units --all` shows the names");
@@ -50,6 +60,23 @@ impl StopUnits {
             }
         }
         Ok((units, all_exist))
+    }
+
+    /// Another instance of the same template that runs and is not listed, if nothing shows that `unit` is in use.
+    ///
+    /// systemd knows every instance of a template, so a wrong one is never missing.
+    #[cfg(target_os = "linux")]
+    async fn instance_in_place_of(&self, unit: &Unit, manager: &Manager) -> Result<Option<String>> {
+        let Some((template, _)) = unit.name.split_once('@') else { return Ok(None) };
+        if !unit.is_down().await?
+            || unit.active_since().await? > 0
+            || unit.is_enabled().await?
+            || !unit.related("WantedBy").await?.is_empty()
+        {
+            return Ok(None);
+        }
+        let running = manager.active_units(&format!("{template}@*")).await?;
+        Ok(running.into_iter().find(|other| !self.names().contains(other)))
     }
 
     /// Describes a unit that is running, among those named and those that stop with them.
@@ -84,7 +111,6 @@ impl StopUnits {
     #[cfg(target_os = "linux")]
     async fn stop_all(&self, context: &Context, manager: &Manager, results: &UnitResults) -> Result<()> {
         let mut record: Record = context.recall()?.unwrap_or_default();
-        let mut to_judge = Vec::new();
         let (units, all_exist) = self.find(manager, &record).await?;
         // A typo stops nothing, unless the machine goes regardless.
         if all_exist.is_err() && !context.goes_regardless() {
@@ -97,8 +123,10 @@ impl StopUnits {
                 if member.loses_its_result().await? {
                     record.results.insert(member.name.clone(), None);
                 }
-                if member.state().await? != "deactivating" && !record.stopped.contains(&member.name) {
-                    record.stopped.push(member.name.clone());
+                let is_stopping = member.state().await? == "deactivating";
+                let list = if is_stopping { &mut record.awaited } else { &mut record.stopped };
+                if !list.contains(&member.name) {
+                    list.push(member.name.clone());
                 }
             }
             context.remember(&record).await?;
@@ -111,12 +139,11 @@ impl StopUnits {
                 if let Some(result) = record.results.get_mut(&member.name) {
                     *result = results.of(&member).await?;
                     context.remember(&record).await?;
-                } else if !record.stopped.contains(&member.name) {
-                    to_judge.push(member.name);
                 }
             }
         }
-        to_judge.extend(record.results.keys().filter(|name| !record.stopped.contains(name)).cloned());
+        let mut to_judge = record.awaited;
+        to_judge.retain(|name| !record.stopped.contains(name));
         to_judge.extend(record.stopped);
         for name in self.stopped_by_the_shutdown(manager).await? {
             if !to_judge.contains(&name) {
@@ -269,7 +296,7 @@ async fn judge_results(
                 bail!("systemd unloaded {name} unseen, and may have killed it; `lameduck undrain` clears this")
             }
             Some(result) => (result.clone(), "lameduck undrain".to_owned()),
-            None => (manager.unit(name).await?.result().await?, format!("systemctl reset-failed {name}")),
+            None => (manager.unit(name).await?.stop_result().await?, format!("systemctl reset-failed {name}")),
         };
         match result.as_deref() {
             Some("timeout") => bail!(

@@ -57,6 +57,14 @@ impl Manager {
         Ok(jobs.into_iter().filter(|job| job.2 == "start").map(|job| job.1).collect())
     }
 
+    /// The active units whose names match a shell pattern.
+    pub async fn active_units(&self, pattern: &str) -> Result<Vec<String>> {
+        type Listed = (String, String, String, String, String, String, OwnedObjectPath, u32, String, OwnedObjectPath);
+        let units: Vec<Listed> =
+            self.0.call("ListUnitsByPatterns", &(vec!["active"], vec![pattern])).await.context("cannot list units")?;
+        Ok(units.into_iter().map(|unit| unit.0).collect())
+    }
+
     /// The shutdown under way, if any. This reads the job queue, since `SystemState` stays `starting` if the boot never
     /// finished.
     pub async fn shutdown(&self) -> Result<Option<Shutdown>> {

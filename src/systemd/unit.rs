@@ -102,6 +102,19 @@ impl Unit {
         }
     }
 
+    /// Like `result`, for a unit that has been stopped. systemd keeps only the first failure, so a bad exit code hides a
+    /// later `timeout`. The time that the stop took still shows it.
+    pub async fn stop_result(&self) -> Result<Option<String>> {
+        let result = self.result().await?;
+        if !matches!(result.as_deref(), Some("exit-code" | "signal" | "core-dump")) {
+            return Ok(result);
+        }
+        let (began, ended) = (self.began_to_stop_at().await?, self.went_down_at().await?);
+        let took = Duration::from_micros(if began == 0 { 0 } else { ended.saturating_sub(began) });
+        let ran_out = self.stop_timeout().await?.is_some_and(|limit| !limit.is_zero() && took >= limit);
+        Ok(if ran_out { Some("timeout".to_owned()) } else { result })
+    }
+
     /// Whether systemd unloads it even after a failure, and its result with it.
     pub async fn loses_its_result(&self) -> Result<bool> {
         Ok(self.object.get::<String>("CollectMode").await? == "inactive-or-failed" && self.result().await?.is_some())

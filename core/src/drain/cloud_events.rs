@@ -96,6 +96,8 @@ struct Tracked {
 enum EventStatus {
     /// Its drain need not start yet.
     Upcoming,
+    /// It was waiting for its turn when the agent stopped, and may have been called off since.
+    Unconfirmed,
     /// Its notice has been sent to the run.
     Announced,
     /// It is no longer listed, because it has begun.
@@ -129,8 +131,13 @@ impl Due {
 
 impl Tracker {
     /// A tracker that knows the events of a saved run, so that a restart does not announce them again.
-    pub fn resuming(run: &Run) -> Self {
-        let mut tracked: Vec<Tracked> = Vec::new();
+    ///
+    /// The run has dropped the `unconfirmed` ones, and gets them back once a poll lists them.
+    pub fn resuming(run: &Run, unconfirmed: Vec<Notice>) -> Self {
+        let is_dropped = |notice: &Notice| !run.notices().any(|kept| kept.is(&notice.trigger, &notice.event));
+        let dropped = unconfirmed.into_iter().filter(is_dropped);
+        let mut tracked: Vec<Tracked> =
+            dropped.map(|notice| Tracked { notice, status: EventStatus::Unconfirmed }).collect();
         let announced = run.notices().filter(|notice| notice.is_from_cloud()).map(|it| (it, EventStatus::Announced));
         let dismissed = run.header.dismissed.iter().rev().map(|notice| (notice, EventStatus::Dismissed));
         for (notice, status) in announced.chain(dismissed) {
@@ -149,7 +156,7 @@ impl Tracker {
             if !tracked.is_missing_from(poll) || tracked.counts_while_unlisted(poll.policy, run, now.moment) {
                 return true;
             }
-            if matches!(tracked.status, EventStatus::Announced | EventStatus::UnderWay { .. }) {
+            if !matches!(tracked.status, EventStatus::Upcoming | EventStatus::Unconfirmed) {
                 events.push(Event::Withdraw { trigger: poll.trigger.clone(), event: tracked.notice.event.clone() });
             }
             false
@@ -177,6 +184,7 @@ impl Tracker {
         let has_changed =
             (old.limit, old.cause) != (notice.limit, notice.cause) || !is_same_kind(old.kind, notice.kind);
         match known.status {
+            EventStatus::Unconfirmed => known.status = EventStatus::Upcoming,
             EventStatus::Dismissed if has_changed => known.status = EventStatus::Upcoming,
             EventStatus::Dismissed | EventStatus::Upcoming => {}
             EventStatus::Announced | EventStatus::UnderWay { .. } => {
@@ -208,8 +216,16 @@ impl Tracker {
         }
     }
 
-    pub fn forget_upcoming(&mut self, trigger: &str) {
-        self.0.retain(|tracked| tracked.notice.trigger != trigger || tracked.status != EventStatus::Upcoming);
+    /// Forgets the events of `trigger` whose drain has not begun, since nothing will tell if they are called off.
+    pub fn stop_watching(&mut self, trigger: &str, run: Option<&Run>) -> Vec<Event> {
+        let mut queued = run.map(Run::queued_cloud_notices).unwrap_or_default();
+        queued.retain(|notice| notice.trigger == trigger);
+        self.0.retain(|Tracked { notice, status }| {
+            let is_queued = queued.iter().any(|it| it.is(&notice.trigger, &notice.event));
+            notice.trigger != trigger
+                || !(is_queued || matches!(status, EventStatus::Upcoming | EventStatus::Unconfirmed))
+        });
+        queued.into_iter().map(|Notice { trigger, event, .. }| Event::Withdraw { trigger, event }).collect()
     }
 }
 

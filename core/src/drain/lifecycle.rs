@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::header::{Delivery, Outcome, Phase};
 use super::progress::{Activity, Check};
-use super::request::{MOST_IDS, Request, keep_newest};
+use super::request::{MOST_IDS, Request, Stage, keep_newest};
 use super::{Cause, MARGIN, Moment, Notice, PowerAction, Refusal, Run};
 use crate::protocol::{Kind, RunState, StepState};
 
@@ -18,6 +18,7 @@ impl Run {
     /// An event that vanishes during a shutdown has begun rather than been called off. So then only the shutdown
     /// itself can be withdrawn, and only during logind's delay.
     pub(super) fn withdraw(&mut self, trigger: &str, event: &str, now: Moment) {
+        self.header.dismissed.retain(|notice| !notice.is(trigger, event));
         let shutting_down = self.header.shutting_down();
         let requests = &mut self.header.requests;
         let in_stop_phase = requests.iter().any(|request| request.notice.cause == Cause::StopPhase);
@@ -47,6 +48,12 @@ impl Run {
                 self.header.phase = delivered;
             }
         }
+    }
+
+    /// The cloud's notices that wait for their turn, and can still be called off.
+    pub(super) fn queued_cloud_notices(&self) -> Vec<Notice> {
+        let queued = self.header.requests.iter().filter(|request| request.stage == Stage::Queued);
+        queued.map(|request| &request.notice).filter(|it| it.is_from_cloud() && !it.certain).cloned().collect()
     }
 
     /// Puts the machine back in service if no request keeps it out.
@@ -144,7 +151,7 @@ impl Run {
         }
     }
 
-    /// Resumes after a crash of the agent, in which every job died.
+    /// Resumes after a crash of the agent, in which every job died. A queued notice has to be listed again.
     pub(super) fn restart(&mut self, now: Moment) {
         for index in 0..self.steps.len() {
             if self.steps[index].undo_until.is_some() && !self.steps[index].is_idle() {
@@ -164,6 +171,9 @@ impl Run {
         }
         if self.awaits_delivery() {
             self.set_delivery(Delivery::Pending { until: now + MARGIN });
+        }
+        for Notice { trigger, event, .. } in self.queued_cloud_notices() {
+            self.withdraw(&trigger, &event, now);
         }
     }
 

@@ -16,7 +16,7 @@ use std::panic::catch_unwind;
 
 use world::World;
 
-const QUICK_SET: u64 = 3000;
+const QUICK_SET: u64 = 8000;
 /// The test goes on after a failure, so that one rare seed does not end a long run.
 const MOST_FAILURES: usize = 5;
 

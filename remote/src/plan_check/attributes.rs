@@ -87,6 +87,11 @@ impl Attributes {
         STORE_VARIABLES.iter().find_map(|name| self.input.get(name).as_str())
     }
 
+    /// On a gate's `after_unknown`: whether its server's id is unknown.
+    pub fn marks_server_id(&self) -> bool {
+        self.get("server_id") == true || self.triggers_replace.get(MODULE_MARKER) == true
+    }
+
     /// Whether a `terraform_data` has the keys of a gate. Unlike [`Self::machine`], this works on `after_unknown` too.
     pub fn has_gate_keys(&self) -> bool {
         !self.triggers_replace.get(MODULE_MARKER).is_null()

@@ -8,7 +8,7 @@ use super::Options;
 use super::attributes::{Attributes, Flattened};
 use super::document::Plan;
 use super::fleet_names::{FleetName, Holders};
-use super::objects::{Action, Object};
+use super::objects::{Action, Object, split_keys};
 
 /// Resources that are known to be machines. A gate may guard any other too.
 const SERVER_TYPES: [&str; 10] = [
@@ -53,6 +53,8 @@ pub struct Gate<'a> {
     pub server: Option<&'a Object<'a>>,
     /// Something that the gate depends on and the plan destroys. It could be a server that was not found.
     pub destroyed_dependency: Option<&'a Object<'a>>,
+    /// Whether the plan creates something that the gate depends on, such as a server in place of one that is gone.
+    pub has_new_dependency: bool,
     /// `None` if the apply runs the gate.
     pub skip: Option<SkipReason>,
     /// The values of the gate that takes its place, if that exists before this one runs.
@@ -110,6 +112,8 @@ pub fn find<'a>(plan: &'a Plan, objects: &'a [Object<'a>], options: &Options) ->
         Action::ReplacedCreateFirst => object.change.map(|change| &change.after),
         _ => None,
     };
+    let created = plan.resource_changes.iter().filter(|it| it.change.actions == ["create"]);
+    let created: HashSet<_> = created.map(|it| split_keys(&it.address).0).collect();
     let holders = Holders::after(plan, objects);
     let gate = |object: &'a Object<'a>| {
         let (form, machine) = recognise(object)?;
@@ -119,6 +123,7 @@ pub fn find<'a>(plan: &'a Plan, objects: &'a [Object<'a>], options: &Options) ->
             machine,
             server: index.server(object, machine),
             destroyed_dependency: object.state.depends_on.iter().find_map(|block| destroyed.get(block).copied()),
+            has_new_dependency: object.state.depends_on.iter().any(|block| created.contains(block)),
             skip: skip_reason(object, form, options),
             successor: successor(object),
             has_namesake: holders.has_namesake_of(object),

@@ -77,6 +77,8 @@ pub struct Changes {
     pub machines: Vec<Machine>,
     /// Every resource that changes.
     pub resources: Vec<Resource>,
+    /// Addresses at which two machines drain: a half-replaced one, and its replacement.
+    pub doubled: Vec<String>,
     /// Gated servers that the plan stops or rebuilds in place, for which no gate runs.
     pub restarted: Vec<String>,
     /// Resources that a `moved` block renames.
@@ -96,6 +98,12 @@ impl Changes {
         // An address can have a deposed gate beside the current one. One apply of that address serves both.
         let mut seen = BTreeSet::new();
         machines.extend(drained.chain(added).filter(|machine| seen.insert(machine.address.clone())));
+        let runs = |is_deposed: bool| -> BTreeSet<&String> {
+            let running =
+                gates.iter().filter(|it| it.skip.is_none() && it.object.state.deposed_key.is_some() == is_deposed);
+            running.map(|gate| &gate.server.unwrap_or(gate.object).state.address).collect()
+        };
+        let doubled = runs(true).intersection(&runs(false)).map(|address| address.to_string()).collect();
         let position: HashMap<_, _> = plan.resource_changes.iter().map(|it| &it.address).zip(0..).collect();
         machines.sort_by_key(|machine| (machine.work, position.get(&machine.address).copied()));
 
@@ -103,6 +111,7 @@ impl Changes {
         let is_moved = |it: &&ResourceChange| it.previous_address.as_ref().is_some_and(|old| *old != it.address);
         Self {
             machines,
+            doubled,
             restarted: servers.filter(|server| is_stopped_in_place(server)).map(Object::label).collect(),
             moved: plan.resource_changes.iter().filter(is_moved).map(|it| it.address.clone()).collect(),
             resources,
@@ -113,19 +122,22 @@ impl Changes {
 impl Plan {
     /// What tells each object in the state from its replacement, by its address.
     pub fn current_ids(&self) -> HashMap<String, String> {
-        let id = |it: &Object| {
-            let id =
-                ["virtual_machine_id", "instance_id", "id", "server_id"].map(|name| it.text(name).unwrap_or_default());
-            (it.state.address.clone(), id.join(" ").trim().to_owned())
-        };
-        objects::from_plan(self).iter().filter(|it| it.state.deposed_key.is_none()).map(id).collect()
+        current_ids(&objects::from_plan(self))
     }
+}
+
+fn current_ids(objects: &[Object]) -> HashMap<String, String> {
+    let id = |it: &Object| {
+        let id = ["virtual_machine_id", "instance_id", "id", "server_id"].map(|name| it.text(name).unwrap_or_default());
+        (it.state.address.clone(), id.join(" ").trim().to_owned())
+    };
+    objects.iter().filter(|it| it.state.deposed_key.is_none()).map(id).collect()
 }
 
 fn changed_resources(plan: &Plan, objects: &[Object]) -> Vec<Resource> {
     let restarted: BTreeSet<_> =
         objects.iter().filter(|it| is_stopped_in_place(it)).map(|it| &it.state.address).collect();
-    let ids = plan.current_ids();
+    let ids = current_ids(objects);
     let changes =
         plan.resource_changes.iter().filter(|it| it.change.actions != ["no-op"] && it.change.actions != ["read"]);
     let resource = |entry: &ResourceChange| {

@@ -146,6 +146,12 @@ fn unknown_server(gate: &Gate) -> Finding {
         };
         return error("same_name", gate.object, message, fix);
     }
+    let has_unknown_id = gate.object.change.is_some_and(|change| change.after_unknown.marks_server_id());
+    if has_unknown_id && gate.destroyed_dependency.is_none() && !gate.has_new_dependency {
+        let message = format!("drains {}, though its next server id is unknown and may be the same", gate.machine);
+        let fix = "apply what that id depends on first, with -target, so that the plan knows it";
+        return error("server_stays", gate.object, message, fix);
+    }
     let message = format!("drains {}, which is not in this state", gate.machine);
     warning("unknown_server", gate.object, message, "make sure that the machine is gone, or meant to go")
 }

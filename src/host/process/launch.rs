@@ -23,9 +23,18 @@ use tokio::signal::unix::SignalKind;
 use super::account::Account;
 use super::orphans::Mark;
 
-/// The variables that systemd sets for the agent. A child that kept them could notify systemd in the agent's name.
-const SERVICE_VARIABLES: [&str; 7] =
-    ["NOTIFY_SOCKET", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES", "WATCHDOG_PID", "WATCHDOG_USEC", "JOURNAL_STREAM"];
+/// The variables that systemd sets for the agent. A child that kept them could notify systemd in the agent's name,
+/// and Podman would leave the containers that it starts in the agent's unit.
+const SERVICE_VARIABLES: [&str; 8] = [
+    "INVOCATION_ID",
+    "NOTIFY_SOCKET",
+    "LISTEN_PID",
+    "LISTEN_FDS",
+    "LISTEN_FDNAMES",
+    "WATCHDOG_PID",
+    "WATCHDOG_USEC",
+    "JOURNAL_STREAM",
+];
 /// The signals that this process catches or ignores. The child resets them, or our handler would swallow a signal that
 /// is meant for the program.
 const HANDLED_SIGNALS: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGPIPE, Signal::SIGTERM];

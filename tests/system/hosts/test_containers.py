@@ -46,6 +46,13 @@ def test_a_published_port_is_waited_for_and_a_container_stops_cleanly_or_fails(s
     assert state("web") in ("exited 0", "exited 143")
     sh("lameduck undrain")
     assert state("web").startswith("running")
+    assert "conmon" not in sh("systemd-cgls --unit lameduck.service")
+
+    prefix = sh(f"{engine} inspect --format '{{{{.Id}}}}' web")[:2]
+    guest.write("/etc/lameduck/config.toml", stop.replace('"web"', f'"{prefix}"'))
+    sh("systemctl reload lameduck; ! lameduck drain")
+    assert f"there is no container {prefix}" in steps()[0]["detail"] and state("web").startswith("running")
+    sh("lameduck undrain")
 
     for name, flag in [("deaf", ""), ("fleeting", "--rm")]:
         sh(f"{engine} run --detach {flag} --name {name} {container_image.NAME} /busybox sleep 9999")

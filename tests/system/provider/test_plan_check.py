@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from rig import binary
+from rig.paths import PROJECT
 
 
 def cluster(gate="", server_id="terraform_data.web[each.key].id"):
@@ -150,3 +151,38 @@ def test_a_gate_that_is_replaced_may_not_take_the_name_of_one_that_goes(site):
     site.configure(gate("green", "new", "web"))
     site.plan()
     assert [finding["rule"] for finding in site.check()["findings"]] == ["same_name"]
+
+
+@pytest.mark.parametrize("form", ["provider", "module"])
+def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form):
+    site.start("db-1")
+    outputs = {"id": {"value": "db-1", "type": "string"}}
+    site.write("servers.tfstate", json.dumps({"version": 4, "serial": 1, "outputs": outputs, "resources": []}))
+    gates = {
+        "provider": 'resource "lameduck_gate" "db" {\nmailbox = "etcd"\nlifecycle { create_before_destroy = true }',
+        "module": f"""module "gate" {{
+            source      = "{PROJECT}/packaging/terraform/gate"
+            target      = "etcd"
+            name        = "db-1"
+            group       = "{site.group}"
+            environment = {{ LAMEDUCK_ADDRESS = "{site.etcd.url}" }}""",
+    }
+    site.configure(f"""
+        variable "note" {{ default = "a" }}
+        resource "terraform_data" "unrelated" {{ input = var.note }}
+        data "terraform_remote_state" "servers" {{
+          backend    = "local"
+          config     = {{ path = "servers.tfstate" }}
+          depends_on = [terraform_data.unrelated]
+        }}
+        {gates[form]}
+          server_id = data.terraform_remote_state.servers.outputs.id
+        }}
+    """)
+    site.apply()
+    site.plan("-var", "note=b")
+    [finding] = site.check()["findings"]
+    assert (finding["severity"], finding["rule"]) == ("error", "server_stays")
+    if form == "provider":
+        site.apply("-var", "note=b")
+        assert site.steps() == []

@@ -394,3 +394,32 @@ def test_a_resumed_roll_drains_no_machine_of_a_cluster_that_is_not_ready(site):
     resumed = start_roll(site, *flags)
     assert resumed.wait(100) == 1 and "--finish-unready" in resumed.log()
     assert site.steps() == ["created v2-0"]
+
+
+def test_a_roll_to_yet_another_image_begins_where_the_last_one_stopped(site):
+    deploy(site, "")
+    site.start("v3-0", "v3-1", "v3-2")
+    failing = site.write("fail-v1-1", "")
+    roll(site, "--surge", "0", code=1)
+    failing.unlink()
+    before = len(site.steps())
+    roll(site, "--surge", "0", arguments=("-var", "image=v3"))
+    after = site.steps()[before:]
+    assert after[0] == "start v1-1" and after.index("created v3-1") < after.index("start v2-0")
+
+
+def test_a_half_replaced_machine_is_not_drained_with_its_replacement(site):
+    deploy(site)
+    site.write("fail-v1-0", "")
+    roll(site, code=1)
+    before = site.steps()
+    assert "is half replaced" in roll(site, code=1, arguments=("-var", "image=v3"))
+    assert site.steps() == before
+
+
+def test_a_roll_that_is_given_up_names_the_machine_that_it_stopped_at(site):
+    deploy(site, "")
+    site.write("fail-v1-0", "")
+    roll(site, "--surge", "0", code=1)
+    log = roll(site, "--surge", "0", arguments=("-var", "image=v1"))
+    assert "stopped at terraform_data.server[0], which may still be drained" in log

@@ -104,7 +104,9 @@ def test_slurm_lets_its_job_end_starts_no_other_and_leaves_an_operators_drain(st
     guest.evidence.wait_for("third began", timeout=300)
     guest.run("scontrol update nodename=guest state=drain reason=lameduck && lameduck drain --no-wait")
     until(lambda: "the node is draining" in guest.run("lameduck status").stdout, 120, interval=1)
-    guest.run("touch /run/go && lameduck drain && lameduck undrain", timeout=300)
+    guest.run("scontrol suspend 3")
+    until(lambda: "job 3 is SUSPENDED" in guest.run("lameduck status").stdout, 120, interval=1)
+    guest.run("scontrol resume 3 && touch /run/go && lameduck drain && lameduck undrain", timeout=300)
 
     guest.run(
         "scontrol update nodename=guest state=drain reason=bad-disk && lameduck drain && lameduck undrain", timeout=300

@@ -70,3 +70,10 @@ def test_a_wrong_pool_or_member_changes_nothing(lameduck, pool, config):
         assert state == "failed" and expected in detail
     assert run(lameduck, config("missing_ok = true"))[0] == "done"
     assert pool.weights() == [5, 7, 1]
+
+
+def test_an_ipv6_member_is_found_however_it_is_spelled(start_agent, pool, config):
+    pool.add_member("2001:db8:0:0:0:0:0:10", 80, 3)
+    agent = start_agent(config('address = "2001:db8::10"'))
+    settle_each_change(pool, agent.spawn("drain"))
+    assert sorted(pool.weights()) == [0, 1, 5, 7]

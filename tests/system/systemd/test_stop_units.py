@@ -152,3 +152,24 @@ def test_a_unit_that_the_shutdown_has_killed_before_the_step_fails_it(guest, rec
     guest.run("systemctl start by-hand")
     guest.spawn("systemctl start poweroff.target")
     assert "systemd killed by-hand.service" in receiver.wait_for_state("failed")["steps"][1]["detail"]
+
+
+def test_a_kill_behind_an_exit_code_or_an_earlier_stop_and_a_wrong_instance_fail(guest, add_service):
+    def drain(unit):
+        guest.write("/etc/lameduck/config.toml", f'[[step]]\nname = "units"\nstop_units = ["{unit}"]\n')
+        guest.run("systemctl reload lameduck && lameduck drain", check=False)
+        step = json.loads(guest.run("lameduck status --json", check=False).stdout)["run"]["steps"][0]
+        return step["state"], step["detail"].split(",")[0]
+
+    add_service(guest, "hidden", service="ExecStop=/bin/false\nKillSignal=SIGCONT\nTimeoutStopSec=2")
+    add_service(guest, "begun", service="KillSignal=SIGCONT\nTimeoutStopSec=15")
+    guest.write("/etc/systemd/system/db@.service", "[Service]\nExecStart=/bin/sleep infinity\n")
+    guest.run("systemctl start db@16")
+    guest.install_lameduck()
+
+    assert drain("hidden") == ("failed", "systemd killed hidden.service")
+    guest.run("lameduck undrain && systemctl stop --no-block begun")
+    assert [drain("begun"), drain("begun")] == [("failed", "systemd killed begun.service")] * 2
+    guest.run("lameduck undrain")
+    assert drain("db@15") == ("failed", "db@15.service is neither running nor enabled")
+    assert drain("db@16") == ("done", "stopped db@16.service")

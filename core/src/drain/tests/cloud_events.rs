@@ -4,10 +4,11 @@ use jiff::Timestamp;
 
 use super::world::{chain, next_run_id, seconds};
 use crate::drain::{
-    Cause, CloudEvent, Controller, Due, Event, Input, Moment, Now, OnFailure, Poll, Urgency, WatchPolicy,
+    Cause, CloudEvent, Controller, Due, Event, Input, Moment, Now, OnFailure, Plan, Poll, SlotRules, Urgency,
+    WatchPolicy,
 };
 use crate::protocol::Kind::{self, Reboot, Stop, Terminate};
-use crate::protocol::RunState::{self, Cancelled, Draining};
+use crate::protocol::RunState::{self, Cancelled, Draining, Restored, Waiting};
 
 struct Machine(Controller<()>);
 
@@ -49,7 +50,8 @@ impl Machine {
 
     fn restart(&mut self, second: u64) {
         let current = self.0.current().cloned().unwrap();
-        *self = Self::new();
+        let plan = current.run.plan().clone();
+        self.0 = Controller::new(plan, [(); 3].into(), next_run_id);
         self.0.resume(current, Event::Restarted, at(second));
     }
 
@@ -121,4 +123,32 @@ fn a_cancel_overrules_an_event_through_a_restart_until_it_changes() {
     machine.restart(3);
     assert_eq!(machine.list(&[event(Stop, Urgency::Imminent, 100)], &[], 4), Some(Cancelled));
     assert_eq!(machine.list(&[event(Stop, Urgency::Imminent, 80)], &[], 5), Some(Draining));
+}
+
+#[test]
+fn a_queued_event_counts_after_a_restart_or_a_reload_only_once_it_is_listed_again() {
+    let held = [CloudEvent { cause: Cause::Held, ..event(Terminate, Urgency::Imminent, 3000) }];
+    for restarts in [true, false] {
+        let fleet = Some(SlotRules { longest_wait: seconds(3600), release_when_drained: false });
+        let mut machine = Machine(Controller::new(Plan { fleet, ..chain() }, [(); 3].into(), next_run_id));
+        assert_eq!(machine.list(&held, &[], 0), Some(Waiting));
+        if restarts {
+            machine.restart(10);
+        } else {
+            machine.send(Input::StopWatching { trigger: "cloud".into() }, 10);
+        }
+        assert_eq!(machine.send(Input::Event(Event::Tick), 2500), Some(Restored));
+        assert_eq!(machine.list(&held, &[], 2501), Some(Draining));
+    }
+}
+
+#[test]
+fn a_cancel_of_an_event_that_has_gone_does_not_hide_the_next_one_after_a_restart() {
+    let within = |span| [CloudEvent { due: Due::Within(seconds(span)), ..event(Stop, Urgency::Imminent, 0) }];
+    let mut machine = Machine::new();
+    machine.list(&within(60), &[], 0);
+    machine.send(Input::Event(Event::Cancel { request: None }), 1);
+    machine.list(&[], &[], 2);
+    machine.restart(1000);
+    assert_eq!(machine.list(&within(60), &[], 1001), Some(Draining));
 }

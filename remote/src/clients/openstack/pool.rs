@@ -51,7 +51,10 @@ impl Pool {
             members: Vec<Member>,
         }
         let mut url = self.members_url().await?;
-        url.query_pairs_mut().append_pair("address", &address.to_string());
+        // The filter compares text, and an IPv6 address has many spellings.
+        if address.is_ipv4() {
+            url.query_pairs_mut().append_pair("address", &address.to_string());
+        }
         let List { mut members } = self.send(Method::GET, url, None).await?.json()?;
         members.retain(|member| member.address == address);
         Ok(members)

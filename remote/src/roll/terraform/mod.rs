@@ -100,6 +100,12 @@ impl<'a> Roll<'a> {
             planned => planned?,
         };
         if !has_changes {
+            for address in self.journal.begun() {
+                let advice = "`lameduck gate --cancel` puts it back";
+                (self.show)(&format!(
+                    "WARNING: the last roll stopped at {address}, which may still be drained; {advice}"
+                ));
+            }
             self.journal.remove()?;
             return Ok(None);
         }

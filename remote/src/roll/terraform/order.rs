@@ -42,6 +42,13 @@ impl Order {
                 text::shell_word(first)
             );
         }
+        if let Some(address) = changes.doubled.iter().find(|address| !plan_check::is_within(address, allow)) {
+            bail!(
+                "{0} is half replaced, and Terraform would drain the old machine and its replacement together; finish \
+                 the roll that stopped first, or give --allow {0}",
+                text::shell_word(address)
+            );
+        }
         let lacks_surge = |machine: &&Machine| machine.work == Work::Replace && machine.has_module_gate && surge > 0;
         if let Some(machine) = changes.machines.iter().find(lacks_surge) {
             bail!(
@@ -71,6 +78,8 @@ impl Order {
             };
             waves.extend(machines.chunks(size).map(|wave| Wave(wave.to_vec())));
         }
+        // A machine that is out of service already goes before any other.
+        waves.sort_by_key(|wave: &Wave| (wave.drains(), wave.drains() && !wave.is_resumed(begun)));
         Ok(Self { waves, changes, surge, allow: allow.to_vec(), needs_no_gate, warnings })
     }
 
