@@ -123,9 +123,9 @@ impl Gate {
         is_same_name && self.server_id != other.server_id
     }
 
-    /// Whether it is a gate for the same machine as `other`, as when an id was unknown in the plan and came out the same.
-    pub fn guards_the_machine_of(&self, other: &Self) -> bool {
-        self.server_id == other.server_id && self.address == other.address && self.name() == other.name()
+    /// Whether it names the same machine as `other`, as when an id was unknown in the plan and came out the same.
+    pub fn takes_id_of(&self, other: &Self) -> bool {
+        self.server_id == other.server_id && self.name() == other.name()
     }
 
     pub fn is_enabled(&self) -> bool {

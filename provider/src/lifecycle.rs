@@ -31,6 +31,9 @@ pub struct Memory {
     /// Another server's gate has been created under this one's name, so a request could reach that server.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     name_taken: bool,
+    /// Another gate has been created for this one's `server_id`, so its server may be staying.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    id_taken: bool,
     /// Where the last probe found the machine. It is kept as the attribute `place`, which 0.1.0 did not have.
     #[serde(skip)]
     pub seen_in: Option<String>,
@@ -51,15 +54,15 @@ impl Lifecycle<'_> {
     pub async fn create(&self, memory: &mut Memory) -> Outcome {
         // In a replacement, Terraform passes on the old gate's private state.
         *memory = Memory::default();
+        self.created.borrow_mut().push(self.gate.clone());
         if !self.gate.is_enabled() {
             return Ok(None);
         }
-        self.created.borrow_mut().push(self.gate.clone());
         let member = self.member(false);
         member.iter().for_each(Member::join);
         let limit = self.gate.ready_timeout.unwrap_or(READY_TIMEOUT);
         let deadline = Instant::now() + limit.0;
-        let warning = self.probe(memory).await?;
+        let warning = self.probe(memory, None).await?;
         let ready =
             self.stop.run_until_cancelled(readiness::wait(self.gate, &self.settings.variables(), deadline)).await;
         ready.ok_or_else(|| self.error("is not ready", "Interrupted."))?.map_err(|error| {
@@ -71,7 +74,14 @@ impl Lifecycle<'_> {
 
     /// Probes again if the last probe no longer proves that the delete will work.
     pub async fn update(&self, before: &Gate, memory: &mut Memory) -> Outcome {
-        if before.probes() && before.address == self.gate.address { Ok(None) } else { self.probe(memory).await }
+        if before.probes() && before.address == self.gate.address {
+            return Ok(None);
+        }
+        // A store's place is the machine itself. Only a new name says that another one is meant.
+        let is_same_member =
+            before.address.is_store() && self.gate.address.is_store() && before.name() == self.gate.name();
+        let expected = memory.seen_in.clone().filter(|_| is_same_member);
+        self.probe(memory, expected).await
     }
 
     pub async fn delete(&self, memory: &mut Memory) -> Outcome {
@@ -80,19 +90,8 @@ impl Lifecycle<'_> {
         }
         let (target, mut options) = self.prepare("was not drained")?;
         options.seen_in = options.seen_in.or_else(|| memory.seen_in.clone());
-        if self.created.borrow().iter().any(|new| new.guards_the_machine_of(self.gate)) {
-            let why = "This apply has given the same server a new gate, so the server stays.";
-            return Ok(Some(Diagnostic::warning(format!("Machine {} was not drained", self.gate.name()), why)));
-        }
-        memory.name_taken |= self.created.borrow().iter().any(|new| new.takes_name_of(self.gate));
-        if memory.name_taken && !options.skips(target.name()) {
-            let advice = format!(
-                "Its replacement has the same name, and could take the request. Once the old machine is drained or gone, \
-                 run again with LAMEDUCK_SKIP={}. Give each machine a fleet `name` of its own, or do without \
-                 `create_before_destroy`.",
-                self.gate.server_id
-            );
-            return Err(self.error("was not asked to drain", advice));
+        if !options.skips(target.name()) {
+            self.refuse_if_ambiguous(memory)?;
         }
         let kept = self.gate.keep && !self.settings.releases([&self.gate.server_id, target.name()]);
         if kept {
@@ -120,6 +119,27 @@ impl Lifecycle<'_> {
         Ok(self.warning(conclusion))
     }
 
+    /// Fails if a new gate leaves it unclear whether this one should drain, or which machine it would reach.
+    fn refuse_if_ambiguous(&self, memory: &mut Memory) -> Result<(), Diagnostic> {
+        memory.id_taken |= self.created.borrow().iter().any(|new| new.takes_id_of(self.gate));
+        memory.name_taken |= self.created.borrow().iter().any(|new| new.takes_name_of(self.gate));
+        let skip = format!("run again with LAMEDUCK_SKIP={}", self.gate.server_id);
+        let advice = if memory.id_taken {
+            format!(
+                "A new gate has the same `server_id`. If the server stays, {skip}. If it is being replaced, drain the \
+                 old one first, and set `server_id` to the server's `id`."
+            )
+        } else if memory.name_taken {
+            format!(
+                "Its replacement has the same name, and could take the request. Once the old machine is drained or gone, \
+                 {skip}. Give each machine a fleet `name` of its own, or do without `create_before_destroy`."
+            )
+        } else {
+            return Ok(());
+        };
+        Err(self.error("was not asked to drain", advice))
+    }
+
     /// Where the machine is, if the gate has probed and yet does not know. A failure leaves that to the next refresh.
     pub async fn locate(&self) -> Option<String> {
         if self.gate.place.is_some() || !self.gate.probes() || self.gate.address.is_store() {
@@ -141,14 +161,14 @@ impl Lifecycle<'_> {
         Err(self.error("was not asked to drain", reason))
     }
 
-    async fn probe(&self, memory: &mut Memory) -> Outcome {
+    async fn probe(&self, memory: &mut Memory, seen_in: Option<String>) -> Outcome {
         if !self.gate.probes() {
             return Ok(None);
         }
         let (target, options) = self.prepare("failed its probe")?;
         // `ack_timeout` and `timeout` are meant for a drain, and a probe has to outwait the first boot.
         let limit = Some(self.gate.ready_timeout.unwrap_or(READY_TIMEOUT));
-        let options = Options { probe: true, ack_timeout: limit, timeout: limit, ..options };
+        let options = Options { probe: true, ack_timeout: limit, timeout: limit, seen_in, ..options };
         let conclusion = self.run(&target, &options, "failed its probe").await?;
         if conclusion.seen_in.is_some() {
             memory.seen_in.clone_from(&conclusion.seen_in);

@@ -5,6 +5,7 @@ use std::fmt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use lameduck_core::text;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -63,6 +64,7 @@ pub struct State {
     status: String,
     pub pid: u32,
     pub exit_code: i32,
+    pub finished_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Deserialize)]

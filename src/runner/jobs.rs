@@ -109,6 +109,7 @@ impl Jobs {
         let removal_cutoff = Rc::new(Cell::new(self.removal_deadline.and(Some(cutoff))));
         let attempt = Attempt {
             run: run.id().to_owned(),
+            run_started: run.started(),
             trigger: run.trigger().to_owned(),
             kind,
             notice: run.notice_for(job.step).map(Notice::notice_type),

@@ -18,7 +18,7 @@ use super::{Context, StepKind};
 pub struct AwsTargetGroup {
     /// The target group's ARN.
     arn: String,
-    /// An instance id or IP address. Default: this instance, by its id or its private address.
+    /// An instance id or IP address. Default: this instance, by its id or any of its addresses.
     target: Option<String>,
     /// Deregisters only this port. Default: every port that the target has.
     port: Option<u16>,
@@ -111,9 +111,14 @@ impl AwsTargetGroup {
             return Ok(vec![target.clone()]);
         }
         let variables = context.step.environment.variables()?;
-        let identity = async { Imds::new(self.access(&variables))?.identity().await };
-        let identity = identity.await.context("cannot tell which instance this is; outside EC2, set `target`")?;
-        Ok([identity.instance_id].into_iter().chain(identity.private_ip).collect())
+        let ask = async {
+            let imds = Imds::new(self.access(&variables))?;
+            let identity = imds.identity().await?;
+            let mut others = imds.addresses().await?;
+            others.retain(|address| Some(address) != identity.private_ip.as_ref());
+            anyhow::Ok([identity.instance_id].into_iter().chain(identity.private_ip).chain(others).collect())
+        };
+        ask.await.context("cannot tell which instance this is; outside EC2, set `target`")
     }
 
     async fn describe_health(&self, api: &Api, only: Option<&str>) -> Result<Vec<Registration>> {

@@ -88,7 +88,12 @@ impl Container {
             (_, Some(Stopped { was_killed: Some(was_killed), .. })) => was_killed,
             (Some(ended), Some(_)) => ended.state.exit_code == KILLED,
             (None, Some(_)) => bail!("{name} ended unseen, and may have been killed; `lameduck undrain` clears this"),
-            (Some(_), None) => return Ok(()),
+            // An earlier step, or the end of another container, has stopped it.
+            (Some(ended), None) => {
+                let was_in_the_drain = ended.state.finished_at >= Some(context.attempt.run_started);
+                ensure!(!was_in_the_drain || ended.state.exit_code != KILLED, "{name} was killed during the drain");
+                return Ok(());
+            }
             (None, None) => return Err(self.missing(name)),
         };
         record.push(Stopped { name: name.to_owned(), was_killed: Some(was_killed) });

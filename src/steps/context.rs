@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use jiff::Timestamp;
 use lameduck_core::drain::{Moment, NoticeType};
 use lameduck_core::protocol::{Kind, OUTPUT_LINES};
 use lameduck_core::text;
@@ -41,6 +42,7 @@ struct WithSubject {
 /// The facts of one attempt at a step or its undo.
 pub struct Attempt {
     pub run: String,
+    pub run_started: Timestamp,
     pub trigger: String,
     pub kind: Kind,
     /// What the step runs for. An undo has no notice.
@@ -112,6 +114,7 @@ impl Context {
     pub fn for_probe(step: Step, instance: Option<String>, time: Duration) -> Self {
         let attempt = Attempt {
             run: String::new(),
+            run_started: Timestamp::now(),
             trigger: "probe".to_owned(),
             kind: Kind::Unknown,
             notice: None,

@@ -1,6 +1,6 @@
 //! `stop_units`: stops systemd units one after another, in logind's delay or in the stop phase.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -24,7 +24,7 @@ pub struct StopUnits(pub Vec<UnitName>);
 struct Record {
     /// The units that were running, in the order in which they were stopped.
     stopped: Vec<String>,
-    /// The units that were stopping already. They are judged too, and not started again.
+    /// The units that were stopping already, or that others start when they need them. They are judged too, and not started again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     awaited: Vec<String>,
     /// The results of the units that systemd unloads as they end, for later attempts. A result is `None` until the unit
@@ -83,24 +83,25 @@ impl StopUnits {
     #[cfg(target_os = "linux")]
     async fn still_running(&self, manager: &Manager) -> Result<Option<String>> {
         for name in self.names() {
-            if let Some(unit) = running_with_dependents(manager, &name).await?.last() {
+            if let Some(unit) = running_with(manager, &name).await?.last() {
                 return Ok(Some(format!("{} is {}", unit.name, unit.state().await?)));
             }
         }
         Ok(None)
     }
 
-    /// The units that have failed since the guard began to drain. systemd stops some at once, such as one started by hand.
+    /// The units that have failed since the drain began. An earlier step may stop one, and so may the shutdown.
     #[cfg(target_os = "linux")]
-    async fn stopped_by_the_shutdown(&self, manager: &Manager) -> Result<Vec<String>> {
+    async fn failed_in_the_drain(&self, context: &Context, manager: &Manager) -> Result<Vec<String>> {
         let (guard, mut failed) = (manager.unit(GUARD_UNIT).await?, Vec::new());
-        if guard.state().await? != "deactivating" {
-            return Ok(failed);
-        }
-        let began = guard.began_to_stop_at().await?;
+        let shutdown_began =
+            if guard.state().await? == "deactivating" { guard.began_to_stop_at().await? } else { u64::MAX };
         for name in self.names() {
-            for unit in with_dependents(manager, &name).await? {
-                if unit.state().await? == "failed" && unit.went_down_at().await? >= began {
+            for unit in manager.units_stopped_with(&name).await? {
+                if unit.state().await? == "failed"
+                    && (unit.went_down_time().await? >= context.attempt.run_started
+                        || unit.went_down_at().await? >= shutdown_began)
+                {
                     failed.push(unit.name);
                 }
             }
@@ -117,14 +118,15 @@ impl StopUnits {
             return all_exist;
         }
         for unit in units {
-            let affected = running_with_dependents(manager, &unit.name).await?;
+            let affected = running_with(manager, &unit.name).await?;
             for member in &affected {
                 ensure!(!is_lameduck_unit(&member.name), "stopping {} would stop {} too", unit.name, member.name);
                 if member.loses_its_result().await? {
                     record.results.insert(member.name.clone(), None);
                 }
                 let is_stopping = member.state().await? == "deactivating";
-                let list = if is_stopping { &mut record.awaited } else { &mut record.stopped };
+                let follows_others = member.name != unit.name && member.stops_when_unneeded().await?;
+                let list = if is_stopping || follows_others { &mut record.awaited } else { &mut record.stopped };
                 if !list.contains(&member.name) {
                     list.push(member.name.clone());
                 }
@@ -145,7 +147,7 @@ impl StopUnits {
         let mut to_judge = record.awaited;
         to_judge.retain(|name| !record.stopped.contains(name));
         to_judge.extend(record.stopped);
-        for name in self.stopped_by_the_shutdown(manager).await? {
+        for name in self.failed_in_the_drain(context, manager).await? {
             if !to_judge.contains(&name) {
                 to_judge.push(name);
             }
@@ -234,35 +236,14 @@ fn is_lameduck_unit(name: &str) -> bool {
 }
 
 #[cfg(target_os = "linux")]
-async fn running_with_dependents(manager: &Manager, name: &str) -> Result<Vec<Unit>> {
+async fn running_with(manager: &Manager, name: &str) -> Result<Vec<Unit>> {
     let mut running = Vec::new();
-    for unit in with_dependents(manager, name).await? {
+    for unit in manager.units_stopped_with(name).await? {
         if !unit.is_down().await? {
             running.push(unit);
         }
     }
     Ok(running)
-}
-
-/// The unit `name` and all that systemd stops with it, dependents first.
-///
-/// Dependents count because a target is down at once, while the services that are part of it are still stopping.
-#[cfg(target_os = "linux")]
-async fn with_dependents(manager: &Manager, name: &str) -> Result<Vec<Unit>> {
-    let (mut units, mut seen) = (Vec::new(), HashSet::new());
-    // A depth-first search. An entry with a unit is popped after all of that unit's dependents.
-    let mut stack = vec![(name.to_owned(), None)];
-    while let Some((name, visited)) = stack.pop() {
-        if let Some(unit) = visited {
-            units.push(unit);
-        } else if seen.insert(name.clone()) {
-            let unit = manager.unit(&name).await?;
-            let dependents = unit.dependents().await?;
-            stack.push((name, Some(unit)));
-            stack.extend(dependents.into_iter().map(|dependent| (dependent, None)));
-        }
-    }
-    Ok(units)
 }
 
 #[cfg(target_os = "linux")]

@@ -25,6 +25,8 @@ mod private;
 #[cfg(target_os = "linux")]
 mod results;
 #[cfg(target_os = "linux")]
+mod stop_set;
+#[cfg(target_os = "linux")]
 mod unit;
 pub mod unit_files;
 mod unit_name;

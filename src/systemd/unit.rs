@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
 use zbus::OwnedObjectPath;
 
 use super::bus;
@@ -52,6 +53,12 @@ impl Unit {
         self.object.get("InactiveEnterTimestampMonotonic").await
     }
 
+    /// The same, by the wall clock.
+    pub async fn went_down_time(&self) -> Result<Timestamp> {
+        Ok(Timestamp::UNIX_EPOCH
+            .checked_add(Duration::from_micros(self.object.get("InactiveEnterTimestamp").await?))?)
+    }
+
     /// Whether systemd knows the unit. One whose file has been deleted exists for as long as it runs.
     pub async fn exists(&self) -> Result<bool> {
         Ok(self.object.get::<String>("LoadState").await? != "not-found" || !self.is_down().await?)
@@ -77,14 +84,30 @@ impl Unit {
 
     /// The units that systemd stops along with this one.
     pub async fn dependents(&self) -> Result<Vec<String>> {
+        self.related_by_any(&["RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo"]).await
+    }
+
+    /// The units that this one keeps needed.
+    pub async fn needs(&self) -> Result<Vec<String>> {
+        self.related_by_any(&["Requires", "Requisite", "Wants", "BindsTo", "Upholds"]).await
+    }
+
+    pub async fn needed_by(&self) -> Result<Vec<String>> {
+        self.related_by_any(&["RequiredBy", "RequisiteOf", "WantedBy", "BoundBy", "UpheldBy"]).await
+    }
+
+    pub async fn stops_when_unneeded(&self) -> Result<bool> {
+        self.object.get("StopWhenUnneeded").await
+    }
+
+    async fn related_by_any(&self, relations: &[&str]) -> Result<Vec<String>> {
         let mut names = Vec::new();
-        for relation in ["RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf"] {
-            names.extend(self.related(relation).await?);
-        }
-        match self.related("PropagatesStopTo").await {
-            // It came with systemd 249.
-            Err(error) if bus::is_error_named(&error, "UnknownProperty") => {}
-            propagated => names.extend(propagated?),
+        for relation in relations {
+            match self.related(relation).await {
+                // Some came with systemd 249.
+                Err(error) if bus::is_error_named(&error, "UnknownProperty") => {}
+                related => names.extend(related?),
+            }
         }
         Ok(names)
     }

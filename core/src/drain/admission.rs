@@ -32,6 +32,7 @@ impl Run {
         if let Some(id) = &request.notice.request {
             self.header.summary.request = Some(id.clone());
         }
+        self.header.unconfirmed.retain(|old| !old.is(&request.notice.trigger, &request.notice.event));
         self.supersede(&request.notice);
         match self.repeated_request(&request.notice, now) {
             Some(index) => self.repeat(index, &request, now),
@@ -233,7 +234,7 @@ impl Run {
         let went_past_return = steps.any(|(rules, step)| step.began.is_some() && rules.when == [Kind::Terminate]);
         let is_asked = notice.cause == Cause::Asked && !notice.is_from_cloud();
         if is_asked && notice.kind != Kind::Terminate && !still_wanted && !went_past_return {
-            self.header.retired = false;
+            self.header.end_retirement();
         }
     }
 

@@ -96,7 +96,7 @@ struct Tracked {
 enum EventStatus {
     /// Its drain need not start yet.
     Upcoming,
-    /// It was waiting for its turn when the agent stopped, and may have been called off since.
+    /// It was waiting for its turn when its watcher stopped, and may have been called off since.
     Unconfirmed,
     /// Its notice has been sent to the run.
     Announced,
@@ -131,16 +131,12 @@ impl Due {
 
 impl Tracker {
     /// A tracker that knows the events of a saved run, so that a restart does not announce them again.
-    ///
-    /// The run has dropped the `unconfirmed` ones, and gets them back once a poll lists them.
-    pub fn resuming(run: &Run, unconfirmed: Vec<Notice>) -> Self {
-        let is_dropped = |notice: &Notice| !run.notices().any(|kept| kept.is(&notice.trigger, &notice.event));
-        let dropped = unconfirmed.into_iter().filter(is_dropped);
-        let mut tracked: Vec<Tracked> =
-            dropped.map(|notice| Tracked { notice, status: EventStatus::Unconfirmed }).collect();
+    pub fn resuming(run: &Run) -> Self {
+        let mut tracked: Vec<Tracked> = Vec::new();
         let announced = run.notices().filter(|notice| notice.is_from_cloud()).map(|it| (it, EventStatus::Announced));
         let dismissed = run.header.dismissed.iter().rev().map(|notice| (notice, EventStatus::Dismissed));
-        for (notice, status) in announced.chain(dismissed) {
+        let unconfirmed = run.header.unconfirmed.iter().map(|notice| (notice, EventStatus::Unconfirmed));
+        for (notice, status) in announced.chain(unconfirmed).chain(dismissed) {
             if !tracked.iter().any(|known| known.notice.is(&notice.trigger, &notice.event)) {
                 tracked.push(Tracked { notice: notice.clone(), status });
             }
@@ -156,7 +152,7 @@ impl Tracker {
             if !tracked.is_missing_from(poll) || tracked.counts_while_unlisted(poll.policy, run, now.moment) {
                 return true;
             }
-            if !matches!(tracked.status, EventStatus::Upcoming | EventStatus::Unconfirmed) {
+            if tracked.status != EventStatus::Upcoming {
                 events.push(Event::Withdraw { trigger: poll.trigger.clone(), event: tracked.notice.event.clone() });
             }
             false
@@ -216,16 +212,15 @@ impl Tracker {
         }
     }
 
-    /// Forgets the events of `trigger` whose drain has not begun, since nothing will tell if they are called off.
-    pub fn stop_watching(&mut self, trigger: &str, run: Option<&Run>) -> Vec<Event> {
-        let mut queued = run.map(Run::queued_cloud_notices).unwrap_or_default();
-        queued.retain(|notice| notice.trigger == trigger);
-        self.0.retain(|Tracked { notice, status }| {
-            let is_queued = queued.iter().any(|it| it.is(&notice.trigger, &notice.event));
-            notice.trigger != trigger
-                || !(is_queued || matches!(status, EventStatus::Upcoming | EventStatus::Unconfirmed))
-        });
-        queued.into_iter().map(|Notice { trigger, event, .. }| Event::Withdraw { trigger, event }).collect()
+    /// Forgets the planned events of `trigger`, and doubts those that `run` has set aside.
+    pub fn stop_watching(&mut self, trigger: &str, run: Option<&Run>) {
+        self.0.retain(|tracked| tracked.notice.trigger != trigger || tracked.status != EventStatus::Upcoming);
+        let unconfirmed = run.map_or(&[][..], |run| &run.header.unconfirmed);
+        for Tracked { notice, status } in &mut self.0 {
+            if unconfirmed.iter().any(|it| it.is(&notice.trigger, &notice.event)) {
+                *status = EventStatus::Unconfirmed;
+            }
+        }
     }
 }
 

@@ -74,9 +74,8 @@ impl<S: Clone> Controller<S> {
 
     /// Takes over a saved run. `since` is `Event::Restarted` or `Event::Booted`.
     pub fn resume(&mut self, mut current: RunWithSteps<S>, since: Event, now: Now) -> Vec<JobAction> {
-        let unconfirmed = if since == Event::Restarted { current.run.queued_cloud_notices() } else { Vec::new() };
         let actions = current.run.handle(since, now.moment).unwrap_or_default();
-        self.cloud_events = Tracker::resuming(&current.run, unconfirmed);
+        self.cloud_events = Tracker::resuming(&current.run);
         self.current = Some(current);
         actions
     }
@@ -111,7 +110,11 @@ impl<S: Clone> Controller<S> {
             Input::Event(Event::CancelUnfinished { request }) => vec![Event::Cancel { request }],
             Input::Event(event) => vec![event],
             Input::Poll(poll) => self.cloud_events.take_poll(&poll, run, &self.plan, now),
-            Input::StopWatching { trigger } => self.cloud_events.stop_watching(&trigger, run),
+            Input::StopWatching { trigger } => {
+                let actions = self.send(Event::Unwatched { trigger: trigger.clone() }, now)?;
+                self.cloud_events.stop_watching(&trigger, self.current.as_ref().map(|current| &current.run));
+                return Ok(actions);
+            }
             Input::Interrupt => {
                 let undo = run.is_some_and(|run| run.has_something_to_undo() && run.state() != RunState::Cancelled);
                 vec![if undo { Event::Cancel { request: None } } else { Event::Abort }]

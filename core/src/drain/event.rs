@@ -44,6 +44,10 @@ pub enum Event {
         trigger: String,
         event: String,
     },
+    /// A cloud's watcher has stopped, so nothing will tell if its events are called off.
+    Unwatched {
+        trigger: String,
+    },
     Cancel {
         request: Option<String>,
     },

@@ -150,7 +150,9 @@ impl Header {
             summary,
             slot: self.slot,
             retired: self.kind == Kind::Terminate && !was_called_off,
+            retired_earlier: false,
             dismissed: self.dismissed,
+            unconfirmed: Vec::new(),
             seq: self.seq,
             jobs: self.jobs,
         }

@@ -20,8 +20,14 @@ pub struct Header {
     pub slot: Slot,
     /// Work was done for a `terminate`, so a boot does not undo it.
     pub retired: bool,
+    /// That was so before this run, so no request of this run takes it back when it is withdrawn.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub retired_earlier: bool,
     /// A cloud's events that a cancel has overruled in this boot.
     pub dismissed: Vec<Notice>,
+    /// A cloud's events that were queued when their watcher stopped. They count again once they are listed again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unconfirmed: Vec<Notice>,
     /// The number of the latest report.
     pub seq: u64,
     /// The number of the latest job.
@@ -176,6 +182,10 @@ impl Header {
     /// Whether a `terminate` request has the verdict `drained`.
     pub fn is_drained_for_good(&self) -> bool {
         self.requests.iter().any(|request| request.is_drained() && request.kind() == Some(Kind::Terminate))
+    }
+
+    pub fn end_retirement(&mut self) {
+        (self.retired, self.retired_earlier) = (false, false);
     }
 
     /// What reports and answers show of it, apart from the passing of time.

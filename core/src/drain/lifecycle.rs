@@ -19,6 +19,7 @@ impl Run {
     /// itself can be withdrawn, and only during logind's delay.
     pub(super) fn withdraw(&mut self, trigger: &str, event: &str, now: Moment) {
         self.header.dismissed.retain(|notice| !notice.is(trigger, event));
+        self.header.unconfirmed.retain(|notice| !notice.is(trigger, event));
         let shutting_down = self.header.shutting_down();
         let requests = &mut self.header.requests;
         let in_stop_phase = requests.iter().any(|request| request.notice.cause == Cause::StopPhase);
@@ -30,7 +31,7 @@ impl Run {
         }
         let is_final = |request: &Request| request.kind() == Some(Kind::Terminate) && request.keeps_machine_out();
         if withdrawn.iter().any(is_final) && !requests.iter().any(is_final) {
-            self.header.retired = false;
+            self.header.retired = self.header.retired_earlier;
         }
         if shutting_down {
             // Someone called off the agent's own shutdown, if that is what it was.
@@ -50,10 +51,16 @@ impl Run {
         }
     }
 
-    /// The cloud's notices that wait for their turn, and can still be called off.
-    pub(super) fn queued_cloud_notices(&self) -> Vec<Notice> {
-        let queued = self.header.requests.iter().filter(|request| request.stage == Stage::Queued);
-        queued.map(|request| &request.notice).filter(|it| it.is_from_cloud() && !it.certain).cloned().collect()
+    /// Takes notices out of the queue that their cloud could call off unseen: those of `trigger`, or of any.
+    pub(super) fn set_aside_queued_notices(&mut self, trigger: Option<&str>, now: Moment) {
+        let queued = self.header.requests.iter().filter(|it| it.stage == Stage::Queued).map(|it| &it.notice);
+        let is_unwatched = |it: &&Notice| it.is_from_cloud() && !it.certain && trigger.is_none_or(|t| it.trigger == t);
+        for notice in queued.filter(is_unwatched).cloned().collect::<Vec<_>>() {
+            self.withdraw(&notice.trigger, &notice.event, now);
+            if !self.notices().any(|kept| kept.is(&notice.trigger, &notice.event)) {
+                self.header.unconfirmed.push(notice);
+            }
+        }
     }
 
     /// Puts the machine back in service if no request keeps it out.
@@ -92,7 +99,8 @@ impl Run {
     /// A removal with no set time is left out, since a later one could not be distinguished from it.
     fn dismiss_events(&mut self) {
         let is_distinct = |it: &&Notice| it.is_from_cloud() && (it.limit.is_some() || it.cause == Cause::Asked);
-        let notices = self.header.requests.iter().map(|request| &request.notice);
+        let unconfirmed = std::mem::take(&mut self.header.unconfirmed);
+        let notices = self.header.requests.iter().map(|request| &request.notice).chain(&unconfirmed);
         self.header.dismissed.extend(notices.filter(is_distinct).cloned());
         keep_newest(&mut self.header.dismissed, MOST_DISMISSED);
     }
@@ -172,9 +180,7 @@ impl Run {
         if self.awaits_delivery() {
             self.set_delivery(Delivery::Pending { until: now + MARGIN });
         }
-        for Notice { trigger, event, .. } in self.queued_cloud_notices() {
-            self.withdraw(&trigger, &event, now);
-        }
+        self.set_aside_queued_notices(None, now);
     }
 
     /// Resumes after a boot: ends every request, and begins the undo unless the machine is retired.
@@ -188,6 +194,7 @@ impl Run {
         // A gate that is still there finds itself unanswered, and asks again.
         self.header.requests.clear();
         self.header.dismissed.clear();
+        self.header.unconfirmed.clear();
         for index in 0..self.steps.len() {
             if self.steps[index].is_being_checked() {
                 self.step_mut(index).activity = Activity::Idle;

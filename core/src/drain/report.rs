@@ -15,6 +15,10 @@ impl Run {
         &self.header.origin.id
     }
 
+    pub fn started(&self) -> Timestamp {
+        self.header.origin.started
+    }
+
     pub fn seq(&self) -> u64 {
         self.header.seq
     }

@@ -36,7 +36,9 @@ impl Run {
             // A machine that has lost its saved state must not take a restored receipt for one of this run's.
             slot: Slot { generation: now.wall.as_millisecond().unsigned_abs(), ..Slot::default() },
             retired: false,
+            retired_earlier: false,
             dismissed: Vec::new(),
+            unconfirmed: Vec::new(),
             seq: 0,
             jobs: 0,
         };
@@ -51,9 +53,10 @@ impl Run {
         self.replace_steps(Arc::new(plan), steps.into_iter().map(owed).collect());
         let (header, earlier) = (&mut self.header, &previous.header);
         header.slot = earlier.slot;
-        header.retired = earlier.retired;
+        (header.retired, header.retired_earlier) = (earlier.retired, earlier.retired);
         header.summary.has_passed = earlier.summary.has_passed;
         header.dismissed.clone_from(&earlier.dismissed);
+        header.unconfirmed.clone_from(&earlier.unconfirmed);
         header.seq = earlier.seq;
         header.jobs = earlier.jobs;
         Some(sources)

@@ -100,6 +100,7 @@ impl Run {
             Event::PowerOffFor(notice) => self.power_off_for(notice, now)?,
             Event::MailboxEmptied => self.challenge_waiting_gates(now),
             Event::Withdraw { trigger, event } => self.withdraw(&trigger, &event, now),
+            Event::Unwatched { trigger } => self.set_aside_queued_notices(Some(&trigger), now),
             Event::Cancel { request } | Event::CancelUnfinished { request } => self.cancel(request, now)?,
             Event::Abort => self.abort(now),
             Event::PowerOff { even_if_failed } => self.power_off(even_if_failed)?,

@@ -26,6 +26,8 @@ pub struct Snapshot {
     pub(super) has_begun: bool,
     /// Each request, with its verdict once it has one. Empty after a cancel or a boot.
     requests: Vec<(Notice, Option<Verdict>)>,
+    /// A cloud's events that wait to be listed again.
+    unconfirmed: Vec<Notice>,
 }
 
 /// What a scaling group's lifecycle hook needs.
@@ -46,12 +48,14 @@ impl Snapshot {
             || self.slot != run.slot()
             || self.power != run.power()
             || self.has_begun != run.has_begun()
+            || self.unconfirmed != run.header.unconfirmed
             || self.requests != requests;
         self.settled = run.is_settled();
         self.slot = run.slot();
         self.power = run.power();
         self.has_begun = run.has_begun();
         self.requests = requests;
+        self.unconfirmed.clone_from(&run.header.unconfirmed);
         changed
     }
 
@@ -113,9 +117,9 @@ impl Snapshot {
         self.settled && self.notices().any(|notice| notice.trigger == trigger)
     }
 
-    /// The ids of the events of one source that the run answers.
+    /// The ids of the events of one source that the run answers, or has set aside.
     pub fn events_of<'a>(&'a self, trigger: &'a str, source: &'a str) -> impl Iterator<Item = &'a str> {
-        self.notices().filter_map(move |notice| notice.id_within(trigger, source))
+        self.notices().chain(&self.unconfirmed).filter_map(move |notice| notice.id_within(trigger, source))
     }
 
     /// The verdicts that let a cloud have the machine now, with their notices.

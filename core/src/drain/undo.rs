@@ -18,7 +18,7 @@ impl Run {
                 self.header.summary.failure = format!("{}: {}", rules.name, step.detail);
             }
         }
-        self.header.retired = false;
+        self.header.end_retirement();
         self.call_off_drain(Phase::Undoing, why, now);
         // An undo that was given up gets a fresh try.
         for index in 0..self.steps.len() {

@@ -92,7 +92,7 @@ resource "terraform_data" "gate" {
     when        = destroy
     interpreter = [self.input.binary, "gate"]
     command     = self.input.target
-    environment = merge(self.input.environment, { LAMEDUCK_WITHDRAW_IF_KILLED = "true" })
+    environment = merge(self.input.environment, { LAMEDUCK_GATE_ID = self.id, LAMEDUCK_WITHDRAW_IF_KILLED = "true" })
     quiet       = true
   }
 }
@@ -107,7 +107,11 @@ resource "terraform_data" "probe" {
   provisioner "local-exec" {
     interpreter = [var.binary, "gate"]
     command     = var.target
-    environment = merge(local.environment, { LAMEDUCK_PROBE = "true", LAMEDUCK_ACK_TIMEOUT = var.probe_timeout })
     quiet       = true
+    environment = merge(local.environment, {
+      LAMEDUCK_PROBE       = "true"
+      LAMEDUCK_ACK_TIMEOUT = var.probe_timeout
+      LAMEDUCK_GATE_ID     = terraform_data.gate.id
+    })
   }
 }

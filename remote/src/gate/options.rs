@@ -81,6 +81,9 @@ pub struct Options {
     /// The id of a machine that is found by name, for --skip. On gcp and azure, no machine with another id is asked; on etcd and consul, none but the one that answered its probe
     #[arg(long, global = true, env = "LAMEDUCK_SERVER_ID", value_name = "ID")]
     pub server_id: Option<String>,
+    /// Tells this gate from earlier ones of the same --server-id. On etcd and consul, a second probe then accepts only the machine that answered the first
+    #[arg(long, global = true, env = "LAMEDUCK_GATE_ID", value_name = "ID")]
+    pub gate_id: Option<String>,
     /// Where the machine was last seen, as --save-place wrote it. "Not found" then passes only if the gate asked there. On etcd and consul, only that machine is asked
     #[arg(long, global = true, env = "LAMEDUCK_SEEN_IN", value_name = "PLACE")]
     pub seen_in: Option<String>,
@@ -122,6 +125,7 @@ impl Default for Options {
             skip_step: None,
             skip_step_on: Vec::new(),
             server_id: None,
+            gate_id: None,
             seen_in: None,
             same_machine: Vec::new(),
             save_place: None,

@@ -53,8 +53,8 @@ pub struct Gate<'a> {
     pub server: Option<&'a Object<'a>>,
     /// Something that the gate depends on and the plan destroys. It could be a server that was not found.
     pub destroyed_dependency: Option<&'a Object<'a>>,
-    /// Whether the plan creates something that the gate depends on, such as a server in place of one that is gone.
-    pub has_new_dependency: bool,
+    /// Whether its `server_id` comes from something that the plan creates, and so will change.
+    pub gets_new_id: bool,
     /// `None` if the apply runs the gate.
     pub skip: Option<SkipReason>,
     /// The values of the gate that takes its place, if that exists before this one runs.
@@ -67,6 +67,11 @@ impl Gate<'_> {
     /// An argument of `lameduck_gate` in the state. A delete does not see the configuration's new value.
     pub fn argument(&self, name: &str) -> &Value {
         self.object.state.values.get(name)
+    }
+
+    /// Whether the gate that has taken its place has the same `server_id`.
+    pub fn is_succeeded_with_same_id(&self) -> bool {
+        self.successor.is_some_and(|successor| successor.text("server_id") == Some(self.machine))
     }
 
     /// The fleet name that the old machine shares with a newer one, if it does. A fleet knows a machine only by name.
@@ -112,8 +117,13 @@ pub fn find<'a>(plan: &'a Plan, objects: &'a [Object<'a>], options: &Options) ->
         Action::ReplacedCreateFirst => object.change.map(|change| &change.after),
         _ => None,
     };
-    let created = plan.resource_changes.iter().filter(|it| it.change.actions == ["create"]);
-    let created: HashSet<_> = created.map(|it| split_keys(&it.address).0).collect();
+    let renewed = plan.resource_changes.iter().filter(|it| it.change.actions.iter().any(|action| action == "create"));
+    let renewed: HashMap<_, _> = renewed.map(|it| (split_keys(&it.address).0, is_server_type(&it.kind))).collect();
+    let gets_new_id = |gate: &Object| {
+        let referred_to = plan.configuration.root_module.referred_to_by_gate(&gate.block);
+        referred_to.iter().any(|block| renewed.contains_key(block))
+            || gate.state.depends_on.iter().any(|block| renewed.get(block) == Some(&true))
+    };
     let holders = Holders::after(plan, objects);
     let gate = |object: &'a Object<'a>| {
         let (form, machine) = recognise(object)?;
@@ -123,7 +133,7 @@ pub fn find<'a>(plan: &'a Plan, objects: &'a [Object<'a>], options: &Options) ->
             machine,
             server: index.server(object, machine),
             destroyed_dependency: object.state.depends_on.iter().find_map(|block| destroyed.get(block).copied()),
-            has_new_dependency: object.state.depends_on.iter().any(|block| created.contains(block)),
+            gets_new_id: gets_new_id(object),
             skip: skip_reason(object, form, options),
             successor: successor(object),
             has_namesake: holders.has_namesake_of(object),

@@ -138,6 +138,10 @@ fn drained(gate: &Gate, server: &Object) -> Option<Finding> {
 
 /// Checks a gate that runs and whose server was not found.
 fn unknown_server(gate: &Gate) -> Finding {
+    if gate.is_succeeded_with_same_id() {
+        let message = format!("drains {}, though the gate that replaces it has the same server", gate.machine);
+        return error("server_stays", gate.object, message, format!("apply with LAMEDUCK_SKIP={}", gate.machine));
+    }
     if let Some(name) = gate.name_shared_with_replacement() {
         let message = format!("could drain a new {name}, since the old machine of that name is not in this state");
         let fix = match gate.object.state.deposed_key {
@@ -147,9 +151,10 @@ fn unknown_server(gate: &Gate) -> Finding {
         return error("same_name", gate.object, message, fix);
     }
     let has_unknown_id = gate.object.change.is_some_and(|change| change.after_unknown.marks_server_id());
-    if has_unknown_id && gate.destroyed_dependency.is_none() && !gate.has_new_dependency {
+    if has_unknown_id && !gate.gets_new_id {
         let message = format!("drains {}, though its next server id is unknown and may be the same", gate.machine);
-        let fix = "apply what that id depends on first, with -target, so that the plan knows it";
+        let fix = "apply what that id depends on first, with -target, so that the plan knows it; if the machine is \
+                   meant to go, give the gate to --allow";
         return error("server_stays", gate.object, message, fix);
     }
     let message = format!("drains {}, which is not in this state", gate.machine);

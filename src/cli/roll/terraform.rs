@@ -25,6 +25,9 @@ pub async fn run(args: Args) -> Outcome {
     let mut roll = Roll::new(args.options, signals::interrupts().map_err(failed)?, &show).map_err(usage)?;
     let stopped = |roll: &Roll, error| if roll.is_interrupted() { no_verdict(error) } else { failed(error) };
     let Some(order) = roll.prepare().await.map_err(|error| stopped(&roll, error))? else {
+        if !args.dry_run {
+            roll.forget().map_err(failed)?;
+        }
         say!("The plan is empty, so there is nothing to roll.");
         return Ok(Exit::Success);
     };

@@ -131,6 +131,7 @@ async fn busy_servers(socket: &Socket, servers: &[Server]) -> Result<BTreeSet<St
 
 /// Fails unless the sockets reach every process of each balancer that answers.
 async fn require_every_process(sockets: &[Socket]) -> Result<()> {
+    join_all(sockets.iter().map(Socket::require_one_balancer)).await.into_iter().collect::<Result<()>>()?;
     let workers: Vec<Worker> = join_all(sockets.iter().map(Socket::process)).await.into_iter().flatten().collect();
     for Worker { node, of, .. } in &workers {
         let reached: BTreeSet<usize> = workers.iter().filter(|it| it.node == *node).map(|it| it.number).collect();

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::future::join_all;
 use lameduck_core::text;
 use lameduck_remote::{blocking, retry};
 use serde::de::DeserializeOwned;
@@ -86,6 +87,7 @@ impl Counters {
 /// One process of a balancer. With `nbproc`, which HAProxy had until 2.5, each has its own view of the servers.
 pub struct Worker {
     pub node: String,
+    pub pid: usize,
     pub number: usize,
     pub of: usize,
 }
@@ -165,9 +167,21 @@ impl Socket {
         let number = |name| field(name).and_then(|value| value.trim().parse().ok()).unwrap_or(1);
         Ok(Worker {
             node: field("node").unwrap_or_default().to_owned(),
+            pid: number("Pid"),
             number: number("Process_num"),
             of: number("Nbproc"),
         })
+    }
+
+    /// Fails if the host name leads to several balancers, since a command reaches only the first.
+    pub async fn require_one_balancer(&self) -> Result<()> {
+        let Self::Tcp(name) = self else { return Ok(()) };
+        let addresses = blocking::look_up(name).await.ok().filter(|addresses| addresses.len() > 1).unwrap_or_default();
+        let sockets: Vec<Self> = addresses.iter().map(|address| Self::Tcp(address.to_string())).collect();
+        let workers = join_all(sockets.iter().map(Self::process)).await.into_iter().flatten();
+        let count = workers.map(|worker| (worker.node, worker.pid)).collect::<BTreeSet<_>>().len();
+        ensure!(count < 2, "{self} leads to {count} balancers; list each in `socket`, by a name or address of its own");
+        Ok(())
     }
 
     /// Sends a command that is answered with an empty line if it succeeds.

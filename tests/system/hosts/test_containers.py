@@ -61,3 +61,11 @@ def test_a_published_port_is_waited_for_and_a_container_stops_cleanly_or_fails(s
         assert f"{name} had to be killed" in steps()[0]["detail"]
         sh("lameduck undrain")
     assert state("deaf").startswith("running")
+
+    kill = f'[[step]]\nname = "kill"\nrun = "{engine} stop -t 1 deaf"\n'
+    guest.write("/etc/lameduck/config.toml", kill + stop.replace('"web"', '"deaf"'))
+    sh("systemctl reload lameduck && ! lameduck drain")
+    assert "deaf was killed during the drain" in steps()[1]["detail"]
+    sh("lameduck undrain")
+    guest.write("/etc/lameduck/config.toml", stop.replace('"web"', '"deaf"'))
+    sh("systemctl reload lameduck && lameduck drain")

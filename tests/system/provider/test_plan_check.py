@@ -153,8 +153,8 @@ def test_a_gate_that_is_replaced_may_not_take_the_name_of_one_that_goes(site):
     assert [finding["rule"] for finding in site.check()["findings"]] == ["same_name"]
 
 
-@pytest.mark.parametrize("form", ["provider", "module"])
-def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form):
+@pytest.mark.parametrize(("form", "change"), [("provider", "input"), ("module", "triggers_replace")])
+def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form, change):
     site.start("db-1")
     outputs = {"id": {"value": "db-1", "type": "string"}}
     site.write("servers.tfstate", json.dumps({"version": 4, "serial": 1, "outputs": outputs, "resources": []}))
@@ -169,7 +169,7 @@ def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form)
     }
     site.configure(f"""
         variable "note" {{ default = "a" }}
-        resource "terraform_data" "unrelated" {{ input = var.note }}
+        resource "terraform_data" "unrelated" {{ {change} = var.note }}
         data "terraform_remote_state" "servers" {{
           backend    = "local"
           config     = {{ path = "servers.tfstate" }}
@@ -184,5 +184,9 @@ def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form)
     [finding] = site.check()["findings"]
     assert (finding["severity"], finding["rule"]) == ("error", "server_stays")
     if form == "provider":
-        site.apply("-var", "note=b")
-        assert site.steps() == []
+        for _ in range(2):
+            assert "the same `server_id`" in str(site.apply("-var", "note=b", check=False).diagnostics())
+        site.plan("-var", "note=b")
+        assert [finding["rule"] for finding in site.check()["findings"]] == ["server_stays"]
+        site.apply("-var", "note=b", env={"LAMEDUCK_SKIP": "db-1"})
+        assert site.steps() == [] and len(site.state("lameduck_gate")) == 1

@@ -421,5 +421,17 @@ def test_a_roll_that_is_given_up_names_the_machine_that_it_stopped_at(site):
     deploy(site, "")
     site.write("fail-v1-0", "")
     roll(site, "--surge", "0", code=1)
-    log = roll(site, "--surge", "0", arguments=("-var", "image=v1"))
-    assert "stopped at terraform_data.server[0], which may still be drained" in log
+    for flags, size in [(["--dry-run"], 3), ([], 2)]:
+        log = roll(site, "--surge", "0", *flags, arguments=("-var", "image=v1", "-var", f"size={size}"))
+        assert "stopped at terraform_data.server[0], which may still be drained" in log
+
+
+def test_a_machine_that_is_added_does_not_hide_the_one_that_a_roll_stopped_at(site):
+    deploy(site, "")
+    site.start("v2-3")
+    failing = site.write("fail-v1-0", "")
+    roll(site, "--surge", "0", code=1)
+    failing.unlink()
+    ready = ("--ready-timeout", "3s", "--ready-command", "grep -q 'created v2-0' marks", "--finish-unready")
+    roll(site, "--surge", "0", *ready, arguments=("-var", "image=v2", "-var", "size=4"))
+    assert "end v1-0" in site.steps()

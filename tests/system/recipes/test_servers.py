@@ -139,9 +139,12 @@ def test_the_active_vault_steps_down_and_leaves(start_agent, serve, lameduck, tm
         api("POST", "sys/unseal", {"key": secrets["keys"][0]}, url)
     until(lambda: succeeds("POST", "sys/mounts/kv", {"type": "kv"}, urls[0]), interval=1)
 
-    values = {"ADDR": urls[0], "CLUSTER": urls[1], "NODE": "v0", "TOKEN": secrets["root_token"]}
+    values = {"ADDR": urls[0], "CLUSTER": urls[1], "NODE": "vault-0", "TOKEN": secrets["root_token"]}
     env_file = lameduck.write("vault.env", "".join(f"VAULT_{name}={it}\n" for name, it in values.items()), 0o600)
     agent = start_agent(example("recipes/vault.toml", {"/etc/lameduck/vault.env": env_file}), PATH)
+    assert agent.cli("drain", "--kind", "terminate", timeout=300).returncode == 1
+    assert agent.status()["run"]["steps"][0]["detail"].endswith("no peer is named vault-0")
+    env_file.write_text(env_file.read_text().replace("vault-0", "v0"))
     with Writer(lambda number: api("POST", f"kv/{number}", {"a": 1})) as writer:
         writer.wait_for_more()
         assert api("GET", "sys/leader", url=urls[0])["is_self"]

@@ -142,3 +142,19 @@ def test_a_port_that_an_earlier_attempt_found_does_not_vouch_for_another(start_a
     assert agent.cli("drain").returncode == 1
     agent.reconfigure(config(balancer, port=88))
     assert "correct `port`" in agent.cli("drain").stdout
+
+
+def test_it_leaves_under_every_address_of_the_instance(start_agent, balancer):
+    interfaces, mac = "network/interfaces/macs/", "0e:00:00:00:00:01/"
+    balancer.imds.items |= {
+        interfaces: mac,
+        f"{interfaces}{mac}local-ipv4s": f"{PRIVATE_IP}\n10.0.1.8",
+        f"{interfaces}{mac}ipv6s": "2001:db8:0:0:0:0:0:a",
+    }
+    balancer.targets = {NEIGHBOUR: "healthy"} | {(it, 80): "healthy" for it in (PRIVATE_IP, "10.0.1.8", "2001:db8::a")}
+    agent = start_agent(config(balancer))
+    agent.cli("drain", "--no-wait", check=True)
+    wait_for_detail(agent, "is draining")
+    balancer.finish_draining()
+    agent.wait_for_state("drained")
+    assert balancer.targets == {NEIGHBOUR: "healthy"}

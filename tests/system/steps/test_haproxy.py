@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import pytest
 
+from rig import binary
 from rig.http import Reply, Server
 from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
@@ -326,3 +327,16 @@ def test_an_agent_check_does_not_put_the_server_back(start_agent, start_balancer
     asked.clear()
     agent.cli("undrain", check=True)
     until(lambda: asked and balancer.status("app/checked") == "ready")
+
+
+def test_a_host_name_that_leads_to_two_balancers_fails(start_agent, cleanup, lameduck, tmp_path, webs):
+    port = free_port()
+    for host in ("127.0.0.2", "127.0.0.3"):
+        more = f"global\n stats socket ipv4@{host}:{port} level admin\n"
+        cleanup.enter_context(Haproxy(tmp_path / host, {"web-1": webs[0].port}, more))
+    hosts = lameduck.write("hosts", "127.0.0.2 lb.internal\n127.0.0.3 lb.internal\n")
+    inner = f'mount --bind {hosts} /etc/hosts && RESOLV_MULTI=on exec {binary.path()} "$@"'
+    wrapper = lameduck.write("wrapper", f"#!/bin/sh\nexec unshare -rm sh -c '{inner}' - \"$@\"\n", 0o755)
+    agent = start_agent(config(f"lb.internal:{port}"), program=wrapper)
+    assert agent.cli("drain").returncode == 1
+    assert "leads to 2 balancers" in agent.status()["run"]["steps"][0]["detail"]

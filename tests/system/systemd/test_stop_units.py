@@ -173,3 +173,22 @@ def test_a_kill_behind_an_exit_code_or_an_earlier_stop_and_a_wrong_instance_fail
     guest.run("lameduck undrain")
     assert drain("db@15") == ("failed", "db@15.service is neither running nor enabled")
     assert drain("db@16") == ("done", "stopped db@16.service")
+
+
+def test_a_unit_that_stops_when_unneeded_or_in_an_earlier_step_is_judged(guest, add_service):
+    deaf = "KillSignal=SIGCONT\nTimeoutStopSec=3"
+    add_service(guest, "early", service=deaf)
+    unneeded = f"[Unit]\nStopWhenUnneeded=yes\n[Service]\nExecStart=/bin/sleep infinity\n{deaf}\n"
+    for name in ("worker", "shared"):
+        guest.write(f"/etc/systemd/system/{name}.service", unneeded)
+    guest.write("/etc/systemd/system/app.target", "[Unit]\nWants=worker.service shared.service\n")
+    guest.write("/etc/systemd/system/other.target", "[Unit]\nWants=shared.service\n")
+    guest.run("systemctl start app.target other.target")
+
+    guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app.target"]\n')
+    assert "systemd killed worker.service" in guest.run("! lameduck drain 2>&1").stdout
+    guest.run("systemctl is-active shared && lameduck undrain && systemctl is-active worker")
+
+    earlier = '[[step]]\nname = "ask"\nrun = "systemctl stop early"\n'
+    guest.write("/etc/lameduck/config.toml", earlier + '[[step]]\nname = "units"\nstop_units = ["early"]\n')
+    assert "systemd killed early.service" in guest.run("systemctl reload lameduck && ! lameduck drain 2>&1").stdout

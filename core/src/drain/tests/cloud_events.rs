@@ -32,6 +32,11 @@ impl Machine {
         Self(Controller::new(chain(), [(); 3].into(), next_run_id))
     }
 
+    fn in_a_fleet() -> Self {
+        let fleet = Some(SlotRules { longest_wait: seconds(3600), release_when_drained: false });
+        Self(Controller::new(Plan { fleet, ..chain() }, [(); 3].into(), next_run_id))
+    }
+
     fn list(&mut self, events: &[CloudEvent], unreadable: &[&str], second: u64) -> Option<RunState> {
         let poll = Poll {
             trigger: "cloud".into(),
@@ -129,8 +134,7 @@ fn a_cancel_overrules_an_event_through_a_restart_until_it_changes() {
 fn a_queued_event_counts_after_a_restart_or_a_reload_only_once_it_is_listed_again() {
     let held = [CloudEvent { cause: Cause::Held, ..event(Terminate, Urgency::Imminent, 3000) }];
     for restarts in [true, false] {
-        let fleet = Some(SlotRules { longest_wait: seconds(3600), release_when_drained: false });
-        let mut machine = Machine(Controller::new(Plan { fleet, ..chain() }, [(); 3].into(), next_run_id));
+        let mut machine = Machine::in_a_fleet();
         assert_eq!(machine.list(&held, &[], 0), Some(Waiting));
         if restarts {
             machine.restart(10);
@@ -151,4 +155,17 @@ fn a_cancel_of_an_event_that_has_gone_does_not_hide_the_next_one_after_a_restart
     machine.list(&[], &[], 2);
     machine.restart(1000);
     assert_eq!(machine.list(&within(60), &[], 1001), Some(Draining));
+}
+
+#[test]
+fn a_cancel_overrules_a_queued_event_that_has_yet_to_be_listed_again() {
+    let held = [CloudEvent { cause: Cause::Held, ..event(Reboot, Urgency::Imminent, 3000) }];
+    let mut machine = Machine::in_a_fleet();
+    machine.list(&held, &[], 0);
+    machine.send(Input::StopWatching { trigger: "cloud".into() }, 1);
+    machine.restart(2);
+    machine.send(Input::Event(Event::Cancel { request: None }), 3);
+    assert_eq!(machine.list(&held, &[], 4), Some(Restored));
+    machine.restart(5);
+    assert_eq!(machine.list(&held, &[], 6), Some(Restored));
 }

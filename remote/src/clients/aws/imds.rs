@@ -52,6 +52,21 @@ impl Imds {
         self.send(&["latest", "dynamic", "instance-identity", "document"]).await?.success()?.json()
     }
 
+    /// The private IPv4 and the IPv6 addresses of all the instance's network interfaces.
+    pub async fn addresses(&self) -> Result<Vec<String>> {
+        let lines = async |path: &str| -> Result<Vec<String>> {
+            let reply = self.get(&format!("network/interfaces/macs/{path}")).await?;
+            Ok(reply.map(|reply| reply.text().split_whitespace().map(str::to_owned).collect()).unwrap_or_default())
+        };
+        let mut addresses = Vec::new();
+        for interface in lines("").await? {
+            for list in ["local-ipv4s", "ipv6s"] {
+                addresses.extend(lines(&format!("{}/{list}", interface.trim_end_matches('/'))).await?);
+            }
+        }
+        Ok(addresses)
+    }
+
     /// An item under `meta-data`, or nothing if it is absent.
     pub async fn get(&self, path: &str) -> Result<Option<Reply>> {
         let segments: Vec<&str> = ["latest", "meta-data"].into_iter().chain(path.split('/')).collect();

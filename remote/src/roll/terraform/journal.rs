@@ -19,7 +19,7 @@ pub struct Journal {
     path: PathBuf,
     /// The id of each object to replace, by its address.
     replace: BTreeMap<String, String>,
-    /// The machines of the wave in progress. They may be out of service, so the cluster is not ready without them.
+    /// The machines whose wave has not ended. They may be out of service, so the cluster is not ready without them.
     begun: Vec<String>,
 }
 
@@ -57,8 +57,14 @@ impl Journal {
         &self.begun
     }
 
-    pub fn set_begun(&mut self, machines: Vec<String>) -> Result<()> {
-        self.begun = machines;
+    pub fn begin(&mut self, machines: Vec<String>) -> Result<()> {
+        self.begun.retain(|address| !machines.contains(address));
+        self.begun.extend(machines);
+        self.save()
+    }
+
+    pub fn finish(&mut self, is_finished: impl Fn(&str) -> bool) -> Result<()> {
+        self.begun.retain(|address| !is_finished(address));
         self.save()
     }
 
@@ -77,7 +83,7 @@ impl Journal {
 
     pub fn remove(&mut self) -> Result<()> {
         self.replace.clear();
-        self.set_begun(Vec::new())
+        self.finish(|_| true)
     }
 
     /// With no entries there is no file.

@@ -99,17 +99,19 @@ impl<'a> Roll<'a> {
             }
             planned => planned?,
         };
-        if !has_changes {
-            for address in self.journal.begun() {
-                let advice = "`lameduck gate --cancel` puts it back";
-                (self.show)(&format!(
-                    "WARNING: the last roll stopped at {address}, which may still be drained; {advice}"
-                ));
-            }
-            self.journal.remove()?;
-            return Ok(None);
+        let Options { surge, allow, .. } = &self.options;
+        let order = has_changes.then(|| Order::of(&plan, (*surge).into(), allow, self.journal.begun())).transpose()?;
+        let is_resumed = |address: &String| order.iter().flat_map(|it| &it.waves).any(|wave| wave.has(address));
+        for address in self.journal.begun().iter().filter(|address| !is_resumed(address)) {
+            let advice = "`lameduck gate --cancel` puts it back";
+            (self.show)(&format!("WARNING: the last roll stopped at {address}, which may still be drained; {advice}"));
         }
-        Order::of(&plan, self.options.surge.into(), &self.options.allow, self.journal.begun()).map(Some)
+        Ok(order)
+    }
+
+    /// Forgets an unfinished roll, of which the plan has nothing left.
+    pub fn forget(&mut self) -> Result<()> {
+        self.journal.remove()
     }
 
     async fn plan_the_whole(&mut self) -> Result<(bool, Plan)> {
@@ -141,9 +143,9 @@ impl<'a> Roll<'a> {
             (self.show)(&format!("\n[{number}/{count}] {wave}"));
             self.terraform.name_machines(wave.labels());
             self.plan_wave(wave, &order).await.with_context(resume)?;
-            self.journal.set_begun(wave.left_open_by_a_stop(order.surge))?;
+            self.journal.begin(wave.left_open_by_a_stop(order.surge))?;
             self.terraform.apply().await.with_context(resume)?;
-            self.journal.set_begun(Vec::new())?;
+            self.journal.finish(|address| wave.has(address))?;
         }
         self.wait_until_ready().await?;
         self.apply_the_rest(&order).await?;

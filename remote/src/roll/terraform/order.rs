@@ -76,7 +76,9 @@ impl Order {
                 Work::Add => machines.len(),
                 Work::Remove => 1,
             };
-            waves.extend(machines.chunks(size).map(|wave| Wave(wave.to_vec())));
+            let is_out = |machine: &Machine| machine.work != Work::Add && begun.contains(&machine.address);
+            let (out, serving): (Vec<_>, Vec<_>) = machines.iter().cloned().partition(is_out);
+            waves.extend(out.chunks(size).chain(serving.chunks(size)).map(|wave| Wave(wave.to_vec())));
         }
         // A machine that is out of service already goes before any other.
         waves.sort_by_key(|wave: &Wave| (wave.drains(), wave.drains() && !wave.is_resumed(begun)));
@@ -90,8 +92,7 @@ impl Order {
     /// Fails unless `plan` passes `plan-check`, drains only the machines of `wave`, and destroys only what was approved.
     pub(super) fn check(&self, wave: &Wave, plan: &Plan) -> Result<()> {
         let now = Changes::of(plan);
-        let is_in_wave = |address: &String| wave.0.iter().any(|machine| machine.address == *address);
-        if !wave.0.is_empty() && now.machines.iter().any(|it| it.work == Work::Finish && !is_in_wave(&it.address)) {
+        if !wave.0.is_empty() && now.machines.iter().any(|it| it.work == Work::Finish && !wave.has(&it.address)) {
             let count = self.changes.machines.iter().filter(|machine| machine.work == Work::Finish).count();
             bail!(
                 "Terraform can finish the {count} half-replaced machines only together; roll with --surge {count}, and \
@@ -100,7 +101,7 @@ impl Order {
         }
         review(plan, &self.allow)?;
         let advice = "each machine needs resources of its own, under the same `count` or `for_each` key";
-        if let Some(other) = now.machines.iter().find(|it| it.work != Work::Add && !is_in_wave(&it.address)) {
+        if let Some(other) = now.machines.iter().find(|it| it.work != Work::Add && !wave.has(&it.address)) {
             ensure!(
                 !wave.0.is_empty(),
                 "{} is to be drained again, so its configuration changes with every plan",
@@ -255,6 +256,10 @@ impl Wave {
     /// Whether an earlier roll stopped in it. `begun` has the machines that the last one had begun to drain.
     pub fn is_resumed(&self, begun: &[String]) -> bool {
         self.0.iter().any(|machine| machine.work == Work::Finish || begun.contains(&machine.address))
+    }
+
+    pub fn has(&self, address: &str) -> bool {
+        self.0.iter().any(|machine| machine.address == address)
     }
 
     /// The machines that a stop in this wave can leave with a server and no gate: drained, or not yet ready.

@@ -35,6 +35,8 @@ pub struct StoreMailbox {
     /// Where a probe records which machine has answered for the `--server-id`.
     server_key: Option<String>,
     is_probe: bool,
+    /// Whether a record may be of an earlier server with the same id, so that a probe replaces it.
+    may_rebind: bool,
     /// Other ids that the operator vouches for.
     accepted: Vec<String>,
     /// A stream, so that the watch stays open from one read to the next.
@@ -57,11 +59,14 @@ impl StoreMailbox {
         let changes = stream::unfold((group.clone(), watch), async |(group, mut watch)| {
             Some((watch.next(&group.store).await, (group, watch)))
         });
-        let digest_of = |id: &String| hex::encode(&digest(&SHA256, id.as_bytes()).as_ref()[..8]);
-        let server_key = options.server_id.as_ref().map(|id| group.key(Folder::Mail, &[name, SERVERS, &digest_of(id)]));
+        let server_key = options.server_id.as_ref().map(|server| {
+            let ids = format!("{server}\n{}", options.gate_id.as_deref().unwrap_or_default());
+            group.key(Folder::Mail, &[name, SERVERS, &hex::encode(&digest(&SHA256, ids.as_bytes()).as_ref()[..8])])
+        });
         Ok(Self {
             server_key,
             is_probe: options.probe,
+            may_rebind: options.probe && options.gate_id.is_none(),
             group,
             name: name.to_owned(),
             expected: options.seen_in.as_deref().and_then(|it| it.strip_prefix(SCOPE_PREFIX)).map(str::to_owned),
@@ -101,7 +106,7 @@ impl StoreMailbox {
     async fn match_server(&mut self, entries: &[Entry]) -> Result<()> {
         let entry = entries.iter().find(|entry| Some(&entry.key) == self.server_key.as_ref());
         let recorded = entry.and_then(|entry| entry.json::<String>().ok());
-        if !self.is_probe && self.expected.is_none() {
+        if !self.may_rebind && self.expected.is_none() {
             self.expected.clone_from(&recorded);
         }
         self.count_machines(entries)?;
@@ -138,19 +143,23 @@ impl StoreMailbox {
         Ok(())
     }
 
-    /// If the name has had several machines, finds out with a probe which of them would take `request`.
+    /// Finds out with a probe which machine would take `request`, if that could be the wrong one.
+    ///
+    /// An agent of 0.1.0 takes a request that is addressed to another, and the store may have no key for it.
     async fn detect_duplicates(&mut self, request: &Request) -> Result<()> {
         if self.silent.is_none() {
             self.answers().await?;
         }
         let has_stranger = self.silent.iter().flatten().any(|entry| self.is_stranger(&entry.key));
-        if self.silent.iter().flatten().count() + self.alive.len() < 2 && !has_stranger {
+        let has_several = has_stranger || self.silent.iter().flatten().count() + self.alive.len() > 1;
+        let is_unproven = self.expected.is_some() && self.alive.is_empty() && request.action != Action::Probe;
+        if !has_several && !is_unproven {
             return Ok(());
         }
         self.duplicate_probe = random_id();
         self.put(&Request { id: self.duplicate_probe.clone(), action: Action::Probe, ..request.clone() }).await?;
         let end = Instant::now() + DUPLICATE_WAIT;
-        while Instant::now() < end {
+        while Instant::now() < end && (has_several || self.alive.is_empty()) {
             self.answers().await?;
         }
         // If none has answered, the store may be what is slow.
