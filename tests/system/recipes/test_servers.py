@@ -143,7 +143,7 @@ def test_the_active_vault_steps_down_and_leaves(start_agent, serve, lameduck, tm
     env_file = lameduck.write("vault.env", "".join(f"VAULT_{name}={it}\n" for name, it in values.items()), 0o600)
     agent = start_agent(example("recipes/vault.toml", {"/etc/lameduck/vault.env": env_file}), PATH)
     assert agent.cli("drain", "--kind", "terminate", timeout=300).returncode == 1
-    assert agent.status()["run"]["steps"][0]["detail"].endswith("no peer is named vault-0")
+    assert agent.status()["run"]["steps"][0]["detail"].endswith("VAULT_NODE is not among the peers")
     env_file.write_text(env_file.read_text().replace("vault-0", "v0"))
     with Writer(lambda number: api("POST", f"kv/{number}", {"a": 1})) as writer:
         writer.wait_for_more()

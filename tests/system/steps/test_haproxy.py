@@ -333,7 +333,7 @@ def test_a_host_name_that_leads_to_two_balancers_fails(start_agent, cleanup, lam
     port = free_port()
     for host in ("127.0.0.2", "127.0.0.3"):
         more = f"global\n stats socket ipv4@{host}:{port} level admin\n"
-        cleanup.enter_context(Haproxy(tmp_path / host, {"web-1": webs[0].port}, more))
+        cleanup.enter_context(Haproxy(tmp_path / host, {"web-1": webs["web-1"].port}, more))
     hosts = lameduck.write("hosts", "127.0.0.2 lb.internal\n127.0.0.3 lb.internal\n")
     inner = f'mount --bind {hosts} /etc/hosts && RESOLV_MULTI=on exec {binary.path()} "$@"'
     wrapper = lameduck.write("wrapper", f"#!/bin/sh\nexec unshare -rm sh -c '{inner}' - \"$@\"\n", 0o755)

@@ -67,7 +67,7 @@ impl Imds {
         Ok(addresses)
     }
 
-    /// An item under `meta-data`, or nothing if it is absent.
+    /// An item under `meta-data`, or nothing if it is absent. A path that ends in a slash lists a folder.
     pub async fn get(&self, path: &str) -> Result<Option<Reply>> {
         let segments: Vec<&str> = ["latest", "meta-data"].into_iter().chain(path.split('/')).collect();
         let reply = self.send(&segments).await?;
@@ -75,7 +75,11 @@ impl Imds {
     }
 
     async fn send(&self, segments: &[&str]) -> Result<Reply> {
-        let url = http::join(&self.url, segments)?;
+        let folder = segments.strip_suffix(&[""]);
+        let mut url = http::join(&self.url, folder.unwrap_or(segments))?;
+        if folder.is_some() {
+            url.set_path(&format!("{}/", url.path()));
+        }
         let get = async |token| {
             let request = self.client.get(url.clone()).header("X-aws-ec2-metadata-token", token);
             http::send_with_limit(request, REPLY_LIMIT).await
