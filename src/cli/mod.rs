@@ -138,7 +138,7 @@ enum Command {
     #[cfg(target_os = "linux")]
     Doctor(doctor::Args),
     /// Ask a machine to drain from outside, and wait for the verdict
-    Gate(gate::Args),
+    Gate(Box<gate::Args>),
     /// Show a group's members and past drains; pause, resume or cancel its roll
     Fleet(fleet::Args),
     /// Print user_data that installs lameduck with this config
@@ -189,7 +189,7 @@ pub fn main() -> ExitCode {
         Command::History(args) => history::run(args, global).boxed_local(),
         #[cfg(target_os = "linux")]
         Command::Doctor(args) => doctor::run(args, global).boxed_local(),
-        Command::Gate(args) => gate::run(args, global).boxed_local(),
+        Command::Gate(args) => gate::run(*args, global).boxed_local(),
         Command::Fleet(args) => fleet::run(args, global).boxed_local(),
         Command::CloudInit(args) => user_data::cloud_init(args, global).boxed_local(),
         Command::Ignition(args) => user_data::ignition(args, global).boxed_local(),

@@ -9,7 +9,6 @@ use lameduck_core::drain::{Cause, Notice, Run};
 use lameduck_core::protocol::{Kind, Report, RunState};
 use lameduck_remote::blocking;
 use lameduck_remote::values::Period;
-use nix::sys::signal::{SigHandler, Signal, signal};
 use tracing::level_filters::LevelFilter;
 
 use super::foreground::Foreground;
@@ -64,8 +63,7 @@ pub async fn run(args: Args, global: Global) -> Outcome {
         return Ok(Exit::Success);
     }
 
-    // SAFETY: ignoring a signal runs no code, and it is caught on the next line.
-    let nohup = matches!(unsafe { signal(Signal::SIGHUP, SigHandler::SigIgn) }, Ok(SigHandler::SigIgn));
+    let nohup = super::signals::runs_under_nohup();
     let mut signals = Signals::catch().map_err(failed)?;
     let commands =
         config.steps.iter().filter(|step| matches!(step.action, StepAction::Run(_) | StepAction::WaitFor(_)));

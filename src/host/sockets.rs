@@ -47,6 +47,7 @@ pub struct Socket {
     pub unacknowledged: u32,
     pub inode: u32,
     pub has_carried_data: bool,
+    pub has_sent_data: bool,
     /// The time since data last went each way, or since the connection began.
     pub since_sent: Duration,
     pub since_received: Duration,
@@ -173,6 +174,7 @@ fn parse_socket(message: &[u8]) -> Option<Socket> {
         unacknowledged: word(message, 60)?,
         inode: word(message, 68)?,
         has_carried_data: (segments_in, segments_out) != (Some(0), Some(0)),
+        has_sent_data: segments_out != Some(0),
         since_sent: milliseconds(44),
         since_received: milliseconds(52),
     })

@@ -101,7 +101,7 @@ pub fn sections(survey: &Survey) -> Vec<Section> {
     fit(&FRONT).chain(web(survey)).chain(containers(survey)).chain(fit(&BACK)).collect()
 }
 
-/// Describes each program that other machines can reach, and that no section drains.
+/// Describes each program that other machines can reach or that takes jobs, and that no section drains.
 pub fn undrained(survey: &Survey) -> Vec<String> {
     let is_covered = |program: &Program| {
         let name = program.name.as_str();
@@ -123,7 +123,8 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
         };
         found.entry(name).or_default().insert(socket.local.port());
     }
-    found.into_iter().map(|(name, ports)| format!("{name} on port {}", list(&ports))).collect()
+    let listening = found.into_iter().map(|(name, ports)| format!("{name} on port {}", list(&ports)));
+    listening.chain(FRONT.iter().flat_map(|known| known.in_other_units(survey))).collect()
 }
 
 impl Known {
@@ -138,6 +139,14 @@ impl Known {
     fn covers(&self, program: &Program, survey: &Survey) -> bool {
         self.programs.contains(&program.name.as_str())
             && self.listener(survey).is_none_or(|socket| program.sockets.contains(&socket.inode))
+    }
+
+    /// Describes the instances that run in another unit than the one that the recipe is fitted to.
+    fn in_other_units(&self, survey: &Survey) -> BTreeSet<String> {
+        let mut instances = survey.programs.iter().filter(|it| self.programs.contains(&it.name.as_str()));
+        let Some(fitted) = instances.next().filter(|_| !self.unit.is_empty()) else { return BTreeSet::new() };
+        let others = instances.filter(|it| it.unit != fitted.unit);
+        others.filter_map(|it| Some(format!("{} ({})", it.name, it.unit.as_ref()?))).collect()
     }
 
     fn fit(&self, survey: &Survey) -> Option<Section> {

@@ -24,7 +24,7 @@ pub struct StopUnits(pub Vec<UnitName>);
 struct Record {
     /// The units that were running, in the order in which they were stopped.
     stopped: Vec<String>,
-    /// The units that were stopping already, or that others start when they need them. They are judged too, and not started again.
+    /// The units that were stopping already. They are judged too, and not started again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     awaited: Vec<String>,
     /// The results of the units that systemd unloads as they end, for later attempts. A result is `None` until the unit
@@ -121,12 +121,16 @@ impl StopUnits {
             let affected = running_with(manager, &unit.name).await?;
             for member in &affected {
                 ensure!(!is_lameduck_unit(&member.name), "stopping {} would stop {} too", unit.name, member.name);
-                if member.loses_its_result().await? {
-                    record.results.insert(member.name.clone(), None);
+                // A stop would wipe the result of one that was killed and waits for its restart.
+                let is_restarting = member.state().await? == "activating";
+                let before = member.result().await?.filter(|result| is_restarting && result == "timeout");
+                if before.is_some() || member.loses_its_result().await? {
+                    record.results.insert(member.name.clone(), before);
+                } else {
+                    record.results.remove(&member.name);
                 }
                 let is_stopping = member.state().await? == "deactivating";
-                let follows_others = member.name != unit.name && member.stops_when_unneeded().await?;
-                let list = if is_stopping || follows_others { &mut record.awaited } else { &mut record.stopped };
+                let list = if is_stopping { &mut record.awaited } else { &mut record.stopped };
                 if !list.contains(&member.name) {
                     list.push(member.name.clone());
                 }
@@ -138,7 +142,7 @@ impl StopUnits {
             for member in affected {
                 context.detail(format!("stopping {}", member.name));
                 wait_until_down(manager, &member).await?;
-                if let Some(result) = record.results.get_mut(&member.name) {
+                if let Some(result @ None) = record.results.get_mut(&member.name) {
                     *result = results.of(&member).await?;
                     context.remember(&record).await?;
                 }
@@ -209,7 +213,8 @@ impl StepKind for StopUnits {
         let mut first_error = None;
         for name in stopped.iter().rev() {
             let unit = manager.unit(name).await?;
-            if unit.exists().await? && !unit.is_active().await? {
+            // One that is unneeded would stop again. What needs it starts it.
+            if unit.exists().await? && !unit.is_active().await? && !manager.is_unneeded(name).await? {
                 context.detail(format!("starting {name}"));
                 // A unit that fails to start must not keep the others down.
                 first_error = first_error.or(unit.perform("Start").await.err());

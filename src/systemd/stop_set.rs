@@ -43,6 +43,11 @@ impl Manager {
         Ok(())
     }
 
+    /// Whether it has `StopWhenUnneeded=`, and nothing that runs needs it.
+    pub async fn is_unneeded(&self, name: &str) -> Result<bool> {
+        self.is_unneeded_without(name, &HashSet::new()).await
+    }
+
     async fn is_unneeded_without(&self, name: &str, stopped: &HashSet<String>) -> Result<bool> {
         let unit = self.unit(name).await?;
         if !unit.stops_when_unneeded().await? {

@@ -145,7 +145,8 @@ impl Tracker {
     }
 
     pub fn take_poll(&mut self, poll: &Poll, run: Option<&Run>, plan: &Plan, now: Now) -> Vec<Event> {
-        let mut events: Vec<Event> = poll.events.iter().filter_map(|event| self.record(poll, event, now)).collect();
+        let mut events: Vec<Event> =
+            poll.events.iter().filter_map(|event| self.record(poll, event, run, now)).collect();
         events.extend(self.take_due(plan, now.moment));
         // Withdrawals come last, so that an event which replaces another starts no undo in between.
         self.0.retain_mut(|tracked| {
@@ -161,11 +162,17 @@ impl Tracker {
     }
 
     /// Records a listed event. Returns a notice if the run knows of the event and it has changed.
-    fn record(&mut self, poll: &Poll, event: &CloudEvent, now: Now) -> Option<Event> {
+    fn record(&mut self, poll: &Poll, event: &CloudEvent, run: Option<&Run>, now: Now) -> Option<Event> {
         let name = format!("{}/{}", poll.source, event.id);
-        let known = self.0.iter_mut().find(|known| known.notice.is(&poll.trigger, &name));
+        let mut known = self.0.iter_mut().find(|known| known.notice.is(&poll.trigger, &name));
+        if let Some(known) = known.as_mut().filter(|known| known.is_over(run)) {
+            let recurrence = known.notice.recurrence.wrapping_add(1);
+            known.notice = Notice { recurrence, limit: None, certain: false, ..known.notice.clone() };
+            known.status = EventStatus::Upcoming;
+        }
         let notice = Notice {
             event: name,
+            recurrence: known.as_ref().map_or(0, |known| known.notice.recurrence),
             cloud_type: Some(event.about),
             limit: event.due.limit(known.as_ref().and_then(|known| known.notice.limit), now),
             planned: event.urgency == Urgency::Planned,
@@ -225,6 +232,12 @@ impl Tracker {
 }
 
 impl Tracked {
+    /// Whether it has had its verdict and is no longer listed, so that an event of its name is another one.
+    fn is_over(&self, run: Option<&Run>) -> bool {
+        let has_verdict = run.is_some_and(|run| run.settled_verdict_of(&self.notice).is_some());
+        matches!(self.status, EventStatus::UnderWay { .. }) && has_verdict
+    }
+
     /// Whether `poll` leaves the event out. It does not if an entry that could not be read may be this event.
     fn is_missing_from(&self, poll: &Poll) -> bool {
         let Some(id) = self.notice.id_within(&poll.trigger, &poll.source) else { return false };

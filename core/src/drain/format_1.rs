@@ -140,6 +140,7 @@ impl Header {
             deadline: self.age_at_deadline,
             request: self.request,
             called_off: if was_called_off { latest_id } else { Vec::new() },
+            has_passed: phase.verdict() == Some(RunState::Drained),
             ..Summary::new(self.kind)
         };
         let (id, trigger, started) = (self.id, self.trigger, self.started);

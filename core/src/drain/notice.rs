@@ -76,6 +76,9 @@ pub struct Notice {
     pub trigger: String,
     /// Identifies it among its trigger's notices: a cloud's `SOURCE/ID`, or the id that a gate gives itself.
     pub event: String,
+    /// How many events that are over had the same name. Some clouds give theirs no id.
+    #[serde(default)]
+    pub recurrence: u32,
     /// Set if a cloud sent it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud_type: Option<NoticeType>,
@@ -107,6 +110,7 @@ impl Notice {
         Self {
             trigger: trigger.to_owned(),
             event: String::new(),
+            recurrence: 0,
             cloud_type: None,
             cause,
             kind,
@@ -143,7 +147,7 @@ impl Notice {
     pub fn repeats(&self, other: &Self) -> bool {
         self.is(&other.trigger, &other.event)
             && (self.cause, self.kind, self.teardown) == (other.cause, other.kind, other.teardown)
-            && self.skip_step == other.skip_step
+            && (&self.skip_step, self.recurrence) == (&other.skip_step, other.recurrence)
     }
 
     pub fn wants(&self, step: &StepRules) -> bool {

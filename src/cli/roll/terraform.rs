@@ -26,7 +26,7 @@ pub async fn run(args: Args) -> Outcome {
     let stopped = |roll: &Roll, error| if roll.is_interrupted() { no_verdict(error) } else { failed(error) };
     let Some(order) = roll.prepare().await.map_err(|error| stopped(&roll, error))? else {
         if !args.dry_run {
-            roll.forget().map_err(failed)?;
+            roll.finish().await.map_err(|error| stopped(&roll, error))?;
         }
         say!("The plan is empty, so there is nothing to roll.");
         return Ok(Exit::Success);

@@ -73,7 +73,7 @@ impl Watcher {
         if search.repeat_at.is_none_or(|time| time <= Instant::now()) && self.pending.borrow().is_none() {
             self.search(machine, search).await?;
         }
-        let Some(membership) = search.membership.clone() else {
+        let Some(mut membership) = search.membership.clone() else {
             return match search.problem.clone() {
                 Some(problem) => Err(anyhow!(problem)),
                 None => Ok(Vec::new()),
@@ -84,6 +84,13 @@ impl Watcher {
             pending.is_hanging() && pending.instance == machine.id && pending.hook == membership.hook.name
         };
         let pending = listed.into_iter().find(is_ours);
+        // The machine may have left the group and been added by hand since the search, which changes the kind.
+        if pending.is_some()
+            && self.pending.borrow().is_none()
+            && let Ok(Some(fresh)) = self.settings.find_membership(machine).await
+        {
+            membership = search.membership.insert(Rc::new(fresh)).clone();
+        }
         let event = pending.as_ref().map(|pending| CloudEvent {
             about: NoticeType::ScaleIn,
             id: "scale-in".to_owned(),

@@ -115,7 +115,8 @@ impl Connections {
 
     /// Whether the connection is a keep-alive that waits for a request: the server spoke last, and long enough ago.
     fn is_idle(&self, socket: &Socket) -> bool {
-        let is_answered = socket.since_sent <= socket.since_received || !socket.has_carried_data;
+        let spoke_last = socket.has_sent_data && socket.since_sent <= socket.since_received;
+        let is_answered = spoke_last || !socket.has_carried_data;
         let has_nothing_queued = socket.unacknowledged == 0 && socket.unread <= u32::from(socket.state == CLOSE_WAIT);
         self.idle_after.is_some_and(|after| is_answered && has_nothing_queued && socket.silent_for() >= after.0)
     }

@@ -39,9 +39,13 @@ struct CatalogNode {
     services: Option<Services>,
 }
 
-/// The IDs of the services with that ID or name.
+/// The IDs of the services with that ID or name. Consul's own lookup by name ignores case.
 fn matching(services: Services, wanted: &str) -> Vec<String> {
-    services.into_iter().filter(|(id, service)| id == wanted || service.name == wanted).map(|(id, _)| id).collect()
+    services
+        .into_iter()
+        .filter(|(id, service)| id == wanted || service.name.eq_ignore_ascii_case(wanted))
+        .map(|(id, _)| id)
+        .collect()
 }
 
 impl<'a> Agent<'a> {

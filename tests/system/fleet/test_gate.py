@@ -128,11 +128,12 @@ def test_a_namesake_that_starts_during_the_drain_ends_the_gate(fleet):
     assert successor.status()["run"] is None
 
 
-@pytest.mark.parametrize("kept_in", ["store", "state"])
+@pytest.mark.parametrize("kept_in", ["store", "store, by a gate with an id", "state"])
 def test_a_gate_that_knows_its_machine_asks_another_only_when_told_that_it_is_the_same(fleet, tmp_path, kept_in):
     old = fleet.agent("db")
-    assert gate(fleet, "db", "--probe", "--server-id", "old", "--save-place", tmp_path / "place").wait() == 0
-    known = ("--server-id", "old") if kept_in == "store" else ("--seen-in", (tmp_path / "place").read_text())
+    probe = ("--probe", "--server-id", "old", *(("--gate-id", "first") if kept_in.endswith("id") else ()))
+    assert gate(fleet, "db", *probe, "--save-place", tmp_path / "place").wait() == 0
+    known = ("--server-id", "old") if kept_in != "state" else ("--seen-in", (tmp_path / "place").read_text())
     old.kill9()
     new = fleet.agent("db")
     fleet.let_finish()

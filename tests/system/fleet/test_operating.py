@@ -102,3 +102,16 @@ def test_history_outlives_the_machines_and_stays_within_its_bound(fleet):
     [work] = history["steps"]
     assert (work["done"], work["failed"]) == (1, 1) and work["median_seconds"] >= 0.1
     assert "failed: work: the disk is on fire" in fleet.answer("history").stdout
+
+
+def test_cancel_leaves_a_machine_that_passed_before_its_upgrade(fleet, start_agent):
+    fleet.let_finish("old")
+    agent = start_agent(fleet.config("old"), program=binary.released())
+    agent.cli("drain", check=True)
+    agent.stop()
+    agent.lameduck.program = None
+    agent.start()
+    agent.reconfigure(fleet.config("old") + '\n[[step]]\nname = "added"\nrun = "false"\n')
+    assert agent.cli("drain").returncode == 1
+    until(lambda: "may be being removed" in fleet.answer("cancel").stdout)
+    assert agent.status()["run"]["state"] == "failed"

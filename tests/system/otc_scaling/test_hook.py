@@ -1,11 +1,13 @@
 """`[otc_scaling]`, against a stand-in."""
 
+import copy
 import time
 
 import pytest
 
 from rig.http import DROP, HANG, Reply, Server
 from rig.last_step import example
+from rig.scripted import Machine, step
 from rig.wait import until
 from standins.otc_group import LAUNCH, REMOVAL, Group
 from standins.otc_scaling import SECRET_KEY, OtcScaling
@@ -261,3 +263,23 @@ def test_a_bad_value_is_refused(lameduck, cloud, keys, message):
     done = lameduck.run("check", "-c", lameduck.config(addresses(cloud) + keys))
     assert done.returncode == 2
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("first_kind", ["stop", "terminate"])
+def test_a_machine_that_is_added_again_by_hand_drains_afresh(start_agent, cloud, first_kind):
+    if first_kind == "stop":
+        cloud.me.configuration = None
+    member = copy.deepcopy(vars(cloud.me))
+    machine = Machine(start_agent(addresses(cloud) + step("work", check=True)))
+    polls(cloud)
+    cloud.scale_in()
+    until(lambda: cloud.callbacks and cloud.me not in cloud.group.machines)
+    polls(cloud)
+    machine.revert("work") if first_kind == "stop" else machine.agent.cli("undrain", check=True)
+
+    vars(cloud.me).update(member, configuration=None)
+    cloud.group.machines.append(cloud.me)
+    cloud.group.desired += 1
+    cloud.scale_in()
+    until(lambda: len(cloud.callbacks) == 2)
+    assert [entry.details[0] for entry in machine.entries() if entry.event == "start"] == [first_kind, "stop"]

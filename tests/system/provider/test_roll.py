@@ -435,3 +435,14 @@ def test_a_machine_that_is_added_does_not_hide_the_one_that_a_roll_stopped_at(si
     ready = ("--ready-timeout", "3s", "--ready-command", "grep -q 'created v2-0' marks", "--finish-unready")
     roll(site, "--surge", "0", *ready, arguments=("-var", "image=v2", "-var", "size=4"))
     assert "end v1-0" in site.steps()
+
+
+def test_a_closed_terminal_leaves_no_override_and_an_empty_plan_still_has_to_be_ready(site):
+    deploy(site)
+    override = site.directory / "zz_lameduck_roll_override.tf.json"
+    rolling = start_roll(site, "--yes", "--surge", "0")
+    until(override.exists, interval=0.005)
+    rolling.signal(signal.SIGHUP)
+    assert rolling.wait() == 3 and not override.exists()
+    site.apply("-var", "image=v2")
+    assert "did not succeed" in roll(site, "--ready-command", "false", "--ready-timeout", "1s", code=1)

@@ -24,8 +24,8 @@ echo job ended >/dev/ttyS1
     [("gitlab-runner", "gitlab-runner", "QUIT", "always"), ("buildkite", "buildkite-agent", "TERM", "on-failure")],
 )
 def test_a_runner_finishes_its_job_and_is_started_again(guest, recipe, unit, graceful, restart):
-    service = f"[Service]\nExecStart=/opt/runner\nRestart={restart}\nRestartSec=120\n"
-    files = {"/opt/runner": RUNNER.format(graceful=graceful), f"/etc/systemd/system/{unit}.service": service}
+    service = f"[Service]\nExecStart=/opt/{unit}\nRestart={restart}\nRestartSec=120\n"
+    files = {f"/opt/{unit}": RUNNER.format(graceful=graceful), f"/etc/systemd/system/{unit}.service": service}
     guest.install_lameduck(example(f"recipes/{recipe}.toml", {}), files)
     guest.run(f"systemctl start {unit} && sleep 2 && lameduck drain --no-wait")
     guest.evidence.wait_for("quitting")
@@ -34,6 +34,19 @@ def test_a_runner_finishes_its_job_and_is_started_again(guest, recipe, unit, gra
     guest.run(f"touch /run/job-ends && lameduck drain && ! systemctl is-active {unit}")
     assert guest.evidence.texts() == ["quitting", "job ended"]
     guest.run(f"lameduck undrain && systemctl is-active {unit}")
+
+
+def test_init_names_a_second_runner_and_a_wrapper_is_not_signalled(guest):
+    files = {
+        "/opt/gitlab-runner": RUNNER.format(graceful="QUIT"),
+        "/opt/wrapper": "#!/bin/sh\n/opt/gitlab-runner\nexit\n",
+        "/etc/systemd/system/ci@.service": "[Service]\nExecStart=/opt/wrapper\n",
+    }
+    guest.install_lameduck("", files)
+    said = guest.run("systemctl start ci@a ci@b && sleep 2 && rm /etc/lameduck/config.toml && lameduck init --write")
+    assert "Not drained: gitlab-runner (ci@" in said.stdout
+    assert "is not gitlab-runner" in guest.run("systemctl reload lameduck && ! lameduck drain 2>&1").stdout
+    assert guest.evidence.texts() == []
 
 
 def test_a_github_runner_is_removed_only_once_its_job_has_ended(guest, cleanup):

@@ -146,3 +146,13 @@ def test_a_server_that_has_closed_only_its_half_is_waited_for(start_agent, clean
     wait_for_detail(agent, f"1 connection on port {port}")
     served.close()
     agent.wait_for_state("drained")
+
+
+def test_a_request_right_after_the_handshake_is_not_idle(start_agent, cleanup):
+    server = cleanup.enter_context(socket.create_server(("127.0.0.1", free_port())))
+    cleanup.enter_context(socket.create_connection(server.getsockname())).sendall(b"GET /")
+    assert cleanup.enter_context(server.accept()[0]).recv(99)
+    agent = start_agent(
+        step(f'connections = {{ port = {server.getsockname()[1]}, idle_after = "1s" }}', 'timeout = "3s"')
+    )
+    assert agent.cli("drain").returncode != 0

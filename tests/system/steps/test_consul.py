@@ -236,3 +236,10 @@ def test_a_missing_socket_is_silence(start_agent, lameduck, consul):
     node.kill()
     path.unlink()
     assert drain_and_count(agent) == 1
+
+
+def test_a_name_matches_in_any_case(lameduck, consul, node, env):
+    node.api("PUT", "/v1/agent/service/register", {"ID": "shouting", "Name": "WEB"})
+    config = lameduck.config(step('consul = { action = "deregister", service = "web" }'))
+    lameduck.run("run", "-c", config, "--kind", "terminate", env=env, check=True)
+    assert services(consul, node) == {"db"}

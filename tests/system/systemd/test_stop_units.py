@@ -192,3 +192,19 @@ def test_a_unit_that_stops_when_unneeded_or_in_an_earlier_step_is_judged(guest, 
     earlier = '[[step]]\nname = "ask"\nrun = "systemctl stop early"\n'
     guest.write("/etc/lameduck/config.toml", earlier + '[[step]]\nname = "units"\nstop_units = ["early"]\n')
     assert "systemd killed early.service" in guest.run("systemctl reload lameduck && ! lameduck drain 2>&1").stdout
+
+
+def test_a_killed_unit_that_waits_for_its_restart_fails_and_a_needed_one_comes_back(guest):
+    sleeps, units = "[Service]\nExecStart=/bin/sleep infinity\n", "/etc/systemd/system"
+    files = {
+        "/opt/app": "#!/bin/sh\n(trap '' TERM; sleep infinity) &\nuntil [ -e /run/quit ]; do sleep 0.2; done\n",
+        f"{units}/app.service": "[Service]\nExecStart=/opt/app\nTimeoutStopSec=1\nRestart=always\nRestartSec=120\n",
+        f"{units}/db.service": sleeps,
+        f"{units}/pool.service": f"[Unit]\nRequires=db.service\nStopWhenUnneeded=yes\n{sleeps}",
+        f"{units}/web.service": f"[Unit]\nWants=pool.service\n{sleeps}",
+    }
+    ask = "touch /run/quit; until systemctl show app | grep -qx SubState=auto-restart; do sleep 0.2; done; rm /run/quit"
+    steps = f'[[step]]\nname = "ask"\nrun = "{ask}"\n[[step]]\nname = "units"\nstop_units = ["app", "db"]\n'
+    guest.install_lameduck(steps, files)
+    assert "systemd killed app.service" in guest.run("systemctl start app web && ! lameduck drain 2>&1").stdout
+    assert guest.run("lameduck undrain >/dev/null && systemctl is-active db pool").stdout.split() == ["active"] * 2

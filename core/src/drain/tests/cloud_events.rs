@@ -169,3 +169,16 @@ fn a_cancel_overrules_a_queued_event_that_has_yet_to_be_listed_again() {
     machine.restart(5);
     assert_eq!(machine.list(&held, &[], 6), Some(Restored));
 }
+
+#[test]
+fn an_event_with_the_name_of_one_that_is_over_is_a_new_request() {
+    let within = [CloudEvent { due: Due::Within(seconds(60)), ..event(Stop, Urgency::Certain, 0) }];
+    let mut machine = Machine::new();
+    machine.list(&within, &[], 0);
+    let job = machine.0.run().unwrap().steps[0].job().unwrap();
+    machine.send(Input::Event(Event::Ended { job, succeeded: false, detail: String::new() }), 1);
+    machine.send(Input::Event(Event::Delivered), 2);
+    assert_eq!(machine.list(&[], &[], 100), Some(RunState::Failed));
+    assert_eq!(machine.list(&within, &[], 200), Some(Draining));
+    assert_eq!(machine.limit(), Some(at(260).moment));
+}

@@ -109,8 +109,9 @@ impl<'a> Roll<'a> {
         Ok(order)
     }
 
-    /// Forgets an unfinished roll, of which the plan has nothing left.
-    pub fn forget(&mut self) -> Result<()> {
+    /// Ends a roll whose plan is empty. An earlier one may have failed at its last check of readiness.
+    pub async fn finish(&mut self) -> Result<()> {
+        self.wait_until_ready().await?;
         self.journal.remove()
     }
 

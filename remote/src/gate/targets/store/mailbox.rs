@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
 use lameduck_core::protocol::{Action, Answer, Note, Request, lines};
 use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
 use crate::clients::store::group::{ANSWERS, Folder, Group, MACHINES, REQUEST, SERVERS, check_name};
@@ -27,6 +28,14 @@ const REREAD_AFTER: Duration = Duration::from_secs(1);
 /// A store has no regions, so the "place" that a gate remembers is this and the id of the machine that answered.
 const SCOPE_PREFIX: &str = "machine ";
 
+/// Which machine answered a server's probe.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Binding {
+    machine: String,
+    /// The `--gate-id` of that probe.
+    gate: Option<String>,
+}
+
 pub struct StoreMailbox {
     group: Rc<Group>,
     name: String,
@@ -35,8 +44,7 @@ pub struct StoreMailbox {
     /// Where a probe records which machine has answered for the `--server-id`.
     server_key: Option<String>,
     is_probe: bool,
-    /// Whether a record may be of an earlier server with the same id, so that a probe replaces it.
-    may_rebind: bool,
+    gate_id: Option<String>,
     /// Other ids that the operator vouches for.
     accepted: Vec<String>,
     /// A stream, so that the watch stays open from one read to the next.
@@ -59,14 +67,12 @@ impl StoreMailbox {
         let changes = stream::unfold((group.clone(), watch), async |(group, mut watch)| {
             Some((watch.next(&group.store).await, (group, watch)))
         });
-        let server_key = options.server_id.as_ref().map(|server| {
-            let ids = format!("{server}\n{}", options.gate_id.as_deref().unwrap_or_default());
-            group.key(Folder::Mail, &[name, SERVERS, &hex::encode(&digest(&SHA256, ids.as_bytes()).as_ref()[..8])])
-        });
+        let digest_of = |id: &String| hex::encode(&digest(&SHA256, id.as_bytes()).as_ref()[..8]);
+        let server_key = options.server_id.as_ref().map(|id| group.key(Folder::Mail, &[name, SERVERS, &digest_of(id)]));
         Ok(Self {
             server_key,
             is_probe: options.probe,
-            may_rebind: options.probe && options.gate_id.is_none(),
+            gate_id: options.gate_id.clone(),
             group,
             name: name.to_owned(),
             expected: options.seen_in.as_deref().and_then(|it| it.strip_prefix(SCOPE_PREFIX)).map(str::to_owned),
@@ -105,16 +111,22 @@ impl StoreMailbox {
     /// Ties the server to its machine: a probe records the one that answers, and any other gate expects that one.
     async fn match_server(&mut self, entries: &[Entry]) -> Result<()> {
         let entry = entries.iter().find(|entry| Some(&entry.key) == self.server_key.as_ref());
-        let recorded = entry.and_then(|entry| entry.json::<String>().ok());
-        if !self.may_rebind && self.expected.is_none() {
-            self.expected.clone_from(&recorded);
+        // A server's id may be used again, by a new gate or by whoever probes with no gate id.
+        let is_current = |binding: &Binding| match (&binding.gate, &self.gate_id) {
+            (Some(recorded), own) => own.as_ref().is_none_or(|own| own == recorded),
+            (None, _) => !self.is_probe,
+        };
+        let recorded = entry.and_then(|entry| entry.json().ok()).filter(is_current);
+        if self.expected.is_none() {
+            self.expected = recorded.as_ref().map(|binding| binding.machine.clone());
         }
         self.count_machines(entries)?;
-        if let (true, Some(key), Some(id)) =
-            (self.is_probe, &self.server_key, self.alive.first().map(|it| machine_id(it)))
-            && recorded.as_deref() != Some(id)
-        {
-            self.group.store.commit(&[], &[Change::put(key, &id)?]).await?;
+        if let (true, Some(key), Some(machine)) = (self.is_probe, &self.server_key, self.alive.first()) {
+            let gate = self.gate_id.clone().or_else(|| recorded.as_ref()?.gate.clone());
+            let binding = Binding { machine: machine_id(machine).to_owned(), gate };
+            if entry.and_then(|entry| entry.json().ok()).as_ref() != Some(&binding) {
+                self.group.store.commit(&[], &[Change::put(key, &binding)?]).await?;
+            }
         }
         Ok(())
     }
