@@ -239,7 +239,7 @@ def test_a_missing_socket_is_silence(start_agent, lameduck, consul):
 
 
 def test_a_name_matches_in_any_case(lameduck, consul, node, env):
-    node.api("PUT", "/v1/agent/service/register", {"ID": "shouting", "Name": "WEB"})
-    config = lameduck.config(step('consul = { action = "deregister", service = "web" }'))
+    node.api("PUT", "/v1/agent/service/register", {"ID": "shouting", "Name": "web-UI"})
+    config = lameduck.config(step('consul = { action = "deregister", service = "web-ui" }'))
     lameduck.run("run", "-c", config, "--kind", "terminate", env=env, check=True)
-    assert services(consul, node) == {"db"}
+    assert services(consul, node) == {"db", "web-a", "web-b"}
