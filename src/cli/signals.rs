@@ -10,17 +10,22 @@ pub fn interrupts() -> io::Result<mpsc::UnboundedReceiver<()>> {
     #[cfg(unix)]
     let signals = {
         use tokio::signal::unix::{SignalKind, signal};
-        let hangup = (!runs_under_nohup()).then(SignalKind::hangup);
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup);
-        kinds.map(signal).collect::<io::Result<Vec<_>>>()?
+        let mut signals = vec![(signal(SignalKind::interrupt())?, true), (signal(SignalKind::terminate())?, true)];
+        if !runs_under_nohup() {
+            // Both the shell and the kernel send it, and a second interrupt would have Terraform drop its state.
+            signals.push((signal(SignalKind::hangup())?, false));
+        }
+        signals
     };
     #[cfg(windows)]
-    let signals = [tokio::signal::windows::ctrl_c()?];
+    let signals = [(tokio::signal::windows::ctrl_c()?, true)];
 
     let (sender, receiver) = mpsc::unbounded_channel();
-    for mut signal in signals {
+    for (mut signal, may_repeat) in signals {
         let sender = sender.clone();
-        tokio::task::spawn_local(async move { while signal.recv().await.is_some() && sender.send(()).is_ok() {} });
+        tokio::task::spawn_local(async move {
+            while signal.recv().await.is_some() && sender.send(()).is_ok() && may_repeat {}
+        });
     }
     Ok(receiver)
 }

@@ -158,9 +158,11 @@ impl Known {
         if let Some((usual, found)) = self.port.zip(self.listener(survey).map(|socket| socket.local)) {
             let address =
                 if found.ip().is_unspecified() { format!("127.0.0.1:{}", found.port()) } else { found.to_string() };
+            let is_local = found.ip().is_unspecified() || found.ip().is_loopback();
+            let host = if is_local { String::new() } else { format!("-h {} ", found.ip()) };
             text = text
                 .replace(&format!("127.0.0.1:{usual}"), &address)
-                .replace(&format!("-p {usual}"), &format!("-p {}", found.port()));
+                .replace(&format!("-p {usual}"), &format!("{host}-p {}", found.port()));
         }
         if program.name == "redis-server" {
             text = text.replace("valkey-", "redis-");

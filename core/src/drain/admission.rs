@@ -115,7 +115,7 @@ impl Run {
     fn repeat(&mut self, index: usize, repeat: &Request, now: Moment) {
         let request = &mut self.header.requests[index];
         request.record_posts(repeat.ids(), now);
-        request.notice.limit = repeat.notice.limit;
+        (request.notice.limit, request.notice.due_at) = (repeat.notice.limit, repeat.notice.due_at);
         request.notice.certain |= repeat.notice.certain;
         request.notice.then = repeat.notice.then.or(request.notice.then);
         let may_be_new_asker = repeat.notice.event.is_empty() && !repeat.is_shutdown();

@@ -145,34 +145,35 @@ impl Tracker {
     }
 
     pub fn take_poll(&mut self, poll: &Poll, run: Option<&Run>, plan: &Plan, now: Now) -> Vec<Event> {
-        let mut events: Vec<Event> =
-            poll.events.iter().filter_map(|event| self.record(poll, event, run, now)).collect();
+        let mut events: Vec<Event> = poll.events.iter().filter_map(|event| self.record(poll, event, now)).collect();
         events.extend(self.take_due(plan, now.moment));
         // Withdrawals come last, so that an event which replaces another starts no undo in between.
         self.0.retain_mut(|tracked| {
-            if !tracked.is_missing_from(poll) || tracked.counts_while_unlisted(poll.policy, run, now.moment) {
+            if !tracked.is_missing_from(poll) {
                 return true;
             }
-            if tracked.status != EventStatus::Upcoming {
-                events.push(Event::Withdraw { trigger: poll.trigger.clone(), event: tracked.notice.event.clone() });
+            let (trigger, event) = (poll.trigger.clone(), tracked.notice.event.clone());
+            let still_counts = tracked.counts_while_unlisted(poll.policy, run, now.moment);
+            if still_counts && !std::mem::replace(&mut tracked.notice.is_past, true) {
+                events.push(Event::Past { trigger, event });
+            } else if !still_counts && tracked.status != EventStatus::Upcoming {
+                events.push(Event::Withdraw { trigger, event });
             }
-            false
+            still_counts
         });
         events
     }
 
     /// Records a listed event. Returns a notice if the run knows of the event and it has changed.
-    fn record(&mut self, poll: &Poll, event: &CloudEvent, run: Option<&Run>, now: Now) -> Option<Event> {
+    fn record(&mut self, poll: &Poll, event: &CloudEvent, now: Now) -> Option<Event> {
         let name = format!("{}/{}", poll.source, event.id);
-        let mut known = self.0.iter_mut().find(|known| known.notice.is(&poll.trigger, &name));
-        if let Some(known) = known.as_mut().filter(|known| known.is_over(run)) {
-            let recurrence = known.notice.recurrence.wrapping_add(1);
-            known.notice = Notice { recurrence, limit: None, certain: false, ..known.notice.clone() };
-            known.status = EventStatus::Upcoming;
-        }
+        let namesakes = self.0.iter().map(|known| &known.notice).filter(|notice| notice.is(&poll.trigger, &name));
+        let recurrence = namesakes.map(|notice| notice.recurrence.saturating_add(notice.is_past.into())).max();
+        let known = self.0.iter_mut().find(|known| known.notice.is(&poll.trigger, &name) && !known.notice.is_past);
         let notice = Notice {
             event: name,
-            recurrence: known.as_ref().map_or(0, |known| known.notice.recurrence),
+            recurrence: recurrence.unwrap_or(0),
+            due_at: if let Due::At(time) = event.due { Some(time) } else { None },
             cloud_type: Some(event.about),
             limit: event.due.limit(known.as_ref().and_then(|known| known.notice.limit), now),
             planned: event.urgency == Urgency::Planned,
@@ -184,11 +185,13 @@ impl Tracker {
             return None;
         };
         let old = std::mem::replace(&mut known.notice, notice.clone());
-        let has_changed =
-            (old.limit, old.cause) != (notice.limit, notice.cause) || !is_same_kind(old.kind, notice.kind);
+        let is_another_sort = old.cause != notice.cause || !is_same_kind(old.kind, notice.kind);
+        let has_changed = is_another_sort || old.limit != notice.limit;
+        let is_at_the_same_time = old.due_at.is_some() && old.due_at == notice.due_at;
+        let is_new = is_another_sort || (old.limit != notice.limit && !is_at_the_same_time);
         match known.status {
             EventStatus::Unconfirmed => known.status = EventStatus::Upcoming,
-            EventStatus::Dismissed if has_changed => known.status = EventStatus::Upcoming,
+            EventStatus::Dismissed if is_new => known.status = EventStatus::Upcoming,
             EventStatus::Dismissed | EventStatus::Upcoming => {}
             EventStatus::Announced | EventStatus::UnderWay { .. } => {
                 known.status = EventStatus::Announced;
@@ -200,13 +203,17 @@ impl Tracker {
 
     /// Announces the events whose drain has to start by now.
     pub fn take_due(&mut self, plan: &Plan, now: Moment) -> Vec<Event> {
-        let due =
-            self.0.iter_mut().filter(|it| it.status == EventStatus::Upcoming && start_of(&it.notice, plan) <= now);
-        due.map(|tracked| {
-            tracked.status = EventStatus::Announced;
-            Event::Notice(tracked.notice.clone())
-        })
-        .collect()
+        let mut announced = Vec::new();
+        for tracked in &mut self.0 {
+            if tracked.status == EventStatus::Upcoming && start_of(&tracked.notice, plan) <= now {
+                tracked.status = EventStatus::Announced;
+                announced.push(tracked.notice.clone());
+            }
+        }
+        // In the run too, an event takes the place of a past one of its name.
+        let is_replaced = |old: &Notice| old.is_past && announced.iter().any(|new| new.is(&old.trigger, &old.event));
+        self.0.retain(|tracked| !is_replaced(&tracked.notice));
+        announced.into_iter().map(Event::Notice).collect()
     }
 
     pub fn next_wake(&self, plan: &Plan) -> Option<Moment> {
@@ -232,16 +239,12 @@ impl Tracker {
 }
 
 impl Tracked {
-    /// Whether it has had its verdict and is no longer listed, so that an event of its name is another one.
-    fn is_over(&self, run: Option<&Run>) -> bool {
-        let has_verdict = run.is_some_and(|run| run.settled_verdict_of(&self.notice).is_some());
-        matches!(self.status, EventStatus::UnderWay { .. }) && has_verdict
-    }
-
     /// Whether `poll` leaves the event out. It does not if an entry that could not be read may be this event.
     fn is_missing_from(&self, poll: &Poll) -> bool {
         let Some(id) = self.notice.id_within(&poll.trigger, &poll.source) else { return false };
-        poll.events.iter().all(|event| event.id != id) && !poll.unreadable.iter().any(|start| id.starts_with(start))
+        let may_be_listed =
+            poll.events.iter().any(|event| event.id == id) || poll.unreadable.iter().any(|start| id.starts_with(start));
+        self.notice.is_past || !may_be_listed
     }
 
     /// Whether an event that is no longer listed still counts.
@@ -253,7 +256,11 @@ impl Tracked {
         if self.status == EventStatus::Announced {
             let verdict = run.and_then(|run| run.settled_verdict_of(notice));
             let was_answered = notice.cause == Cause::Held && verdict.is_some_and(|it| policy.on_failure.releases(it));
-            if notice.certain || was_answered || notice.limit.is_some_and(|limit| limit <= now + SAME_LIMIT) {
+            if notice.is_past
+                || notice.certain
+                || was_answered
+                || notice.limit.is_some_and(|limit| limit <= now + SAME_LIMIT)
+            {
                 self.status = EventStatus::UnderWay { since: now };
             }
         }

@@ -44,6 +44,11 @@ pub enum Event {
         trigger: String,
         event: String,
     },
+    /// A cloud no longer lists an event, because that has begun.
+    Past {
+        trigger: String,
+        event: String,
+    },
     /// A cloud's watcher has stopped, so nothing will tell if its events are called off.
     Unwatched {
         trigger: String,

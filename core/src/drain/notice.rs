@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Moment, StepRules};
@@ -79,6 +80,12 @@ pub struct Notice {
     /// How many events that are over had the same name. Some clouds give theirs no id.
     #[serde(default)]
     pub recurrence: u32,
+    /// The event has begun and is no longer listed, so one that is listed under its name is another.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_past: bool,
+    /// The event's time as its cloud gave it. Unlike `limit`, it stays the same when the machine's clock is set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub due_at: Option<Timestamp>,
     /// Set if a cloud sent it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud_type: Option<NoticeType>,
@@ -111,6 +118,8 @@ impl Notice {
             trigger: trigger.to_owned(),
             event: String::new(),
             recurrence: 0,
+            is_past: false,
+            due_at: None,
             cloud_type: None,
             cause,
             kind,

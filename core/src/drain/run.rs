@@ -100,6 +100,10 @@ impl Run {
             Event::PowerOffFor(notice) => self.power_off_for(notice, now)?,
             Event::MailboxEmptied => self.challenge_waiting_gates(now),
             Event::Withdraw { trigger, event } => self.withdraw(&trigger, &event, now),
+            Event::Past { trigger, event } => {
+                let notices = self.header.requests.iter_mut().map(|request| &mut request.notice);
+                notices.filter(|notice| notice.is(&trigger, &event)).for_each(|notice| notice.is_past = true);
+            }
             Event::Unwatched { trigger } => self.set_aside_queued_notices(Some(&trigger), now),
             Event::Cancel { request } | Event::CancelUnfinished { request } => self.cancel(request, now)?,
             Event::Abort => self.abort(now),

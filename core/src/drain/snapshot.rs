@@ -128,14 +128,15 @@ impl Snapshot {
         verdicts.filter(move |(_, state)| self.settled && on_failure.releases(*state))
     }
 
-    /// The ids of the events of one source that may go ahead now.
+    /// The ids of the events of one source that may go ahead now, each with the cause that it drained for.
     pub fn released_events<'a>(
         &'a self,
         trigger: &'a str,
         source: &'a str,
         on_failure: OnFailure,
-    ) -> impl Iterator<Item = &'a str> {
-        self.released(on_failure).filter_map(move |(notice, _)| notice.id_within(trigger, source))
+    ) -> impl Iterator<Item = (&'a str, Cause)> {
+        self.released(on_failure)
+            .filter_map(move |(notice, _)| Some((notice.id_within(trigger, source)?, notice.cause)))
     }
 
     /// `None` if no event of `source` has a request, or if its hook is left to time out.

@@ -132,13 +132,15 @@ impl Judge {
         let kind = self.settings.kind;
         // An answer names a missing step by one asker's reason, which may be another gate's.
         let lacks_a_step = report.teardown || report.skipped.is_some();
+        // An agent of 0.1.0 gives no age, and does not say what a teardown has left out.
+        let may_lack_a_step = lacks_a_step || report.age.is_none();
         Note {
             v: VERSION,
             stage,
             at: Timestamp::from_second(wall_clock.as_second()).unwrap_or(wall_clock),
             start: self.traces.record.started,
             kind,
-            teardown: lacks_a_step && self.settings.teardown,
+            teardown: may_lack_a_step && self.settings.teardown,
             skipped: self.settings.skip_step.clone().filter(|_| lacks_a_step),
             lacks: report.lacks.iter().copied().filter(|lacking| *lacking < kind).collect(),
         }

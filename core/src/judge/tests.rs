@@ -230,3 +230,13 @@ fn a_confirmation_that_is_not_answered_is_repeated_despite_other_reports() {
         assert!(gate.now < posted_at + 2 * SETTINGS.round_trip);
     }
 }
+
+#[test]
+fn a_teardowns_note_counts_for_others_only_if_the_agent_says_that_nothing_was_left_out() {
+    let gate = Gate::new(Settings { teardown: true, ..SETTINGS });
+    let is_only_for_teardowns = |age| {
+        let report = Answer { age, ..Answer::new(Drained) };
+        gate.judge.make_note(crate::protocol::NoteStage::Off, &report, jiff::Timestamp::UNIX_EPOCH).teardown
+    };
+    assert!(is_only_for_teardowns(None) && !is_only_for_teardowns(Some(0)));
+}

@@ -300,7 +300,7 @@ impl Machine {
         let Some(snapshot) = self.agent.as_ref().map(|agent| &agent.snapshot) else { return };
         let is_released = |it: &Listed| {
             it.event.cause == Cause::Held
-                && snapshot.released_events("cloud", "events", OnFailure::Release).any(|id| id == it.event.id)
+                && snapshot.released_events("cloud", "events", OnFailure::Release).any(|(id, _)| id == it.event.id)
         };
         let Some(index) = self.cloud.iter().position(|it| is_released(it) || shared.now >= it.due) else { return };
         let is_only_one = snapshot.events_of("cloud", "events").eq([&*self.cloud[index].event.id]);

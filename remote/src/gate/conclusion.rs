@@ -54,7 +54,7 @@ impl Conclusion {
     pub(super) fn of(verdict: Verdict, goal: Goal, options: &Options, details: &Details) -> Self {
         let grade = verdict.grade(goal, options.waivers());
         let mut message = describe(&verdict, goal, options, details);
-        let skip = format!("LAMEDUCK_SKIP={}", details.name);
+        let skip = format!("LAMEDUCK_SKIP={}", options.skip_as(details.name));
         let advice = match (&verdict, grade) {
             _ if goal != Goal::Drain => String::new(),
             (_, Grade::Pass) | (Verdict::Skipped, _) => String::new(),

@@ -138,6 +138,11 @@ impl Options {
     /// The one variable that counts when it is empty. It then names no machine, and unset would mean all.
     pub const COUNTS_WHEN_EMPTY: &str = "LAMEDUCK_SKIP_STEP_ON";
 
+    /// What to give `--skip` for the machine `name`. A replacement may have the same name, and would skip its probe.
+    pub(crate) fn skip_as<'a>(&'a self, name: &'a str) -> &'a str {
+        self.server_id.as_deref().unwrap_or(name)
+    }
+
     /// The goal that the flags choose. Conflicts are checked here, since clap would count `LAMEDUCK_PROBE=false` as a
     /// use of `--probe`.
     pub fn goal(&self) -> Result<Goal> {

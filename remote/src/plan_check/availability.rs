@@ -88,6 +88,8 @@ fn through_gate<'a>(gate: &'a Gate<'a>) -> Option<Loss<'a>> {
     }
     let span = match (Span::of(gate.object), destroyed_server.map(Span::of)) {
         (Span::Open, _) => Span::Open,
+        // It stays drained, and Terraform goes on to the next gate.
+        _ if gate.argument("keep") == true && gate.argument("max_concurrent").is_null() => Span::Open,
         (Span::WhileReplaced, None) if gate.server.is_none() => Span::WhileReplaced,
         // It is drained, and this apply neither removes nor replaces it.
         (_, None) => Span::Open,

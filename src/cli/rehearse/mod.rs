@@ -99,7 +99,7 @@ pub async fn run(args: Args, global: Global) -> Outcome {
             sleep(MARGIN).await;
             load.finish().await;
         };
-        until_signal(&mut signals, finish).await;
+        was_interrupted |= until_signal(&mut signals, finish).await.is_none();
     }
 
     live.clear();

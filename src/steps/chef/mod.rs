@@ -149,12 +149,20 @@ impl Session {
         self.existed(collection, self.send(Method::GET, collection).await?)
     }
 
+    /// Like `exists`, for an attempt that follows one which may have deleted the client that signs.
+    async fn still_has_node(&self) -> Result<bool> {
+        let reply = self.send(Method::GET, "nodes").await?;
+        if self.refuses_own_key(&reply) { Ok(false) } else { self.existed("nodes", reply) }
+    }
+
     /// Refuses a node that the step does not name, unless it is this machine's. Chef records the host at each run.
     async fn require_own_node(&self) -> Result<()> {
         if self.source == NameSource::Given {
             return Ok(());
         }
-        let saved: serde_json::Value = self.send(Method::GET, "nodes").await?.json().unwrap_or_default();
+        let reply = self.send(Method::GET, "nodes").await?;
+        let saved: serde_json::Value = reply.json().unwrap_or_default();
+        self.existed("nodes", reply)?;
         let node = &self.node;
         match saved["automatic"]["hostname"].as_str() {
             Some(host) => ensure!(
@@ -264,7 +272,7 @@ impl StepKind for Chef {
                 return Ok(());
             }
             context.remember_about(&subject, &Stage::Found).await?;
-        } else if context.retry(async || session.send(Method::GET, "nodes").await).await?.status.is_success() {
+        } else if context.retry(async || session.still_has_node().await).await? {
             // Another machine may have taken the name since.
             context.retry(async || session.require_own_node().await).await?;
         }

@@ -13,14 +13,9 @@ use super::objects::{Node, Pod};
 use super::record::Record;
 use crate::steps::Context;
 
-/// Where the `spec` of a PersistentVolume names its disk: with CSI, and with the older drivers that CSI now serves.
-const DISK_FIELDS: [&str; 5] = [
-    "/csi/volumeHandle",
-    "/awsElasticBlockStore/volumeID",
-    "/azureDisk/diskURI",
-    "/cinder/volumeID",
-    "/gcePersistentDisk/pdName",
-];
+/// Where the `spec` of a PersistentVolume names its disk, with the older drivers that CSI now serves.
+const DISK_FIELDS: [&str; 4] =
+    ["/awsElasticBlockStore/volumeID", "/azureDisk/diskURI", "/cinder/volumeID", "/gcePersistentDisk/pdName"];
 
 /// Volumes, each as its node and its name.
 type Volumes = BTreeSet<(String, String)>;
@@ -54,7 +49,8 @@ pub async fn survey(
     let kept = kept_disks(cluster, staying).await?;
     let (mut left, mut detached) = (Vec::new(), BTreeSet::new());
     for (node, volume) in volumes {
-        if kept.contains(&(node.as_str(), disk(&volume).to_owned())) {
+        let handle = volume.find('^').map(|start| &volume[start..]);
+        if handle.into_iter().chain([disk(&volume)]).any(|name| kept.contains(&(node.as_str(), name.to_owned()))) {
             continue;
         }
         let listed = nodes.iter().any(|n| n.name() == node && n.volumes().any(|name| name == volume));
@@ -102,8 +98,11 @@ async fn kept_disks<'a>(cluster: &Cluster<'_>, staying: &'a [Pod]) -> Result<BTr
     Ok(kept)
 }
 
-/// The disk that the `spec` of a PersistentVolume describes, as its node lists it.
+/// The disk that the `spec` of a PersistentVolume describes, as the end of the name under which its node lists it.
 fn disk_of(spec: &Value) -> Option<String> {
+    if let Some(handle) = spec["csi"]["volumeHandle"].as_str() {
+        return Some(format!("^{handle}"));
+    }
     let (iscsi, fibre) = (&spec["iscsi"], &spec["fc"]);
     let list = |items: &Value| Some(items.as_array()?.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(" "));
     let of_iscsi = || Some(format!("{}:{}:{}", iscsi["targetPortal"].as_str()?, iscsi["iqn"].as_str()?, iscsi["lun"]));

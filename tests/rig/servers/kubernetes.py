@@ -250,7 +250,7 @@ class Site:
         """Binds a claim to the CSI volume `SITE-NAME`, and returns the entry for a pod's `volumes`."""
         volume, size = f"{self.name}-{name}", {"storage": "1Gi"}
         shared = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
-        source = {"csi": {"driver": "disks.example", "volumeHandle": f"zones/a/{volume}"}}
+        source = {"csi": {"driver": "disks.example", "volumeHandle": f"groups/{volume}/disks/data"}}
         claim = {"claimRef": {"namespace": self.name, "name": name}, "persistentVolumeReclaimPolicy": policy}
         self.cluster.create("/api/v1/persistentvolumes", volume, spec={"capacity": size, **shared, **source, **claim})
         claims = f"{self.core}/persistentvolumeclaims"

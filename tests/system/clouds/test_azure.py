@@ -3,6 +3,7 @@
 import pytest
 
 from rig.http import Reply
+from rig.scripted import Machine, step
 from rig.wait import until
 from standins.azure import NAME
 
@@ -147,3 +148,19 @@ def test_the_default_pace_keeps_to_the_rate_limit(start, azure, work, polled):
     until(lambda: azure.approved)
     polled(azure, "scheduledevents", times=2)
     assert azure.throttled == 0
+
+
+def test_an_event_that_no_longer_names_another_machine_is_approved_only_after_a_check(start_agent, azure):
+    table = f'[azure]\nmetadata_url = "{azure.url}"\ninterval = "100ms"\n'
+    machine = Machine(start_agent(table + step("work", check=True)))
+    event = azure.schedule("Reboot", 600, resources=("web_0", NAME))
+    machine.agent.wait_for_state("drained")
+    machine.revert("work")
+    machine.block("work")
+    event["Resources"] = [NAME]
+    until(lambda: machine.started() == ["work", "work"])
+    polls = len(azure.requests)
+    until(lambda: len(azure.requests) > polls + 5)
+    assert not azure.approved
+    machine.unblock("work")
+    until(lambda: azure.approved)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from rig.http import Reply, Server
+from rig.http import HANG, Reply, Server
 from rig.wait import until
 
 
@@ -174,3 +174,16 @@ def test_the_demo_loses_requests_only_without_a_drain_and_needs_no_other_program
     shown = lameduck.run("demo", env={"PATH": "/none"}, check=True).stdout
     (lost, _), (lost_with_a_drain, sent) = (map(int, it) for it in re.findall(r"(\d+) of (\d+) requests", shown))
     assert lost > 0 and lost_with_a_drain == 0 and sent > 0
+
+
+def test_ctrl_c_while_requests_hang_is_no_pass(lameduck, cleanup, tmp_path):
+    down = tmp_path / "down"
+    web = cleanup.enter_context(Server(lambda _: HANG if down.exists() else Reply()))
+    config = lameduck.config(f'[[step]]\nname = "leave"\nrun = "touch {down}"\nundo = "rm {down}"\n')
+    rehearsal = lameduck.spawn("rehearse", "--url", web.url, "-c", config)
+    until(down.exists)
+    until(lambda: not down.exists())
+    sent = len(web.requests)
+    until(lambda: len(web.requests) > sent + 10)
+    rehearsal.signal(signal.SIGINT)
+    assert rehearsal.wait() == 1

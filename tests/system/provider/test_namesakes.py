@@ -5,11 +5,12 @@ import pytest
 from rig import binary
 from rig.agent import Agent
 from rig.paths import PROJECT
+from rig.relay import Relay
 from rig.wait import until
 
 
-def start_member(site, label, program=None):
-    config = f'[fleet]\netcd = "{site.etcd.url}"\ngroup = "{site.group}"\nname = "db"\n'
+def start_member(site, label, program=None, store=None):
+    config = f'[fleet]\netcd = "{store or site.etcd.url}"\ngroup = "{site.group}"\nname = "db"\n'
     config += f"[[step]]\nname = 'work'\nrun = 'touch {site.directory}/{label}.drained'"
     agent = Agent(site.directory / "agents" / label, config, None, program)
     site.stack.callback(agent.close)
@@ -61,3 +62,20 @@ def test_one_of_the_first_release_that_the_store_has_forgotten_does_not_drain(si
     site.etcd.restore_snapshot(site.directory / "snapshot")
     assert refuses(site, "destroy")
     assert not list(site.directory.glob("*.drained"))
+
+
+def test_one_of_the_first_release_that_is_cut_off_for_a_while_does_not_drain(site):
+    old = start_member(site, "old")
+    configure(site, "module")
+    site.apply()
+    old.kill9()
+    relay = site.stack.enter_context(Relay(site.etcd.port))
+    start_member(site, "other", binary.released(), relay.url)
+    mail = f"lameduck/{site.group}/mail/db"
+    until(lambda: len(site.etcd.get(f"{mail}/machines/")) == 2)
+    relay.cut()
+    destroy = site.spawn("-destroy")
+    first = until(lambda: site.etcd.get(f"{mail}/request"))
+    until(lambda: site.etcd.get(f"{mail}/request") != first, what="the gate to stop waiting for namesakes")
+    relay.heal()
+    assert destroy.wait(100) == 1 and not list(site.directory.glob("*.drained"))

@@ -190,3 +190,21 @@ def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form,
         assert [finding["rule"] for finding in site.check()["findings"]] == ["server_stays"]
         site.apply("-var", "note=b", env={"LAMEDUCK_SKIP": "db-1"})
         assert site.steps() == [] and len(site.state("lameduck_gate")) == 1
+
+
+def test_kept_machines_stay_out_of_service_together(site):
+    site.start("a", "b")
+    site.configure("""
+        variable "names" { default = ["a", "b"] }
+        resource "terraform_data" "server" { for_each = toset(var.names) }
+        resource "lameduck_gate" "node" {
+          for_each  = terraform_data.server
+          server_id = each.value.id
+          name      = each.key
+          mailbox   = "etcd"
+          keep      = true
+        }
+    """)
+    site.apply()
+    site.plan("-var", "names=[]")
+    assert site.check("--parallelism", "1")["unavailable"] == 2

@@ -72,6 +72,32 @@ def test_valkey_hands_over_every_write(start_agent, serve):
     assert writer.acknowledged <= set(map(int, ask(replica, "smembers", "writes").split()))
 
 
+def test_valkey_leaves_no_replica_behind_and_stays_a_replica_after_a_restart(start_agent, serve, lameduck):
+    ports = free_ports(3)
+
+    def followed(port):
+        info = output("valkey-cli", "-p", port, "info", "replication").split()
+        fields = dict(line.split(":", 1) for line in info if ":" in line)
+        return int(fields["master_port"]) if fields.get("master_link_status") == "up" else None
+
+    def start(port):
+        return serve(port, tools.program("valkey-server"), lameduck.directory / f"{port}.conf")
+
+    for port in ports:
+        follows = f"replicaof 127.0.0.1 {ports[0]}" if port != ports[0] else ""
+        settings = f"bind 127.0.0.1\nport {port}\ndbfilename {port}.rdb\nrepl-diskless-sync-delay 0\n{follows}\n"
+        lameduck.write(f"{port}.conf", settings)
+    old, *_ = map(start, ports)
+    until(lambda: all(map(followed, ports[1:])))
+    start_agent(example("recipes/valkey.toml", {"6379": ports[0]}), PATH).cli("drain", check=True)
+    primary = followed(ports[0])
+    old.stop()
+    [other] = set(ports[1:]) - {primary}
+    until(lambda: followed(other) == primary)
+    start(ports[0])
+    until(lambda: followed(ports[0]) == primary)
+
+
 def test_alertmanager_silences_this_machine_and_lifts_only_its_own_silence(start_agent, serve, lameduck):
     port = free_port()
     url, host = f"http://127.0.0.1:{port}", socket.gethostname()

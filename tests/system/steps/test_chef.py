@@ -222,3 +222,19 @@ def test_a_node_that_an_earlier_attempt_found_does_not_vouch_for_another_name(st
     assert "forbids stranger" in agent.cli("drain", *TERMINATE).stdout
     agent.reconfigure(config("db-l", "admin", chef.admin_key))
     assert agent.cli("drain", *TERMINATE).returncode == 1
+
+
+def test_a_failed_read_does_not_make_another_machines_node_this_ones(lameduck, tmp_path, cleanup):
+    chef, name = cleanup.enter_context(Goiardi(tmp_path / "plain")), "original.example.com"
+    lameduck.write("chef/client.pem", chef.register(name), 0o600)
+    chef.call("PUT", f"/nodes/{name}", chef.call("GET", f"/nodes/{name}") | {"automatic": {"hostname": "original"}})
+
+    def relay(request):
+        if len(front.requests) == 2:
+            return Reply(503)
+        return Reply.json(call(request.method, chef.url + request.path, None, dict(request.headers)))
+
+    front = cleanup.enter_context(Server(relay))
+    lameduck.write("chef/client.rb", f'chef_server_url "{front.url}"\nnode_name "{name}"\n')
+    assert "not this machine" in run(lameduck, OWN, *TERMINATE)[1]
+    assert len(front.requests) > 2 and chef.holds(name) == ["nodes", "clients"]

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::world::{chain, next_run_id, seconds};
 use crate::drain::{
-    Cause, CloudEvent, Controller, Due, Event, Input, Moment, Now, OnFailure, Plan, Poll, SlotRules, Urgency,
+    Cause, CloudEvent, Controller, Due, Event, Input, Moment, Notice, Now, OnFailure, Plan, Poll, SlotRules, Urgency,
     WatchPolicy,
 };
 use crate::protocol::Kind::{self, Reboot, Stop, Terminate};
@@ -27,6 +27,16 @@ fn event(kind: Kind, urgency: Urgency, due: u64) -> CloudEvent {
     }
 }
 
+fn poll_of(events: &[CloudEvent], unreadable: &[&str]) -> Poll {
+    Poll {
+        trigger: "cloud".into(),
+        source: "events".into(),
+        events: events.to_vec(),
+        unreadable: unreadable.iter().map(|id| id.to_string()).collect(),
+        policy: WatchPolicy { on_failure: OnFailure::Release, rejoin_after: seconds(600) },
+    }
+}
+
 impl Machine {
     fn new() -> Self {
         Self(Controller::new(chain(), [(); 3].into(), next_run_id))
@@ -38,14 +48,7 @@ impl Machine {
     }
 
     fn list(&mut self, events: &[CloudEvent], unreadable: &[&str], second: u64) -> Option<RunState> {
-        let poll = Poll {
-            trigger: "cloud".into(),
-            source: "events".into(),
-            events: events.to_vec(),
-            unreadable: unreadable.iter().map(|id| id.to_string()).collect(),
-            policy: WatchPolicy { on_failure: OnFailure::Release, rejoin_after: seconds(600) },
-        };
-        self.send(Input::Poll(poll), second)
+        self.send(Input::Poll(poll_of(events, unreadable)), second)
     }
 
     fn send(&mut self, input: Input, second: u64) -> Option<RunState> {
@@ -170,15 +173,52 @@ fn a_cancel_overrules_a_queued_event_that_has_yet_to_be_listed_again() {
     assert_eq!(machine.list(&held, &[], 6), Some(Restored));
 }
 
-#[test]
-fn an_event_with_the_name_of_one_that_is_over_is_a_new_request() {
-    let within = [CloudEvent { due: Due::Within(seconds(60)), ..event(Stop, Urgency::Certain, 0) }];
+/// A machine whose drain has failed for `in_a_minute`, which its cloud has since stopped listing.
+fn after_an_event() -> Machine {
     let mut machine = Machine::new();
-    machine.list(&within, &[], 0);
+    machine.list(&[in_a_minute()], &[], 0);
     let job = machine.0.run().unwrap().steps[0].job().unwrap();
     machine.send(Input::Event(Event::Ended { job, succeeded: false, detail: String::new() }), 1);
     machine.send(Input::Event(Event::Delivered), 2);
     assert_eq!(machine.list(&[], &[], 100), Some(RunState::Failed));
-    assert_eq!(machine.list(&within, &[], 200), Some(Draining));
-    assert_eq!(machine.limit(), Some(at(260).moment));
+    machine
+}
+
+fn in_a_minute() -> CloudEvent {
+    CloudEvent { due: Due::Within(seconds(60)), ..event(Stop, Urgency::Imminent, 0) }
+}
+
+#[test]
+fn an_event_with_the_name_of_a_past_one_is_a_new_request() {
+    let meanwhile: [fn(&mut Machine); 4] = [
+        |_| {},
+        |machine| machine.restart(150),
+        |machine| _ = machine.send(Input::Event(Event::Cancel { request: None }), 150),
+        |machine| _ = machine.send(Input::Event(Event::Notice(Notice::new("drain", Cause::Asked, Stop))), 150),
+    ];
+    for happen in meanwhile {
+        let mut machine = after_an_event();
+        happen(&mut machine);
+        assert_eq!(machine.list(&[in_a_minute()], &[], 200), Some(Draining));
+        assert_eq!(machine.0.run().unwrap().notices().filter_map(|it| it.limit).collect::<Vec<_>>(), [at(260).moment]);
+    }
+}
+
+#[test]
+fn a_past_event_ends_though_another_of_its_name_is_planned_and_called_off() {
+    let mut machine = after_an_event();
+    machine.list(&[event(Stop, Urgency::Planned, 90_000)], &[], 200);
+    machine.list(&[], &[], 300);
+    assert_eq!(machine.list(&[], &[], 701), Some(Cancelled));
+}
+
+#[test]
+fn setting_the_clock_does_not_change_an_event_that_a_cancel_has_overruled() {
+    let mut machine = Machine::new();
+    machine.list(&[event(Stop, Urgency::Imminent, 100)], &[], 0);
+    machine.send(Input::Event(Event::Cancel { request: None }), 1);
+    machine.restart(2);
+    let poll = Input::Poll(poll_of(&[event(Stop, Urgency::Imminent, 100)], &[]));
+    machine.0.handle(poll, Now { wall: at(30).wall, ..at(3) }).unwrap();
+    assert_eq!(machine.0.run().unwrap().state(), Cancelled);
 }

@@ -14,7 +14,7 @@ impl World {
 
     fn released(&mut self, on_failure: OnFailure) -> Vec<String> {
         self.send(Event::Delivered);
-        self.snapshot().released_events("cloud", "events", on_failure).map(str::to_owned).collect()
+        self.snapshot().released_events("cloud", "events", on_failure).map(|(id, _)| id.to_owned()).collect()
     }
 }
 

@@ -183,7 +183,7 @@ def test_it_waits_until_the_volumes_of_evicted_pods_are_detached(start_agent, cl
     if credentials == "kubelet":
         env = {"KUBECONFIG": str(cluster.kubelet_kubeconfig(site.name))}
     agent = begin(start_agent, config(site), env)
-    wait_for_detail(agent, f"1 volume left; {site.name}-data on {site.name} is still attached")
+    wait_for_detail(agent, f"1 volume left; data on {site.name} is still attached")
     cluster.api("PATCH", node_status, {"status": {"volumesInUse": None}})
     wait_for_detail(agent, f"{site.name}-data on {site.name} is detaching")
     # The node no longer lists it, so only the step's own record does.

@@ -44,6 +44,8 @@ pub struct StoreMailbox {
     /// Where a probe records which machine has answered for the `--server-id`.
     server_key: Option<String>,
     is_probe: bool,
+    /// What `--skip` needs to let this machine go, and not its replacement's probe.
+    skip_as: String,
     gate_id: Option<String>,
     /// Other ids that the operator vouches for.
     accepted: Vec<String>,
@@ -58,6 +60,9 @@ pub struct StoreMailbox {
     alive: BTreeSet<String>,
     /// The id of the last probe that asked who is there.
     duplicate_probe: String,
+    /// The request to post once the machine that is meant has answered that probe. An agent of 0.1.0 would take a request
+    /// that is addressed to another.
+    held_back: Option<Request>,
 }
 
 impl StoreMailbox {
@@ -72,6 +77,7 @@ impl StoreMailbox {
         Ok(Self {
             server_key,
             is_probe: options.probe,
+            skip_as: options.skip_as(name).to_owned(),
             gate_id: options.gate_id.clone(),
             group,
             name: name.to_owned(),
@@ -84,6 +90,7 @@ impl StoreMailbox {
             silent: None,
             alive: BTreeSet::new(),
             duplicate_probe: String::new(),
+            held_back: None,
         })
     }
 
@@ -146,32 +153,37 @@ impl StoreMailbox {
             self.group.name
         );
         if let Some(id) = self.alive.first().filter(|key| self.is_stranger(key)).map(|key| machine_id(key)) {
-            let name = &self.name;
+            let Self { name, skip_as, .. } = self;
             bail!(
                 "another machine has the name {name} than when the gate was created. If the old one is gone, run again \
-                 with LAMEDUCK_SKIP={name}; if it is the same server, rebuilt, with LAMEDUCK_SAME_MACHINE={id}"
+                 with LAMEDUCK_SKIP={skip_as}; if it is the same server, rebuilt, with LAMEDUCK_SAME_MACHINE={id}"
             );
         }
         Ok(())
     }
 
-    /// Finds out with a probe which machine would take `request`, if that could be the wrong one.
-    ///
-    /// An agent of 0.1.0 takes a request that is addressed to another, and the store may have no key for it.
+    /// Puts a probe in the place of `request`, which every machine of the name answers.
+    async fn ask_who_is_there(&mut self, request: &Request) -> Result<()> {
+        self.duplicate_probe = random_id();
+        self.put(&Request { id: self.duplicate_probe.clone(), action: Action::Probe, ..request.clone() }).await
+    }
+
+    async fn put_addressed(&self, request: &Request) -> Result<()> {
+        self.put(&Request { machine: self.addressee().map(str::to_owned), ..request.clone() }).await
+    }
+
+    /// If the name has had several machines, finds out with a probe which of them would take `request`.
     async fn detect_duplicates(&mut self, request: &Request) -> Result<()> {
         if self.silent.is_none() {
             self.answers().await?;
         }
         let has_stranger = self.silent.iter().flatten().any(|entry| self.is_stranger(&entry.key));
-        let has_several = has_stranger || self.silent.iter().flatten().count() + self.alive.len() > 1;
-        let is_unproven = self.expected.is_some() && self.alive.is_empty() && request.action != Action::Probe;
-        if !has_several && !is_unproven {
+        if self.silent.iter().flatten().count() + self.alive.len() < 2 && !has_stranger {
             return Ok(());
         }
-        self.duplicate_probe = random_id();
-        self.put(&Request { id: self.duplicate_probe.clone(), action: Action::Probe, ..request.clone() }).await?;
+        self.ask_who_is_there(request).await?;
         let end = Instant::now() + DUPLICATE_WAIT;
-        while Instant::now() < end && (has_several || self.alive.is_empty()) {
+        while Instant::now() < end {
             self.answers().await?;
         }
         // If none has answered, the store may be what is slow.
@@ -214,8 +226,13 @@ impl Mailbox for StoreMailbox {
 
     async fn post(&mut self, request: &Request, _: Option<&Note>) -> Result<()> {
         self.budget.spend().await;
+        self.held_back = None;
         self.detect_duplicates(request).await?;
-        self.put(&Request { machine: self.addressee().map(str::to_owned), ..request.clone() }).await
+        if self.expected.is_none() || !self.alive.is_empty() || request.action == Action::Probe {
+            return self.put_addressed(request).await;
+        }
+        self.held_back = Some(request.clone());
+        self.ask_who_is_there(request).await
     }
 
     async fn answers(&mut self) -> Result<Reading> {
@@ -238,6 +255,10 @@ impl Mailbox for StoreMailbox {
         let (entries, key) = (update.transpose()?.unwrap_or_default(), self.key(ANSWERS));
         self.read_at = Instant::now();
         self.match_server(&entries).await?;
+        if let Some(request) = self.held_back.as_ref().filter(|_| !self.alive.is_empty()) {
+            self.put_addressed(request).await?;
+            self.held_back = None;
+        }
         let entry = entries.iter().find(|entry| entry.key == key);
         let text = entry.map(|entry| String::from_utf8_lossy(&entry.value)).unwrap_or_default();
         let mut answers: Vec<Answer> = text.lines().filter_map(Answer::decode).collect();
