@@ -195,8 +195,8 @@ def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form,
 def test_kept_machines_stay_out_of_service_together(site):
     site.start("a", "b")
     site.configure("""
-        variable "names" { default = ["a", "b"] }
-        resource "terraform_data" "server" { for_each = toset(var.names) }
+        variable "size" { default = 2 }
+        resource "terraform_data" "server" { for_each = toset(slice(["a", "b"], 0, var.size)) }
         resource "lameduck_gate" "node" {
           for_each  = terraform_data.server
           server_id = each.value.id
@@ -206,5 +206,5 @@ def test_kept_machines_stay_out_of_service_together(site):
         }
     """)
     site.apply()
-    site.plan("-var", "names=[]")
+    site.plan("-var", "size=0")
     assert site.check("--parallelism", "1")["unavailable"] == 2

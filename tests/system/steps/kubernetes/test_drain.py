@@ -185,7 +185,7 @@ def test_it_waits_until_the_volumes_of_evicted_pods_are_detached(start_agent, cl
     agent = begin(start_agent, config(site), env)
     wait_for_detail(agent, f"1 volume left; data on {site.name} is still attached")
     cluster.api("PATCH", node_status, {"status": {"volumesInUse": None}})
-    wait_for_detail(agent, f"{site.name}-data on {site.name} is detaching")
+    wait_for_detail(agent, f"data on {site.name} is detaching")
     # The node no longer lists it, so only the step's own record does.
     agent.kill9()
     failing = {"status": {"detachError": {"message": "the disk is busy"}}}
