@@ -56,6 +56,8 @@ pub struct Attempt {
     /// Whether the whole cluster is going. It is shared, since a teardown can join a run at any time.
     pub teardown: Rc<Cell<bool>>,
     pub memo: Option<Memo>,
+    /// With a memo: what an earlier attempt began before this is outdated.
+    pub work_counts_from: Option<Moment>,
     /// An earlier attempt has begun, and has not been undone.
     pub began_before: bool,
     /// This is the `terminate` part of a step whose `only_if` held, so it does not ask again.
@@ -124,6 +126,7 @@ impl Context {
             deadline: clock::now() + time,
             teardown: Rc::default(),
             memo: None,
+            work_counts_from: None,
             began_before: false,
             main_step_has_worked: false,
             trust: Trust::Person,

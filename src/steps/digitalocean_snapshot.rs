@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
+use lameduck_core::drain::Moment;
 use lameduck_remote::net::address::Address;
 use lameduck_remote::net::api::{Api, Product};
 use lameduck_remote::net::http;
@@ -19,6 +20,7 @@ use url::Url;
 
 use super::service::{self, require_filled};
 use super::{Context, Environment, StepKind};
+use crate::host::clock;
 use crate::host::placeholders::Place;
 use crate::host::process;
 use crate::host::process::Process;
@@ -65,6 +67,8 @@ struct SnapshotRecord {
     /// The step may be corrected to another droplet. 0.1.0 did not record it.
     droplet: Option<String>,
     name: String,
+    /// When its name was chosen. 0.1.0 did not record that either.
+    began: Option<Moment>,
     /// The id of the action that takes the snapshot, once that has started.
     action: Option<u64>,
     /// The snapshot has not been seen complete yet. Once it has, a step that runs again takes another.
@@ -236,8 +240,12 @@ impl StepKind for DigitaloceanSnapshot {
         // Only this run's record counts. One can survive a boot, and what was written since is in no earlier snapshot.
         let run = context.attempt.run.clone();
         let is_of_droplet = |record: &SnapshotRecord| record.droplet.as_ref().is_none_or(|id| *id == droplet.id);
+        let is_fresh =
+            |record: &SnapshotRecord| record.began.is_none() || record.began >= context.attempt.work_counts_from;
         let mut record = match context.recall::<SnapshotRecord>()? {
-            Some(record) if record.run == run && record.pending && is_of_droplet(&record) => record,
+            Some(record) if record.run == run && record.pending && is_of_droplet(&record) && is_fresh(&record) => {
+                record
+            }
             earlier => {
                 if earlier.is_some() {
                     // Names differ by whole seconds, and the earlier snapshot must not pass for this one.
@@ -249,6 +257,7 @@ impl StepKind for DigitaloceanSnapshot {
                     run,
                     droplet: Some(droplet.id.clone()),
                     name: format!("{}-{time}", self.name.as_ref().unwrap_or(&own_name)),
+                    began: Some(clock::now()),
                     action: None,
                     pending: true,
                 }

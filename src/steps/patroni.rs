@@ -114,8 +114,11 @@ impl Patroni {
             return Ok(Lead::Ours { name: leader.name.clone(), successors });
         }
         let theirs = status(&Api::new(PATRONI, origin(leader)?, &self.tls)?).await;
+        let is_another = own["patroni"]["name"] != *leader.name && !has_address(leader);
         Ok(match theirs.map_err(|error| retry::transient(anyhow!("{error:#}")))? {
-            theirs if is_leading(&theirs) && !is_leading(&status(api).await?) => Lead::Theirs(leader.name.clone()),
+            theirs if is_another && is_leading(&theirs) && !is_leading(&status(api).await?) => {
+                Lead::Theirs(leader.name.clone())
+            }
             _ => Lead::Unsettled(format!("{} has the lead, and does not serve yet", leader.name)),
         })
     }

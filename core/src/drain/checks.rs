@@ -38,6 +38,11 @@ impl Run {
         }
     }
 
+    /// Work that an earlier attempt began before this is outdated: by the step's `max_age`, or by a step before it.
+    pub fn work_counts_from(&self, index: usize, now: Moment) -> Option<Moment> {
+        self.last_end_before_each()[index].max(self.plan.steps[index].max_age.map(|age| now - age))
+    }
+
     /// For each step, when the last of the finished steps before it ended.
     fn last_end_before_each(&self) -> Vec<Option<Moment>> {
         let end = |index: usize| {

@@ -265,7 +265,8 @@ impl Tracked {
             }
         }
         let EventStatus::UnderWay { since } = self.status else { return false };
-        notice.kind == Kind::Terminate || now.since(since) < policy.rejoin_after
+        let kind = run.map_or(notice.kind, |run| run.plan.kind_for(notice.kind));
+        kind == Kind::Terminate || now.since(since) < policy.rejoin_after
     }
 }
 

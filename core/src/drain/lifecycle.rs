@@ -181,6 +181,8 @@ impl Run {
             self.set_delivery(Delivery::Pending { until: now + MARGIN });
         }
         self.set_aside_queued_notices(None, now);
+        // An event with no set time may have been followed by another of its name.
+        self.header.dismissed.retain(|notice| notice.due_at.is_some() || notice.limit.is_none_or(|limit| now < limit));
     }
 
     /// Resumes after a boot: ends every request, and begins the undo unless the machine is retired.

@@ -125,18 +125,17 @@ impl Snapshot {
     /// The verdicts that let a cloud have the machine now, with their notices.
     fn released(&self, on_failure: OnFailure) -> impl Iterator<Item = (&Notice, RunState)> {
         let verdicts = self.requests.iter().filter_map(|(notice, verdict)| Some((notice, verdict.as_ref()?.state)));
-        verdicts.filter(move |(_, state)| self.settled && on_failure.releases(*state))
+        verdicts.filter(move |(notice, state)| self.settled && !notice.is_past && on_failure.releases(*state))
     }
 
-    /// The ids of the events of one source that may go ahead now, each with the cause that it drained for.
+    /// The ids of the events of one source that may go ahead now, each with the notice that it drained for.
     pub fn released_events<'a>(
         &'a self,
         trigger: &'a str,
         source: &'a str,
         on_failure: OnFailure,
-    ) -> impl Iterator<Item = (&'a str, Cause)> {
-        self.released(on_failure)
-            .filter_map(move |(notice, _)| Some((notice.id_within(trigger, source)?, notice.cause)))
+    ) -> impl Iterator<Item = (&'a str, &'a Notice)> {
+        self.released(on_failure).filter_map(move |(notice, _)| Some((notice.id_within(trigger, source)?, notice)))
     }
 
     /// `None` if no event of `source` has a request, or if its hook is left to time out.

@@ -95,6 +95,11 @@ pub trait Mailbox {
         Ok(None)
     }
 
+    /// Whether the agent has written anything since the gate began, if only to another gate or to a probe.
+    fn has_seen_agent(&self) -> bool {
+        false
+    }
+
     /// What the cloud calls the machine, if it was asked for by an id and has been found.
     fn cloud_name(&self) -> Option<String> {
         None

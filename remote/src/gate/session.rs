@@ -136,7 +136,11 @@ impl Session<'_> {
 
     /// The verdict, and where the machine is if a probe or a status has found it.
     async fn decide(&self, mailbox: &mut impl Mailbox, state: &RefCell<State>) -> (Verdict, Option<String>) {
-        let verdict = self.call_until_verdict(mailbox, state).await;
+        let verdict = match self.call_until_verdict(mailbox, state).await {
+            // `--if-silent` is for a machine with no agent.
+            Verdict::Silent if mailbox.has_seen_agent() => Verdict::Late(None),
+            verdict => verdict,
+        };
         let (Verdict::Gone, Some(seen_in)) = (&verdict, &self.options.seen_in) else {
             let was_found = matches!(verdict, Verdict::Ready(_) | Verdict::Status(..));
             return (verdict, if was_found { mailbox.scope().await.ok().flatten() } else { None });

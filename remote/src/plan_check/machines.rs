@@ -27,6 +27,8 @@ pub struct Resource {
     pub block: String,
     /// Whether an object of this address is destroyed.
     pub is_destroyed: bool,
+    /// Whether that object is an old one, whose replacement exists already.
+    pub is_deposed: bool,
     /// Whether it changes in place, in a way that would stop a server.
     pub is_restarted: bool,
     pub is_created: bool,
@@ -86,6 +88,14 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// Whether `resource` is left over from an old machine that has drained, and so has lost its gate.
+    pub fn is_leftover(&self, resource: &Resource) -> bool {
+        let keys = split_keys(&resource.address).1;
+        let is_server = |it: &Resource| self.machines.iter().any(|machine| split_keys(&machine.address).0 == it.block);
+        let mut old_servers = self.resources.iter().filter(|it| it.is_deposed && is_server(it));
+        resource.is_deposed && !keys.is_empty() && old_servers.any(|server| split_keys(&server.address).1 == keys)
+    }
+
     pub fn of(plan: &Plan) -> Self {
         let objects = objects::from_plan(plan);
         let gates = gates::find(plan, &objects, &Options::default());
@@ -147,6 +157,7 @@ fn changed_resources(plan: &Plan, objects: &[Object]) -> Vec<Resource> {
             address: entry.address.clone(),
             block: split_keys(&entry.address).0,
             is_destroyed: action.destroys(),
+            is_deposed: entry.deposed.is_some(),
             is_created: entry.change.actions.iter().any(|action| action == "create"),
             goes_with_module: entry.action_reason == "delete_because_no_module",
             is_restarted: restarted.contains(&entry.address),

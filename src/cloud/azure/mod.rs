@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use events::EventReader;
-use lameduck_core::drain::{Cause, OnFailure};
+use lameduck_core::drain::{CloudEvent, OnFailure};
 use lameduck_core::text;
 use lameduck_remote::clients::azure::imds::Imds;
 use lameduck_remote::net::http;
@@ -99,8 +99,7 @@ impl Cloud for Azure {
             let ids = listed.iter().flatten().filter(|event| event.may_be_approved_by(machine));
             let ids: Vec<String> = ids.map(|event| event.event_id.clone()).collect();
             let entries = reader.read(listed, machine, &sources.in_run(EVENTS));
-            let own = entries.iter().flatten().filter(|event| ids.contains(&event.id));
-            let own: Vec<_> = own.map(|event| (event.id.clone(), event.cause)).collect();
+            let own: Vec<_> = entries.iter().flatten().filter(|event| ids.contains(&event.id)).cloned().collect();
             approvable.send_if_modified(|current| std::mem::replace(current, own) != *current);
             Ok(entries)
         });
@@ -114,21 +113,23 @@ impl Cloud for Azure {
 
 /// Approves each event that the run is draining for and that names no other machine, as soon as the run allows.
 ///
-/// The cause has to match too: an event that no longer names another machine is a new request, with a verdict of its own.
-async fn approve(imds: &Imds, sources: &Sources, mut approvable: watch::Receiver<Vec<(String, Cause)>>) -> Result<()> {
+/// An event that has changed, as by no longer naming another machine, is a new request, and needs a verdict of its own.
+async fn approve(imds: &Imds, sources: &Sources, mut approvable: watch::Receiver<Vec<CloudEvent>>) -> Result<()> {
     let agent = &sources.agent;
     let mut snapshots = agent.runner.watch();
     let mut approved = BTreeSet::new();
     loop {
         snapshots.mark_unchanged();
-        approved.retain(|id| approvable.borrow().iter().any(|(listed, _)| listed == id));
+        approved.retain(|id| approvable.borrow().iter().any(|event| event.id == *id));
         approvable.mark_unchanged();
         let approve_due = async || {
             let snapshot = agent.runner.snapshot();
             let released: Vec<_> = snapshot.released_events(TRIGGER, EVENTS, sources.policy.on_failure).collect();
-            let mut due = approvable.borrow().clone();
-            due.retain(|(id, cause)| !approved.contains(id) && released.contains(&(id.as_str(), *cause)));
-            let ids: Vec<String> = due.into_iter().map(|(id, _)| id).collect();
+            let is_released = |event: &&CloudEvent| {
+                released.iter().any(|(id, it)| *id == event.id && it.cause == event.cause && it.kind >= event.kind)
+            };
+            let mut ids: Vec<String> = approvable.borrow().iter().filter(is_released).map(|it| it.id.clone()).collect();
+            ids.retain(|id| !approved.contains(id));
             if !ids.is_empty() {
                 imds.approve(&ids).await?;
                 tracing::info!("azure: approved {}", text::one_line(&ids.join(", "), 200));

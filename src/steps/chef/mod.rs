@@ -191,8 +191,10 @@ impl Session {
 
     /// Whether the node's own client signed, and the server does not know its key.
     fn refuses_own_key(&self, reply: &Reply) -> bool {
-        // A wrong clock gets the same status.
-        reply.status == StatusCode::UNAUTHORIZED && !reply.text().contains("clock") && self.signer.user == self.node
+        // A wrong clock gets the same status, and a proxy may send it too.
+        let is_from_chef = reply.json::<serde_json::Value>().is_ok_and(|body| !body["error"].is_null());
+        let is_refusal = reply.status == StatusCode::UNAUTHORIZED && is_from_chef && !reply.text().contains("clock");
+        is_refusal && self.signer.user == self.node
     }
 
     async fn send(&self, method: Method, collection: &str) -> Result<Reply> {

@@ -80,8 +80,7 @@ pub async fn find(cluster: &Cluster<'_>, type_name: &str) -> Result<Option<Resou
     for group in groups.filter(|group| wanted_group.is_none_or(|wanted| wanted == group.name)) {
         for Version { version } in group.versions {
             let reply = cluster.read(&root(&group.name, &version)).await?;
-            // An extension's server may be down, or just removed, without that mattering to this type. To pass over
-            // any other failure could make `service` mean a later group's type of that name.
+            // An extension's server may be down, or just removed. That matters only if a later group has the type.
             if !group.name.is_empty() && matches!(reply.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::NOT_FOUND)
             {
                 failure = Some(cluster.error(&reply)).filter(retry::is_transient).or(failure);
@@ -89,6 +88,10 @@ pub async fn find(cluster: &Cluster<'_>, type_name: &str) -> Result<Option<Resou
             }
             let mut resources = cluster.success(reply)?.json::<Resources>()?.resources.into_iter();
             if let Some(resource) = resources.find(|resource| resource.is_called(name)) {
+                if let Some(failure) = failure.filter(|_| wanted_group.is_none()) {
+                    let advice = format!("an earlier group may have that type too; write {name}.{}", group.name);
+                    return Err(failure.context(advice));
+                }
                 return Ok(Some(Resource { group: group.name, version, ..resource }));
             }
         }

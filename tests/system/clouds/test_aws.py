@@ -298,3 +298,15 @@ def test_a_termination_out_of_the_warm_pool_gets_its_own_answer(start, imds, gro
     group.scale_in()
     assert outcome(group.hooks["lameduck"]) == "ABANDON"
     agent.wait_for_state("failed")
+
+
+def test_a_second_scale_in_is_answered_too(start, imds, group, work):
+    work.finish()
+    agent = start()
+    for _ in range(2):
+        hook = group.hooks["lameduck"] = Hook()
+        group.scale_in()
+        assert outcome(hook) == "CONTINUE"
+        imds.items[TARGET_STATE] = "InService"
+        until(lambda: agent.status()["health"]["aws auto scaling"]["detail"] == "no notice")
+        agent.cli("undrain", check=True)

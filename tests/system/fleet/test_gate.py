@@ -225,3 +225,12 @@ def test_a_gate_hears_drained_under_the_name_that_it_asked_for(etcd, fleet_on):
     assert waiting.wait() == 0
     fleet.wait_for_member("b", "drained")
     assert fleet.holders() == []
+
+
+def test_a_gate_whose_request_others_overwrite_does_not_take_the_agent_for_silent(fleet):
+    fleet.agent("db")
+    assert gate(fleet, "db", "--probe", "--server-id", "s").wait() == 0
+    gates = [gate(fleet, "db", "--server-id", "s", "--if-silent", "proceed", "--ack-timeout", "4s") for _ in range(6)]
+    until(fleet.started)
+    time.sleep(6)
+    assert all(it.running or it.wait() == 3 for it in gates)

@@ -446,3 +446,12 @@ def test_a_closed_terminal_leaves_no_override_and_an_empty_plan_still_has_to_be_
     assert rolling.wait() == 3 and not override.exists()
     site.apply("-var", "image=v2")
     assert "did not succeed" in roll(site, "--ready-command", "false", "--ready-timeout", "1s", code=1)
+
+
+def test_it_resumes_after_one_drain_of_a_wave_has_failed(site):
+    deploy(site, "")
+    failing = site.write("fail-v1-0", "")
+    roll(site, "--surge", "2", code=1)
+    failing.unlink()
+    roll(site, "--surge", "2")
+    assert {f"end {name}" for name in OLD} <= set(site.steps()) and servers(site) == NEW

@@ -86,6 +86,7 @@ def test_valkey_leaves_no_replica_behind_and_stays_a_replica_after_a_restart(sta
     for port in ports:
         follows = f"replicaof 127.0.0.1 {ports[0]}" if port != ports[0] else ""
         settings = f"bind 127.0.0.1\nport {port}\ndbfilename {port}.rdb\nrepl-diskless-sync-delay 0\n{follows}\n"
+        settings += "user default on nopass ~* &* +@all -role\n"
         lameduck.write(f"{port}.conf", settings)
     old, *_ = map(start, ports)
     until(lambda: all(map(followed, ports[1:])))

@@ -224,17 +224,26 @@ def test_a_node_that_an_earlier_attempt_found_does_not_vouch_for_another_name(st
     assert agent.cli("drain", *TERMINATE).returncode == 1
 
 
-def test_a_failed_read_does_not_make_another_machines_node_this_ones(lameduck, tmp_path, cleanup):
-    chef, name = cleanup.enter_context(Goiardi(tmp_path / "plain")), "original.example.com"
+def relayed_node(lameduck, cleanup, host):
+    """A node whose last run was on `host`. Returns its name, its server, and the relay that its config names."""
+    chef, name = cleanup.enter_context(Goiardi(lameduck.directory / "plain")), "original.example.com"
     lameduck.write("chef/client.pem", chef.register(name), 0o600)
-    chef.call("PUT", f"/nodes/{name}", chef.call("GET", f"/nodes/{name}") | {"automatic": {"hostname": "original"}})
-
-    def relay(request):
-        if len(front.requests) == 2:
-            return Reply(503)
-        return Reply.json(call(request.method, chef.url + request.path, None, dict(request.headers)))
-
-    front = cleanup.enter_context(Server(relay))
+    chef.call("PUT", f"/nodes/{name}", chef.call("GET", f"/nodes/{name}") | {"automatic": {"hostname": host}})
+    front = cleanup.enter_context(
+        Server(lambda it: Reply.json(call(it.method, chef.url + it.path, None, dict(it.headers))))
+    )
     lameduck.write("chef/client.rb", f'chef_server_url "{front.url}"\nnode_name "{name}"\n')
+    return name, chef, front
+
+
+def test_a_proxys_401_is_not_taken_for_a_deleted_client(lameduck, cleanup):
+    name, chef, front = relayed_node(lameduck, cleanup, socket.gethostname())
+    front.inject(Reply(401, "<html>"), when=lambda it: it.method == "DELETE" and "/clients/" in it.path)
+    assert (run(lameduck, OWN, *TERMINATE)[0], chef.holds(name)) == ("failed", ["clients"])
+
+
+def test_a_failed_read_does_not_make_another_machines_node_this_ones(lameduck, cleanup):
+    name, chef, front = relayed_node(lameduck, cleanup, "original")
+    front.inject(Reply(503), when=lambda _: len(front.requests) == 2)
     assert "not this machine" in run(lameduck, OWN, *TERMINATE)[1]
     assert len(front.requests) > 2 and chef.holds(name) == ["nodes", "clients"]

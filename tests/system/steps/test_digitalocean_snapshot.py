@@ -123,3 +123,15 @@ def test_a_snapshot_of_the_droplet_that_the_step_named_before_does_not_count(sta
     agent.reconfigure(config(cloud.url))
     agent.cli("drain", check=True)
     assert len(cloud.snapshots) == 1
+
+
+def test_a_snapshot_from_before_an_earlier_step_ran_again_does_not_count(start_agent, cloud, tmp_path):
+    stopped = tmp_path / "stopped"
+    stop = f'[[step]]\nname = "stop"\nrun = "touch {stopped}"\ncheck = "test -e {stopped}"\n'
+    agent = start_agent(stop + config(cloud.url, DROPLET, TOKEN, 'timeout = "5s"'))
+    assert agent.cli("drain").returncode != 0
+    cloud.finish()
+    cloud.outcome = "completed"
+    stopped.unlink()
+    agent.cli("drain", check=True)
+    assert len(cloud.snapshots) == 2

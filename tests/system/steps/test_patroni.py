@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rig.http import Reply, Server
 from rig.last_step import WITNESS, drain_and_count, run, step, wait_for_detail
 from rig.servers.patroni import PASSWORD, Patroni
 from rig.wait import until
@@ -77,3 +78,18 @@ def test_the_lead_goes_to_no_replica_but_one_that_streams(lameduck, tmp_path):
         )
         assert run(lameduck, config)[0] == "timed_out"
         assert first.leads() and not stale.leads() and cluster.written() == {1}
+
+
+def test_a_leader_that_twice_reports_an_unknown_state_is_not_taken_for_another(lameduck, cleanup):
+    """A stand-in, since Patroni cannot be made to do that."""
+    identity = {"patroni": {"name": "db-0"}}
+
+    def answer(request):
+        if request.path == "/cluster":
+            return Reply.json({"members": [{"name": "db-0", "role": "leader", "api_url": f"{member.url}/patroni"}]})
+        if sum(it.path == "/patroni" for it in member.requests) in (1, 3):
+            return Reply.json(identity | {"state": "unknown"}, 503)
+        return Reply.json(identity | {"state": "running", "role": "primary"})
+
+    member = cleanup.enter_context(Server(answer))
+    assert run(lameduck, step(f'patroni = {{ address = "{member.url}" }}', 'timeout = "3s"'))[0] != "done"

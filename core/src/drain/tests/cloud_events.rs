@@ -4,8 +4,8 @@ use jiff::Timestamp;
 
 use super::world::{chain, next_run_id, seconds};
 use crate::drain::{
-    Cause, CloudEvent, Controller, Due, Event, Input, Moment, Notice, Now, OnFailure, Plan, Poll, SlotRules, Urgency,
-    WatchPolicy,
+    Cause, CloudEvent, Controller, Due, Event, Input, Moment, Notice, Now, OnFailure, Plan, Poll, SlotRules, Snapshot,
+    Urgency, WatchPolicy,
 };
 use crate::protocol::Kind::{self, Reboot, Stop, Terminate};
 use crate::protocol::RunState::{self, Cancelled, Draining, Restored, Waiting};
@@ -221,4 +221,33 @@ fn setting_the_clock_does_not_change_an_event_that_a_cancel_has_overruled() {
     let poll = Input::Poll(poll_of(&[event(Stop, Urgency::Imminent, 100)], &[]));
     machine.0.handle(poll, Now { wall: at(30).wall, ..at(3) }).unwrap();
     assert_eq!(machine.0.run().unwrap().state(), Cancelled);
+}
+
+#[test]
+fn a_past_event_releases_nothing() {
+    let mut snapshot = Snapshot::default();
+    snapshot.follow(after_an_event().0.run().unwrap());
+    assert!(snapshot.settled);
+    assert_eq!(snapshot.released_events("cloud", "events", OnFailure::Release).count(), 0);
+}
+
+#[test]
+fn an_overruled_event_with_no_set_time_counts_after_a_restart_once_its_time_has_passed() {
+    let mut machine = Machine::new();
+    machine.list(&[in_a_minute()], &[], 0);
+    machine.send(Input::Event(Event::Cancel { request: None }), 1);
+    for (second, drains) in [(30, false), (90, true)] {
+        machine.restart(second);
+        assert_eq!(machine.list(&[in_a_minute()], &[], second) == Some(Draining), drains);
+    }
+}
+
+#[test]
+fn a_stop_that_counts_as_a_terminate_is_not_undone() {
+    let mut machine =
+        Machine(Controller::new(Plan { poweroff_is_final: true, ..chain() }, [(); 3].into(), next_run_id));
+    machine.list(&[event(Stop, Urgency::Certain, 9000)], &[], 0);
+    machine.list(&[], &[], 1);
+    machine.list(&[], &[], 700);
+    assert_eq!(machine.0.run().unwrap().notices().count(), 1);
 }

@@ -123,7 +123,9 @@ impl Order {
                 bail!("Terraform would destroy {address} of {} with it; {advice}", owner.address);
             }
             let mut later = self.waves.iter().skip_while(|it| !std::ptr::eq(*it, wave)).skip(1).flat_map(|it| &it.0);
-            if let Some(needy) = later.find(|machine| machine.needed_to_drain.contains(&resource.block)) {
+            if let Some(needy) = later.find(|machine| machine.needed_to_drain.contains(&resource.block))
+                && !self.changes.is_leftover(resource)
+            {
                 bail!("Terraform would destroy {address} before {} has drained; {advice}", needy.address);
             }
         }

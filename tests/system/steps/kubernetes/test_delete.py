@@ -119,23 +119,23 @@ def test_a_mistake_deletes_nothing(lameduck, cluster, site, admin, env):
     assert "deletionTimestamp" not in cluster.get(f"{site.core}/configmaps/first")["metadata"]
 
 
-@pytest.mark.parametrize("status", [429, 503])
-def test_a_busy_server_does_not_turn_a_type_into_another_groups(lameduck, cluster, cleanup, status):
-    """A stand-in with Knative's `services` beside the usual ones."""
-    services = {"resources": [{"name": "services", "kind": "Service", "namespaced": True}]}
-    groups = [{"name": "serving.knative.dev", "versions": [{"version": "v1"}]}]
+@pytest.mark.parametrize(("status", "first"), [(429, "/api/v1"), (503, "/api/v1"), (503, "/apis/first.example/v1")])
+def test_a_busy_server_does_not_turn_a_type_into_another_groups(lameduck, cluster, cleanup, status, first):
+    """A stand-in with Knative's `services` after those of another group."""
+    services, nothing = {"resources": [{"name": "services", "kind": "Service", "namespaced": True}]}, {"resources": []}
+    groups = [{"name": name, "versions": [{"version": "v1"}]} for name in ("first.example", "serving.knative.dev")]
     replies = {
         "/apis": Reply.json({"groups": groups}),
-        "/api/v1": Reply.json(services),
+        "/api/v1": Reply.json(nothing),
         "/apis/serving.knative.dev/v1": Reply.json(services),
-    }
+    } | {first: Reply.json(services)}
     server = cleanup.enter_context(Server(lambda r: replies.get(r.path, Reply.json({"reason": "NotFound"}, 404))))
-    server.inject(Reply(status), when=lambda request: request.path == "/api/v1")
+    server.inject(Reply(status), when=lambda request: request.path == first)
     env = {"KUBECONFIG": str(cluster.kubeconfig({"token": "any"}, server=server.url))}
     assert (
         run(lameduck, step('kubernetes_delete.objects = ["service/a/b"]'), "--kind", "terminate", env=env)[0] == "done"
     )
-    assert server.requests[-1].path == "/api/v1/namespaces/a/services/b"
+    assert server.requests[-1].path == f"{first}/namespaces/a/services/b"
 
 
 def test_doctor_finds_a_mistyped_name_and_deletes_nothing(lameduck, cluster, site, admin):

@@ -220,6 +220,10 @@ impl Mailbox for StoreMailbox {
         format!("group {} on {}", self.group.name, self.group.store.describe())
     }
 
+    fn has_seen_agent(&self) -> bool {
+        !self.alive.is_empty()
+    }
+
     async fn scope(&mut self) -> Result<Option<String>> {
         Ok(self.alive.first().map(|key| format!("{SCOPE_PREFIX}{}", machine_id(key))))
     }
