@@ -161,8 +161,8 @@ BUGS = [
         "a cancel forgets why the drain failed",
         ONE_RUN,
         "drain/undo.rs",
-        "«self.header.retired = false»",
-        "self.header.retired = false; self.header.summary.failure.clear()",
+        "«self.header.end_retirement()»",
+        "self.header.end_retirement(); self.header.summary.failure.clear()",
     ),
     # The fleet's slots.
     Bug(
