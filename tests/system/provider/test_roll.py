@@ -83,7 +83,9 @@ def deploy(site, lifecycle=CREATE_FIRST, gate=PROVIDER_GATE, trigger="var.image"
 
 
 def start_roll(site, *flags, arguments=("-var", "image=v2")):
-    argv = [binary.path(), "roll", "terraform", "--program", site.tool, *flags, "--", "-no-color", *arguments]
+    """The roll gets SIGHUP even if the tests run under `nohup`."""
+    program = ["env", "--default-signal=HUP", binary.path()]
+    argv = [*program, "roll", "terraform", "--program", site.tool, *flags, "--", "-no-color", *arguments]
     log = site.directory / f"roll-{len(list(site.directory.glob('roll-*')))}.log"
     return site.stack.enter_context(Process(argv, log, site.env, site.directory))
 
