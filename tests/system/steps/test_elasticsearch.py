@@ -184,7 +184,8 @@ def test_a_node_with_the_only_files_of_an_unassigned_shard_is_no_empty_node(star
     cluster.api("POST", "/logs/_doc?refresh", {"line": "text"})
     cluster.api("POST", "/logs/_close?wait_for_active_shards=1")
     for file in cluster.translogs("b"):
-        file.unlink()
+        # The server trims old ones meanwhile.
+        file.unlink(missing_ok=True)
     cluster.api("POST", "/logs/_open?wait_for_active_shards=0")
     until(lambda: cluster.shards().get("UNASSIGNED") and cluster.shards()["b"] == 0)
 
