@@ -121,16 +121,18 @@ impl StopUnits {
             let affected = running_with(manager, &unit.name).await?;
             for member in &affected {
                 ensure!(!is_lameduck_unit(&member.name), "stopping {} would stop {} too", unit.name, member.name);
+                let state = member.state().await?;
                 // A stop would wipe the result of one that was killed and waits for its restart.
-                let is_restarting = member.state().await? == "activating";
-                let before = member.result().await?.filter(|result| is_restarting && result == "timeout");
+                let before = match state.as_str() {
+                    "activating" => member.result().await?.filter(|result| result == "timeout"),
+                    _ => None,
+                };
                 if before.is_some() || member.loses_its_result().await? {
                     record.results.insert(member.name.clone(), before);
                 } else {
                     record.results.remove(&member.name);
                 }
-                let is_stopping = member.state().await? == "deactivating";
-                let list = if is_stopping { &mut record.awaited } else { &mut record.stopped };
+                let list = if state == "deactivating" { &mut record.awaited } else { &mut record.stopped };
                 if !list.contains(&member.name) {
                     list.push(member.name.clone());
                 }

@@ -53,7 +53,7 @@ pub struct Gate<'a> {
     pub server: Option<&'a Object<'a>>,
     /// Something that the gate depends on and the plan destroys. It could be a server that was not found.
     pub destroyed_dependency: Option<&'a Object<'a>>,
-    /// Whether its `server_id` comes from something that the plan creates, and so will change.
+    /// If its server was not found: whether its `server_id` comes from something that the plan creates, and so will change.
     pub gets_new_id: bool,
     /// `None` if the apply runs the gate.
     pub skip: Option<SkipReason>,
@@ -127,13 +127,14 @@ pub fn find<'a>(plan: &'a Plan, objects: &'a [Object<'a>], options: &Options) ->
     let holders = Holders::after(plan, objects);
     let gate = |object: &'a Object<'a>| {
         let (form, machine) = recognise(object)?;
+        let server = index.server(object, machine);
         Some(Gate {
             object,
             form,
             machine,
-            server: index.server(object, machine),
+            server,
             destroyed_dependency: object.state.depends_on.iter().find_map(|block| destroyed.get(block).copied()),
-            gets_new_id: gets_new_id(object),
+            gets_new_id: server.is_none() && gets_new_id(object),
             skip: skip_reason(object, form, options),
             successor: successor(object),
             has_namesake: holders.has_namesake_of(object),

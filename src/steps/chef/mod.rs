@@ -149,10 +149,10 @@ impl Session {
         self.existed(collection, self.send(Method::GET, collection).await?)
     }
 
-    /// Like `exists`, for an attempt that follows one which may have deleted the client that signs.
-    async fn still_has_node(&self) -> Result<bool> {
-        let reply = self.send(Method::GET, "nodes").await?;
-        if self.refuses_own_key(&reply) { Ok(false) } else { self.existed("nodes", reply) }
+    /// Like `exists`, for when the step may have deleted the client that signs.
+    async fn still_exists(&self, collection: &str) -> Result<bool> {
+        let reply = self.send(Method::GET, collection).await?;
+        if self.refuses_own_key(&reply) { Ok(false) } else { self.existed(collection, reply) }
     }
 
     /// Refuses a node that the step does not name, unless it is this machine's. Chef records the host at each run.
@@ -274,7 +274,7 @@ impl StepKind for Chef {
                 return Ok(());
             }
             context.remember_about(&subject, &Stage::Found).await?;
-        } else if context.retry(async || session.still_has_node().await).await? {
+        } else if context.retry(async || session.still_exists("nodes").await).await? {
             // Another machine may have taken the name since.
             context.retry(async || session.require_own_node().await).await?;
         }
@@ -290,8 +290,7 @@ impl StepKind for Chef {
     async fn check(&self, context: &Context) -> Result<Option<String>> {
         let session = self.connect(context).await?;
         for collection in ["nodes", "clients"] {
-            let reply = session.send(Method::GET, collection).await?;
-            if !session.refuses_own_key(&reply) && session.existed(collection, reply)? {
+            if session.still_exists(collection).await? {
                 return Ok(Some(format!("Chef at {} has {collection}/{} again", session.api.address(), session.node)));
             }
         }

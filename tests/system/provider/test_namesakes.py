@@ -34,6 +34,14 @@ def configure(site, form, is_edited=False):
     site.configure(server + gates[form] + '\nname = "db"\nserver_id = terraform_data.server.id\n}')
 
 
+def gate_a_member(site, form):
+    """Starts a member, and applies a gate that probes it."""
+    member = start_member(site, "old")
+    configure(site, form)
+    site.apply()
+    return member
+
+
 def refuses(site, command):
     done = site.run(command, "-auto-approve", "-no-color", check=False)
     return done.returncode == 1 and "another machine has the name" in " ".join(done.stderr.split())
@@ -41,10 +49,7 @@ def refuses(site, command):
 
 @pytest.mark.parametrize("form", ["provider", "module"])
 def test_a_second_probe_does_not_tie_the_gate_to_the_other_machine(site, form):
-    old = start_member(site, "old")
-    configure(site, form)
-    site.apply()
-    old.kill9()
+    gate_a_member(site, form).kill9()
     start_member(site, "other")
     configure(site, form, is_edited=True)
     assert refuses(site, "apply") and refuses(site, "destroy")
@@ -52,10 +57,7 @@ def test_a_second_probe_does_not_tie_the_gate_to_the_other_machine(site, form):
 
 
 def test_one_of_the_first_release_that_the_store_has_forgotten_does_not_drain(site):
-    old = start_member(site, "old")
-    configure(site, "provider")
-    site.apply()
-    old.stop()
+    gate_a_member(site, "provider").stop()
     site.etcd.save_snapshot(site.directory / "snapshot")
     start_member(site, "other", binary.released())
     until(lambda: sum("/machines/" in key for key in site.etcd.get(f"lameduck/{site.group}/")) == 2)
@@ -65,10 +67,7 @@ def test_one_of_the_first_release_that_the_store_has_forgotten_does_not_drain(si
 
 
 def test_one_of_the_first_release_that_is_cut_off_for_a_while_does_not_drain(site):
-    old = start_member(site, "old")
-    configure(site, "module")
-    site.apply()
-    old.kill9()
+    gate_a_member(site, "module").kill9()
     relay = site.stack.enter_context(Relay(site.etcd.port))
     start_member(site, "other", binary.released(), relay.url)
     mail = f"lameduck/{site.group}/mail/db"

@@ -118,20 +118,21 @@ impl StoreMailbox {
     /// Ties the server to its machine: a probe records the one that answers, and any other gate expects that one.
     async fn match_server(&mut self, entries: &[Entry]) -> Result<()> {
         let entry = entries.iter().find(|entry| Some(&entry.key) == self.server_key.as_ref());
+        let stored: Option<Binding> = entry.and_then(|entry| entry.json().ok());
         // A server's id may be used again, by a new gate or by whoever probes with no gate id.
-        let is_current = |binding: &Binding| match (&binding.gate, &self.gate_id) {
+        let is_current = |binding: &&Binding| match (&binding.gate, &self.gate_id) {
             (Some(recorded), own) => own.as_ref().is_none_or(|own| own == recorded),
             (None, _) => !self.is_probe,
         };
-        let recorded = entry.and_then(|entry| entry.json().ok()).filter(is_current);
+        let recorded = stored.as_ref().filter(is_current);
         if self.expected.is_none() {
-            self.expected = recorded.as_ref().map(|binding| binding.machine.clone());
+            self.expected = recorded.map(|binding| binding.machine.clone());
         }
         self.count_machines(entries)?;
         if let (true, Some(key), Some(machine)) = (self.is_probe, &self.server_key, self.alive.first()) {
-            let gate = self.gate_id.clone().or_else(|| recorded.as_ref()?.gate.clone());
+            let gate = self.gate_id.clone().or_else(|| recorded?.gate.clone());
             let binding = Binding { machine: machine_id(machine).to_owned(), gate };
-            if entry.and_then(|entry| entry.json().ok()).as_ref() != Some(&binding) {
+            if stored.as_ref() != Some(&binding) {
                 self.group.store.commit(&[], &[Change::put(key, &binding)?]).await?;
             }
         }
