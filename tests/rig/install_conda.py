@@ -1,6 +1,7 @@
 """install_conda.py LIST PREFIX: installs the conda-forge packages that LIST names, with no conda on the machine."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -16,3 +17,5 @@ async def install_packages(names: list[str], prefix: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install_packages(Path(sys.argv[1]).read_text().split(), Path(sys.argv[2])))
+    # Skips the interpreter's teardown: a thread of rattler's may still be inside Python, and would crash the process.
+    os._exit(0)
