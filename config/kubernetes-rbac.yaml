@@ -27,7 +27,7 @@ rules:
     verbs: [get]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
-    verbs: [get]
+    verbs: [get, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

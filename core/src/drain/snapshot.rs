@@ -140,8 +140,9 @@ impl Snapshot {
 
     /// `None` if no event of `source` has a request, or if its hook is left to time out.
     pub fn hook_action(&self, trigger: &str, source: &str, on_failure: OnFailure) -> Option<HookAction> {
-        let (_, verdict) = self.requests.iter().rfind(|(notice, _)| notice.id_within(trigger, source).is_some())?;
-        if !self.settled {
+        let (notice, verdict) = self.requests.iter().rfind(|(it, _)| it.id_within(trigger, source).is_some())?;
+        // A hook that is found while its event is past belongs to the next one, which has no verdict yet.
+        if !self.settled || notice.is_past {
             return Some(HookAction::Extend);
         }
         match verdict.as_ref().map(|verdict| verdict.state) {

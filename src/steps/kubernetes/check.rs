@@ -35,5 +35,6 @@ pub async fn undone(settings: &Kubernetes, cluster: &Cluster<'_>) -> Result<Opti
         return Ok(None);
     }
     staying.extend(chosen);
-    Ok(volumes::survey(cluster, &nodes, &staying, volumes::attached(&nodes)).await?.0)
+    let volumes = &volumes::attached(&nodes) | &volumes::with_attachment(cluster, &nodes).await?;
+    Ok(volumes::survey(cluster, &nodes, &staying, volumes).await?.0)
 }

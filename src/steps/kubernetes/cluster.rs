@@ -150,8 +150,8 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Fails unless the credentials may do this. `resource` is `pods`, `pods/eviction` or `deployments.apps`.
-    pub async fn require(&self, verb: &str, resource: &str, namespace: &str, name: &str) -> Result<()> {
+    /// Whether the credentials may do this. `resource` is `pods`, `pods/eviction` or `deployments.apps`.
+    pub async fn may(&self, verb: &str, resource: &str, namespace: &str, name: &str) -> Result<bool> {
         let (plural, group) = resource.split_once('.').unwrap_or((resource, ""));
         let (plural, part) = plural.split_once('/').unwrap_or((plural, ""));
         let body = json!({ "spec": { "resourceAttributes": {
@@ -159,8 +159,13 @@ impl<'a> Cluster<'a> {
         }}});
         let path = ["apis", "authorization.k8s.io", "v1", "selfsubjectaccessreviews"];
         let review: Value = self.success(self.call(Method::POST, &path, &[], &body).await?)?.json()?;
+        Ok(review["status"]["allowed"] == true)
+    }
+
+    /// Fails unless the credentials [`may`](Self::may) do this.
+    pub async fn require(&self, verb: &str, resource: &str, namespace: &str, name: &str) -> Result<()> {
         ensure!(
-            review["status"]["allowed"] == true,
+            self.may(verb, resource, namespace, name).await?,
             "at {} these credentials may not {verb} {resource}; grant that with RBAC, or set `kubeconfig`",
             self.address
         );

@@ -156,6 +156,9 @@ impl StepKind for Kubernetes {
             return Ok(());
         }
         context.detail(format!("cordoning {} and evicting pods", names(&nodes)));
+        if self.wait_for_volumes {
+            context.retry(async || volumes::record_detaching(&cluster, &nodes).await).await?;
+        }
         let mut drain = Drain::new(self, &cluster, &selection);
         drain.finish().await?;
         if self.delete_node {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use lameduck_core::text;
 use reqwest::StatusCode;
 use ring::digest::{SHA256, digest};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::cluster::Cluster;
@@ -16,6 +17,10 @@ use crate::steps::Context;
 /// Where the `spec` of a PersistentVolume names its disk, with the older drivers that CSI now serves.
 const DISK_FIELDS: [&str; 4] =
     ["/awsElasticBlockStore/volumeID", "/azureDisk/diskURI", "/cinder/volumeID", "/gcePersistentDisk/pdName"];
+
+/// How a node's name for a CSI volume begins. The driver, `^` and the handle follow.
+const CSI_PREFIX: &str = "kubernetes.io/csi/";
+const ATTACHMENTS: [&str; 4] = ["apis", "storage.k8s.io", "v1", "volumeattachments"];
 
 /// Volumes, each as its node and its name.
 type Volumes = BTreeSet<(String, String)>;
@@ -28,6 +33,46 @@ pub async fn record_attached(context: &Context, nodes: &[Node]) -> Result<()> {
 /// The volumes that `nodes` list as attached.
 pub fn attached(nodes: &[Node]) -> Volumes {
     nodes.iter().flat_map(|node| node.volumes().map(|name| (node.name().to_owned(), name.to_owned()))).collect()
+}
+
+/// Records the volumes that began to detach before the step could see them, as after an earlier drain.
+pub async fn record_detaching(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<()> {
+    let volumes = with_attachment(cluster, nodes).await?;
+    Record::update(cluster.context, |record| record.volumes.extend(volumes)).await.map(drop)
+}
+
+/// The volumes that have a VolumeAttachment to one of `nodes`. There are none for credentials that may not list those,
+/// such as a kubelet's.
+pub async fn with_attachment(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<Volumes> {
+    #[derive(Deserialize)]
+    struct Attachment {
+        spec: Spec,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Spec {
+        node_name: String,
+        source: Source,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Source {
+        persistent_volume_name: Option<String>,
+    }
+    let mut volumes = Volumes::new();
+    if !cluster.may("list", "volumeattachments.storage.k8s.io", "", "").await? {
+        return Ok(volumes);
+    }
+    for Attachment { spec } in cluster.list(&ATTACHMENTS, &[]).await? {
+        let is_ours = nodes.iter().any(|node| node.name() == spec.node_name);
+        let Some(name) = spec.source.persistent_volume_name.filter(|_| is_ours) else { continue };
+        let volume: Value = cluster.get(&["api", "v1", "persistentvolumes", &name]).await?.unwrap_or_default();
+        let csi = &volume["spec"]["csi"];
+        if let Some((driver, handle)) = csi["driver"].as_str().zip(csi["volumeHandle"].as_str()) {
+            volumes.insert((spec.node_name, format!("{CSI_PREFIX}{driver}^{handle}")));
+        }
+    }
+    Ok(volumes)
 }
 
 pub async fn waiting_for(cluster: &Cluster<'_>, nodes: &[Node], staying: &[Pod]) -> Result<Option<String>> {
@@ -66,11 +111,11 @@ pub async fn survey(
 /// Describes a detachment that is still under way. A node stops listing a volume when that begins, but the
 /// VolumeAttachment lasts until it is over.
 async fn detaching(cluster: &Cluster<'_>, node: &str, volume: &str) -> Result<Option<String>> {
-    let Some((driver, handle)) = volume.strip_prefix("kubernetes.io/csi/").and_then(|rest| rest.split_once('^')) else {
+    let Some((driver, handle)) = volume.strip_prefix(CSI_PREFIX).and_then(|rest| rest.split_once('^')) else {
         return Ok(None);
     };
     let name = format!("csi-{}", hex::encode(digest(&SHA256, format!("{handle}{driver}{node}").as_bytes())));
-    let reply = cluster.read(&["apis", "storage.k8s.io", "v1", "volumeattachments", &name]).await?;
+    let reply = cluster.read(&[&ATTACHMENTS[..], &[&name]].concat()).await?;
     // A kubelet may read its attachments only for as long as they exist.
     if reply.status == StatusCode::FORBIDDEN && reply.text().contains("system:node:") {
         return Ok(None);

@@ -33,6 +33,7 @@ class Octavia:
         (directory / "octavia.conf").write_text(
             f"[database]\nconnection = sqlite:///{self._database}\n"
             f"[api_settings]\nbind_host = 127.0.0.1\nbind_port = {port}\nauth_strategy = noauth\n"
+            "pagination_max_limit = 1\n"
             "enabled_provider_drivers = noop_driver:none\ndefault_provider_driver = noop_driver\n"
             "[controller_worker]\nnetwork_driver = network_noop_driver\n"
         )

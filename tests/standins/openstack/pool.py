@@ -34,7 +34,7 @@ class Pool(Server):
     def handle(self, request: Request) -> Reply:
         path = f"{'/elb' if self._is_otc else '/v2/lbaas'}/pools/{self.id}/members"
         if request.method == "GET" and request.path == path:
-            return Reply.json({"members": [self._describe(member) for member in self._members.values()]})
+            return Reply.json(self._page(request.query.get("marker")))
         member = self._members.get(request.path.removeprefix(f"{path}/"))
         if request.method != "PUT" or not member:
             return Reply.json({"faultstring": "not found"}, 404)
@@ -44,6 +44,14 @@ class Pool(Server):
         if self._is_otc:
             self.settle()
         return Reply.json({"member": self._describe(member)})
+
+    def _page(self, marker: str | None) -> dict[str, Any]:
+        """Octavia's pages are as short as an operator can make them. One of OTC's holds a whole pool."""
+        members = [self._describe(member) for member in self._members.values()]
+        if self._is_otc:
+            return {"members": members}
+        page = members[list(self._members).index(marker) + 1 if marker else 0 :][:1]
+        return {"members": page, "members_links": [{"rel": "next", "href": f"?marker={it['id']}"} for it in page]}
 
     def _describe(self, member: dict[str, Any]) -> dict[str, Any]:
         if self._is_otc:

@@ -49,15 +49,25 @@ impl Pool {
         #[derive(Deserialize)]
         struct List {
             members: Vec<Member>,
+            #[serde(default)]
+            members_links: Vec<Value>,
         }
         let mut url = self.members_url().await?;
         // The filter compares text, and an IPv6 address has many spellings.
         if address.is_ipv4() {
             url.query_pairs_mut().append_pair("address", &address.to_string());
         }
-        let List { mut members } = self.send(Method::GET, url, None).await?.json()?;
-        members.retain(|member| member.address == address);
-        Ok(members)
+        let (mut found, mut page) = (Vec::new(), url.clone());
+        loop {
+            let List { members, members_links } = self.send(Method::GET, page, None).await?.json()?;
+            let has_more = members_links.iter().any(|link| link["rel"] == "next");
+            let marker = members.last().filter(|_| has_more).map(|last| last.id.clone());
+            found.extend(members.into_iter().filter(|member| member.address == address));
+            let Some(marker) = marker else { return Ok(found) };
+            // Not the link itself, which lacks the filter and may name the address behind a proxy.
+            page = url.clone();
+            page.query_pairs_mut().append_pair("marker", &marker);
+        }
     }
 
     pub async fn set_weight(&self, member: &str, weight: u32) -> Result<()> {

@@ -192,6 +192,11 @@ def test_it_waits_until_the_volumes_of_evicted_pods_are_detached(start_agent, cl
     cluster.api("PATCH", f"{ATTACHMENTS}/{names[f'{site.name}-data']}/status", failing)
     agent.start()
     wait_for_detail(agent, "is failing to detach: the disk is busy")
+    if credentials == "role":
+        # A new run has no such record.
+        agent.cli("undrain", check=True)
+        agent.cli("drain", "--no-wait", check=True)
+        wait_for_detail(agent, "is failing to detach: the disk is busy")
     cluster.api("PATCH", f"{ATTACHMENTS}/{names[f'{site.name}-data']}", {"metadata": {"finalizers": None}})
     agent.wait_for_state("drained")
     assert set(attachments()) == {f"{site.name}-logs"}
