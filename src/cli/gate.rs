@@ -22,7 +22,7 @@ pub struct Args {
     /// Print the verdict as JSON
     #[arg(long, global = true, env = "LAMEDUCK_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
-    /// Take the request back even after SIGKILL, from a second process
+    /// Take the request back, from a second process, even after SIGKILL of the gate or (except on Windows) of its parent
     #[arg(long, global = true, env = "LAMEDUCK_WITHDRAW_IF_KILLED", value_parser = BoolishValueParser::new())]
     withdraw_if_killed: bool,
 }

@@ -1,4 +1,4 @@
-//! Runs a gate in a second process, which takes the request back if the first is killed.
+//! Runs a gate in a second process, which takes the request back if the first, or whoever started that, is killed.
 //!
 //! On Ctrl-C, Terraform kills a provisioner's process at once. The request would stay, and drain a machine whose
 //! destroy was called off. The worker's input is a pipe from the first process, so it ends when that does.
@@ -27,7 +27,11 @@ pub async fn run(stop: CancellationToken) -> Result<Exit> {
     command.process_group(0);
     let mut worker = command.spawn().context("cannot start the gate's second process")?;
     let lifeline = worker.stdin.take();
-    stop.run_until_cancelled(worker.wait()).await;
+    tokio::select! {
+        _ = worker.wait() => {}
+        () = stop.cancelled() => {}
+        () = until_orphaned() => {}
+    }
     drop(lifeline);
     let status = worker.wait().await?;
     let exits = [Exit::Success, Exit::Failed, Exit::Usage, Exit::NoVerdict];
@@ -35,6 +39,21 @@ pub async fn run(stop: CancellationToken) -> Result<Exit> {
         Some(exit) => Ok(exit),
         None => bail!("the gate's second process ended with {status}"),
     }
+}
+
+/// Returns once the process that started this one has gone. Linux's signal for that follows a thread, not a process.
+#[cfg(unix)]
+async fn until_orphaned() {
+    let parent = std::os::unix::process::parent_id();
+    while std::os::unix::process::parent_id() == parent {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    }
+}
+
+/// Windows gives an orphan no new parent.
+#[cfg(windows)]
+async fn until_orphaned() {
+    std::future::pending().await
 }
 
 /// In the worker: cancels `stop` once the first process has gone.

@@ -12,6 +12,9 @@ use crate::host::health::Health;
 
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
 
+/// The event that a hook holds: its name, and how many earlier events have had that.
+pub type HeldEvent = (String, u32);
+
 /// When the cloud's `act` should be called again.
 pub enum NextCall {
     /// After this pause, or sooner if the wanted action changes.
@@ -28,23 +31,27 @@ pub async fn serve(
     sources: &Sources,
     source: &str,
     part: &str,
-    mut act: impl AsyncFnMut(HookAction, &Health) -> Result<NextCall>,
+    mut act: impl AsyncFnMut(HookAction, HeldEvent, &Health) -> Result<NextCall>,
 ) -> Result<()> {
     let runner = &sources.agent.runner;
     let action = |snapshot: &Snapshot| snapshot.hook_action(sources.trigger, source, sources.policy.on_failure);
+    // The saved run may be about an event that has since made way for another.
+    sources.until_polled(source).await;
     runner.until(|snapshot| action(snapshot).is_some()).await?;
     let health = sources.agent.health.part(part);
     let backoff = Backoff::new(Duration::from_millis(250), LONGEST_RETRY).never_longer();
     let last_action = Cell::new(None);
     let action_changed = async || runner.until(|snapshot| action(snapshot) != last_action.get()).await.map(drop);
-    let event = |snapshot: &Snapshot| snapshot.events_of(sources.trigger, source).last().map(str::to_owned);
+    let event = |snapshot: &Snapshot| {
+        snapshot.hook_request(sources.trigger, source).map(|(notice, _)| (notice.event.clone(), notice.recurrence))
+    };
     loop {
         let mut served = None;
         let attempt = async || {
             served = event(&runner.snapshot());
             last_action.set(action(&runner.snapshot()));
-            let Some(wanted) = last_action.get() else { return Ok(None) };
-            act(wanted, &health).await.map(Some)
+            let Some((wanted, event)) = last_action.get().zip(served.clone()) else { return Ok(None) };
+            act(wanted, event, &health).await.map(Some)
         };
         match health.keep_trying_with_wake(backoff.clone(), attempt, action_changed).await {
             Some(NextCall::Done) => {
@@ -52,7 +59,9 @@ pub async fn serve(
             }
             Some(NextCall::After(pause)) => tokio::time::timeout(pause, action_changed()).await.unwrap_or(Ok(()))?,
             None => {
-                health.ok("left to time out, since the machine has not drained");
+                if served.is_some() {
+                    health.ok("left to time out, since the machine has not drained");
+                }
                 action_changed().await?;
             }
         }

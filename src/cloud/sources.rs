@@ -1,6 +1,7 @@
 //! Polls a cloud's endpoints for events, and passes them to the runner. Each endpoint is a source, and is polled by
 //! itself so that a broken one hides no other.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
@@ -8,6 +9,7 @@ use jiff::Timestamp;
 use lameduck_core::drain::{CloudEvent, Due, OnFailure, Poll, WatchPolicy};
 use lameduck_core::text;
 use lameduck_remote::values::Period;
+use tokio::sync::watch;
 
 use crate::host::{clock, poll};
 use crate::runner::AgentHandle;
@@ -36,11 +38,13 @@ pub struct Sources {
     pub trigger: &'static str,
     pub agent: AgentHandle,
     pub policy: WatchPolicy,
+    /// The sources of which the runner has had a poll.
+    polled: watch::Sender<BTreeSet<String>>,
 }
 
 impl Sources {
     pub fn new(trigger: &'static str, agent: AgentHandle, on_failure: OnFailure, rejoin_after: Duration) -> Self {
-        Self { trigger, agent, policy: WatchPolicy { on_failure, rejoin_after } }
+        Self { trigger, agent, policy: WatchPolicy { on_failure, rejoin_after }, polled: watch::Sender::default() }
     }
 
     /// Polls `source` with `read`, for ever.
@@ -80,12 +84,19 @@ impl Sources {
             }
             logged = events.iter().map(|event| event.id.clone()).collect();
             let summary = describe(&events);
-            let (trigger, source) = (self.trigger.to_owned(), source.to_owned());
             let unreadable = unreadable.into_iter().map(|bad| bad.id).collect();
-            self.agent.runner.report_poll(Poll { trigger, source, events, unreadable, policy: self.policy }).await?;
+            let poll =
+                Poll { trigger: self.trigger.into(), source: source.into(), events, unreadable, policy: self.policy };
+            self.agent.runner.report_poll(poll).await?;
+            self.polled.send_if_modified(|polled| polled.insert(source.to_owned()));
             Ok(summary)
         })
         .await
+    }
+
+    /// Returns once the run has been brought in line with a poll of `source`.
+    pub async fn until_polled(&self, source: &str) {
+        let _ = self.polled.subscribe().wait_for(|polled| polled.contains(source)).await;
     }
 
     /// The ids of the events of `source` that the current run is draining for.

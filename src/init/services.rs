@@ -158,7 +158,7 @@ impl Known {
         if let Some((usual, found)) = self.port.zip(self.listener(survey).map(|socket| socket.local)) {
             let address =
                 if found.ip().is_unspecified() { format!("127.0.0.1:{}", found.port()) } else { found.to_string() };
-            let is_local = found.ip().is_unspecified() || found.ip().is_loopback();
+            let is_local = found.ip().is_unspecified() || found.ip() == std::net::Ipv4Addr::LOCALHOST;
             let host = if is_local { String::new() } else { format!("-h {} ", found.ip()) };
             text = text
                 .replace(&format!("127.0.0.1:{usual}"), &address)

@@ -14,7 +14,6 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::RunWithSteps;
-use crate::host::clock;
 use crate::host::trust::Trust;
 use crate::steps::{Attempt, Context, Facts, Progress, has_finished_work};
 
@@ -119,7 +118,7 @@ impl Jobs {
             number: attempt,
             deadline: cutoff,
             teardown: self.teardown.clone(),
-            work_counts_from: memo.as_ref().and_then(|_| run.work_counts_from(job.step, clock::now())),
+            work_counts_from: memo.as_ref().and_then(|_| run.work_counts_from(job.step)),
             memo,
             began_before,
             main_step_has_worked: run.memo_of_main_step(job.step).is_some_and(has_finished_work),

@@ -10,17 +10,16 @@ use lameduck_core::protocol::Kind;
 use tokio::sync::watch;
 
 use super::protection::{HeldLock, HookStates, reconnect_backoff};
+use super::stop_phase::{self, POLL};
 use crate::host::clock;
 use crate::runner::{AgentHandle, Handle};
 use crate::systemd::button::Buttons;
 use crate::systemd::config_watch::ConfigWatch;
 use crate::systemd::lock::DelayLock;
 use crate::systemd::logind::{Logind, LogindEvent, LogindEvents};
-use crate::systemd::{Manager, bus, limit, notify};
+use crate::systemd::{bus, limit, notify};
 
 const TRIGGER: &str = "logind";
-/// How often a shutdown under way is polled. systemd 257 sends no signal when one is cancelled.
-const POLL: Duration = Duration::from_secs(1);
 /// The longest that a drain waits to learn its shutdown's kind and time limit.
 const DETAILS_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -115,7 +114,7 @@ impl ShutdownDelay<'_> {
         if !logind.is_shutting_down().await? {
             if self.shutting_down {
                 // A logind that was restarted in the stop phase does not know of the shutdown.
-                if is_in_stop_phase().await {
+                if stop_phase::is_in_run(&self.agent.runner.snapshot()) || stop_phase::is_under_way().await {
                     return Ok(());
                 }
                 tracing::info!("the shutdown was cancelled");
@@ -194,10 +193,4 @@ impl ShutdownDelay<'_> {
     fn set_lock_state(&self, state: Result<HeldLock, String>) {
         self.hooks.send_if_modified(|hooks| hooks.lock.replace(state.clone()) != Some(state));
     }
-}
-
-async fn is_in_stop_phase() -> bool {
-    let shutdown = async { Manager::connect().await?.shutdown().await };
-    // If PID 1 does not answer, assume the stop phase: the machine stays drained, and the next poll asks again.
-    shutdown.await.map_or(notify::is_supervised(), |shutdown| shutdown.is_some())
 }

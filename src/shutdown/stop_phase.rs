@@ -4,13 +4,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use lameduck_core::drain::{Cause, Notice, Refusal};
+use lameduck_core::drain::{Cause, Notice, Refusal, Snapshot};
 
 use crate::host::clock;
 use crate::runner::Handle;
 use crate::systemd::{Manager, notify};
 
 const TRIGGER: &str = "guard";
+/// How often a shutdown under way is polled. Its cancellation has no signal in the stop phase, nor at all on systemd 257.
+pub(super) const POLL: Duration = Duration::from_secs(1);
 /// How long a stopping agent waits to learn whether the whole machine is shutting down.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -25,6 +27,32 @@ pub async fn notice() -> Result<Option<Notice>> {
     // A limit that cannot be read is ignored, so that the drain still runs.
     notice.limit = [shutdown_limit, guard_limit].into_iter().flatten().flatten().min().map(|limit| began + limit);
     Ok(Some(notice))
+}
+
+/// Withdraws a shutdown that is cancelled in its stop phase, as by `systemctl cancel`. Returns only if the runner has
+/// stopped.
+pub async fn withdraw_if_cancelled(runner: &Handle) -> Result<()> {
+    if !notify::is_supervised() {
+        return std::future::pending().await;
+    }
+    loop {
+        runner.until(is_in_run).await?;
+        tokio::time::sleep(POLL).await;
+        if !is_under_way().await {
+            tracing::info!("the shutdown was cancelled");
+            runner.withdraw(TRIGGER, "").await?;
+        }
+    }
+}
+
+pub(super) fn is_in_run(snapshot: &Snapshot) -> bool {
+    snapshot.notices().any(|notice| notice.trigger == TRIGGER)
+}
+
+/// If PID 1 does not answer, the stop phase counts as under way: the machine stays drained, and the next poll asks again.
+pub(super) async fn is_under_way() -> bool {
+    let shutdown = async { Manager::connect().await?.shutdown().await };
+    shutdown.await.map_or(notify::is_supervised(), |shutdown| shutdown.is_some())
 }
 
 /// Drains before the agent stops, if its stop is part of a shutdown that the guard has not held.

@@ -231,7 +231,9 @@ impl StepKind for ActiveDirectory {
                 return Ok(was_found);
             }
             context.remember(&Found { computer: computer.clone() }).await?;
-            self.adcli(context, "delete-computer", &account).await.map(|_| true)
+            // Another controller may have answered, which does not know the account yet.
+            let deleted = self.adcli(context, "delete-computer", &account).await?;
+            deleted.map(|_| true).ok_or_else(|| retry::transient(anyhow!("{domain} found no {computer} to delete")))
         };
         if !context.retry(delete).await? {
             context.detail(format!("{domain} has no {computer}"));

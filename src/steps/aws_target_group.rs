@@ -129,13 +129,17 @@ impl AwsTargetGroup {
     }
 
     async fn registrations(&self, api: &Api, ids: &[String]) -> Result<Vec<Registration>> {
-        let mut all = self.describe_health(api, None).await?;
+        Ok(self.own(self.describe_health(api, None).await?, ids))
+    }
+
+    /// Those of `all` that the step is about.
+    fn own(&self, mut all: Vec<Registration>, ids: &[String]) -> Vec<Registration> {
         all.retain(|registration| {
             registration.target.is_among(ids)
                 && self.port.is_none_or(|port| registration.target.port == Some(port))
                 && !registration.is_gone()
         });
-        Ok(all)
+        all
     }
 
     async fn waiting_for(&self, api: &Api, ids: &[String]) -> Result<Option<String>> {
@@ -164,8 +168,8 @@ impl AwsTargetGroup {
     }
 
     /// Looks for a wrong `port` or `target` when the machine is not registered. Its absence alone is normal after Auto
-    /// Scaling or an earlier run.
-    async fn check_absent(&self, api: &Api, ids: &[String]) -> Result<()> {
+    /// Scaling or an earlier run. Returns the registrations that a second look shows after all.
+    async fn check_absent(&self, api: &Api, ids: &[String]) -> Result<Vec<Registration>> {
         let all = self.describe_health(api, None).await?;
         if let (Some(port), Some(other)) =
             (self.port, all.iter().find(|registration| registration.target.is_among(ids)))
@@ -181,7 +185,7 @@ impl AwsTargetGroup {
             // AWS refuses to describe an instance that does not exist, or an address outside the group's networks.
             self.describe_health(api, Some(target)).await.with_context(|| format!("check `target` ({target})"))?;
         }
-        Ok(())
+        Ok(self.own(all, ids))
     }
 }
 
@@ -212,13 +216,15 @@ impl StepKind for AwsTargetGroup {
     async fn run(&self, context: &Context) -> Result<()> {
         let api = self.api(context).await?;
         let ids = context.retry(async || self.ids(context).await).await?;
-        let found = context.retry(async || self.registrations(&api, &ids).await).await?;
+        let mut found = context.retry(async || self.registrations(&api, &ids).await).await?;
         let mut deregistered: Vec<Target> = context.recall()?.unwrap_or_default();
         let subject = format!("{} {:?} in {}", self.target.as_deref().unwrap_or_default(), self.port, self.arn);
         if found.is_empty() && context.recall_about::<Vec<Target>>(&subject)?.is_none_or(|targets| targets.is_empty()) {
-            context.retry(async || self.check_absent(&api, &ids).await).await?;
-            context.detail(format!("{} was not registered with {}", ids.join(" or "), self.name()));
-            return Ok(());
+            found = context.retry(async || self.check_absent(&api, &ids).await).await?;
+            if found.is_empty() {
+                context.detail(format!("{} was not registered with {}", ids.join(" or "), self.name()));
+                return Ok(());
+            }
         }
         // A target that is already draining is not recorded: whoever deregistered it decides whether to reverse that.
         let active: Vec<Target> = found

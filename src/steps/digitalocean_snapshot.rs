@@ -76,6 +76,12 @@ struct SnapshotRecord {
     pending: bool,
 }
 
+impl SnapshotRecord {
+    fn is_fresh(&self, context: &Context) -> bool {
+        self.began.is_none() || self.began >= context.attempt.work_counts_from
+    }
+}
+
 #[derive(Deserialize)]
 struct DropletAction {
     id: u64,
@@ -240,10 +246,10 @@ impl StepKind for DigitaloceanSnapshot {
         // Only this run's record counts. One can survive a boot, and what was written since is in no earlier snapshot.
         let run = context.attempt.run.clone();
         let is_of_droplet = |record: &SnapshotRecord| record.droplet.as_ref().is_none_or(|id| *id == droplet.id);
-        let is_fresh =
-            |record: &SnapshotRecord| record.began.is_none() || record.began >= context.attempt.work_counts_from;
         let mut record = match context.recall::<SnapshotRecord>()? {
-            Some(record) if record.run == run && record.pending && is_of_droplet(&record) && is_fresh(&record) => {
+            Some(record)
+                if record.run == run && record.pending && is_of_droplet(&record) && record.is_fresh(context) =>
+            {
                 record
             }
             earlier => {
@@ -285,6 +291,9 @@ impl StepKind for DigitaloceanSnapshot {
 
     async fn check(&self, context: &Context) -> Result<Option<String>> {
         let record: SnapshotRecord = context.recall()?.context("no snapshot is on record")?;
+        if !record.is_fresh(context) {
+            return Ok(Some(format!("snapshot {} was begun too long ago", record.name)));
+        }
         let exists = self.droplet(context).await?.has_snapshot(&record.name).await?;
         Ok((!exists).then(|| format!("snapshot {} is gone", record.name)))
     }

@@ -114,9 +114,8 @@ impl Patroni {
             return Ok(Lead::Ours { name: leader.name.clone(), successors });
         }
         let theirs = status(&Api::new(PATRONI, origin(leader)?, &self.tls)?).await;
-        let is_another = own["patroni"]["name"] != *leader.name && !has_address(leader);
         Ok(match theirs.map_err(|error| retry::transient(anyhow!("{error:#}")))? {
-            theirs if is_another && is_leading(&theirs) && !is_leading(&status(api).await?) => {
+            theirs if is_leading(&theirs) && !has_address(leader) && follows(&status(api).await?, leader) => {
                 Lead::Theirs(leader.name.clone())
             }
             _ => Lead::Unsettled(format!("{} has the lead, and does not serve yet", leader.name)),
@@ -169,6 +168,13 @@ fn can_succeed(member: &Member, leader: &Value) -> bool {
 
 fn is_leading(status: &Value) -> bool {
     status["state"] == "running" && LEADING_ROLES.iter().any(|role| status["role"] == *role)
+}
+
+/// Whether `status` is surely that of another member than `leader`. Patroni 3.0 gives no name there, and says
+/// `unknown` if PostgreSQL runs and does not answer.
+fn follows(status: &Value, leader: &Member) -> bool {
+    let name = status["patroni"]["name"].as_str();
+    !is_leading(status) && name.map_or(status["state"] != "unknown", |name| name != leader.name)
 }
 
 impl StepKind for Patroni {

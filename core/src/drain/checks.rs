@@ -38,9 +38,11 @@ impl Run {
         }
     }
 
-    /// Work that an earlier attempt began before this is outdated: by the step's `max_age`, or by a step before it.
-    pub fn work_counts_from(&self, index: usize, now: Moment) -> Option<Moment> {
-        self.last_end_before_each()[index].max(self.plan.steps[index].max_age.map(|age| now - age))
+    /// Work that an earlier attempt began before this is outdated: by a step before it, or by the step's `max_age` when
+    /// the newest request came.
+    pub fn work_counts_from(&self, index: usize) -> Option<Moment> {
+        let asked_at = self.header.requests.iter().map(|request| request.arrived).max();
+        self.last_end_before_each()[index].max(asked_at.zip(self.plan.steps[index].max_age).map(|(at, age)| at - age))
     }
 
     /// For each step, when the last of the finished steps before it ended.

@@ -16,16 +16,20 @@ impl Run {
     /// Removes the requests of a notice that was called off.
     ///
     /// An event that vanishes during a shutdown has begun rather than been called off. So then only the shutdown
-    /// itself can be withdrawn, and only during logind's delay.
+    /// itself can be withdrawn, by the stage that it has reached.
     pub(super) fn withdraw(&mut self, trigger: &str, event: &str, now: Moment) {
         self.header.dismissed.retain(|notice| !notice.is(trigger, event));
         self.header.unconfirmed.retain(|notice| !notice.is(trigger, event));
         let shutting_down = self.header.shutting_down();
         let requests = &mut self.header.requests;
-        let in_stop_phase = requests.iter().any(|request| request.notice.cause == Cause::StopPhase);
-        let can_go = |request: &Request| !in_stop_phase && (request.is_shutdown() || !shutting_down);
-        let withdrawn: Vec<Request> =
-            requests.extract_if(.., |it| it.notice.is(trigger, event) && can_go(it)).collect();
+        let stages = requests.iter().filter(|it| it.is_shutdown()).map(|it| &it.notice);
+        let ends_shutdown =
+            stages.max_by_key(|it| it.cause == Cause::StopPhase).is_some_and(|it| it.is(trigger, event));
+        let goes = |it: &mut Request| match shutting_down {
+            true => ends_shutdown && it.is_shutdown(),
+            false => it.notice.is(trigger, event),
+        };
+        let withdrawn: Vec<Request> = requests.extract_if(.., goes).collect();
         if withdrawn.is_empty() {
             return;
         }

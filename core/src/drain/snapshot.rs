@@ -138,11 +138,15 @@ impl Snapshot {
         self.released(on_failure).filter_map(move |(notice, _)| Some((notice.id_within(trigger, source)?, notice)))
     }
 
-    /// `None` if no event of `source` has a request, or if its hook is left to time out.
+    /// The request that the hook of `source` waits for. A past event has none: a hook that is found is the next one's.
+    pub fn hook_request(&self, trigger: &str, source: &str) -> Option<&(Notice, Option<Verdict>)> {
+        self.requests.iter().rfind(|(notice, _)| notice.id_within(trigger, source).is_some() && !notice.is_past)
+    }
+
+    /// `None` if the hook of `source` has no request, or is left to time out.
     pub fn hook_action(&self, trigger: &str, source: &str, on_failure: OnFailure) -> Option<HookAction> {
-        let (notice, verdict) = self.requests.iter().rfind(|(it, _)| it.id_within(trigger, source).is_some())?;
-        // A hook that is found while its event is past belongs to the next one, which has no verdict yet.
-        if !self.settled || notice.is_past {
+        let (_, verdict) = self.hook_request(trigger, source)?;
+        if !self.settled {
             return Some(HookAction::Extend);
         }
         match verdict.as_ref().map(|verdict| verdict.state) {

@@ -16,6 +16,8 @@ impl Judge {
         if !own.is_empty() {
             self.contact = Contact::Answered;
         }
+        let at_first = self.view.last_at_first_read.get_or_insert_with(|| answers.last().cloned());
+        self.view.has_seen_agent |= answers.last().is_some_and(|last| Some(last) != at_first.as_ref());
         let last_set = last_set(answers);
         let naming = last_set.iter().find(|report| self.is_named_in(report));
         self.view.read_at = Some(now);

@@ -82,6 +82,7 @@ impl Judge {
             Contact::Answered if self.action() == Some(Action::Poweroff) => Verdict::StillOn,
             _ if self.is_stopping() => Verdict::Stopping,
             Contact::Answered => Verdict::Late(self.report().cloned()),
+            Contact::Delivered if self.view.has_seen_agent => Verdict::Late(None),
             Contact::Delivered if has_reread && !self.machine.has_lost_request => Verdict::Silent,
             Contact::Delivered | Contact::None => Verdict::Unreachable,
         })

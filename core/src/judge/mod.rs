@@ -142,6 +142,10 @@ struct View {
     first_valid: usize,
     /// Of the last reports in the mailbox, the one for this gate, or else the very last.
     last: Option<Answer>,
+    /// The very last answer at the first read, whoever it was for.
+    last_at_first_read: Option<Option<Answer>>,
+    /// Another has followed it, so an agent is running.
+    has_seen_agent: bool,
 }
 
 /// What the gate knows from the cloud.

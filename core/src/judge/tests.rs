@@ -130,6 +130,15 @@ fn a_gate_that_is_only_ever_ignored_ends_at_its_ack_timeout() {
 }
 
 #[test]
+fn an_agent_that_answers_only_others_is_not_silent() {
+    let mut gate = Gate::new(SETTINGS);
+    let old = [gate.for_another(Draining)];
+    assert_eq!(gate.verdict_after(|gate| gate.show(&old)).1, Verdict::Silent);
+    let mut gate = Gate::new(SETTINGS);
+    assert_eq!(gate.verdict_after(Gate::disown).1, Verdict::Late(None));
+}
+
+#[test]
 fn a_lost_drain_is_counted_and_a_lost_place_in_the_queue_only_after_its_deadline() {
     let lose = |state| {
         let mut gate = Gate::new(SETTINGS);

@@ -95,7 +95,7 @@ pub trait Mailbox {
         Ok(None)
     }
 
-    /// Whether the agent has written anything since the gate began, if only to another gate or to a probe.
+    /// Whether the agent has written anything besides answers since the gate began.
     fn has_seen_agent(&self) -> bool {
         false
     }

@@ -8,6 +8,8 @@ use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
+use super::restarts::{DigestOf, RESTARTING};
+
 /// The attributes that identify a resource, and the arguments of `lameduck_gate`.
 const SCALARS: [&str; 11] = [
     "id",
@@ -25,21 +27,6 @@ const SCALARS: [&str; 11] = [
 
 /// A change of one of these in place rebuilds a server.
 pub const IMAGE: [&str; 2] = ["image_id", "image_name"];
-
-/// A change of one of these in place stops a server, on one cloud or another.
-pub const RESTARTING: [&str; 11] = [
-    "desired_status",
-    "flavor",
-    "flavor_id",
-    "flavor_name",
-    "instance_type",
-    "machine_type",
-    "power_state",
-    "server_type",
-    "size",
-    "user_data",
-    "user_data_base64",
-];
 
 /// The key in `triggers_replace` by which the module marks its gate.
 const MODULE_MARKER: &str = "lameduck_gate";
@@ -63,7 +50,7 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// The value of one of the attributes listed above, or null.
+    /// The value of one of the attributes listed above, the digest of one in [`RESTARTING`], or null.
     pub fn get(&self, name: &str) -> &Value {
         self.scalars.iter().find(|(own, _)| *own == name).map_or(&Value::Null, |(_, value)| value)
     }
@@ -123,7 +110,11 @@ impl<'de> Visitor<'de> for Attributes {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(key) = map.next_key::<String>()? {
-            let scalar = SCALARS.into_iter().chain(IMAGE).chain(RESTARTING).find(|name| *name == key);
+            if let Some((name, fields)) = RESTARTING.iter().find(|(name, _)| *name == key) {
+                self.scalars.push((name, map.next_value_seed(DigestOf(fields))?.into()));
+                continue;
+            }
+            let scalar = SCALARS.into_iter().chain(IMAGE).find(|name| *name == key);
             match (key.as_str(), scalar) {
                 ("triggers_replace", _) => self.triggers_replace = map.next_value()?,
                 ("input", _) => self.input = map.next_value()?,

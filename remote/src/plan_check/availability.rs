@@ -5,10 +5,12 @@
 
 use std::collections::HashSet;
 
-use super::attributes::{IMAGE, RESTARTING};
+use super::attributes::IMAGE;
 use super::document::Plan;
 use super::gates::{Gate, SkipReason, is_server_type, servers};
 use super::objects::{Action, Object};
+use super::providers::Providers;
+use super::restarts::RESTARTING;
 use super::{Options, overlap};
 
 /// The worst moment of an apply.
@@ -51,12 +53,21 @@ struct Loss<'a> {
 }
 
 pub fn worst_case<'a>(plan: &'a Plan, objects: &'a [Object<'a>], gates: &'a [Gate<'a>], options: &Options) -> Outage {
-    let losses = losses(objects, gates);
+    let mut losses = losses(objects, gates);
+    let providers = Providers::of(plan);
+    // A kept machine stays drained, and Terraform goes on to the next gate. Only `max_concurrent` stops its group there.
+    let is_kept = |gate: &&Gate| gate.argument("keep") == true;
+    for loss in &mut losses {
+        if loss.gate.filter(is_kept).is_some_and(|gate| overlap::limit_of(gate, &providers, options).is_none()) {
+            loss.span = Span::Open;
+        }
+    }
     let (open, brief): (Vec<&Loss>, Vec<&Loss>) = losses.iter().partition(|loss| loss.span == Span::Open);
 
     let draining = overlap::at_once(brief.iter().filter_map(|loss| loss.gate), plan, options);
     let undrained = brief.iter().filter(|loss| loss.gate.is_none()).count();
-    let going_at_once = (draining + undrained).min(options.parallelism());
+    let kept = overlap::at_once(brief.iter().filter_map(|loss| loss.gate).filter(is_kept), plan, options);
+    let going_at_once = (draining + undrained).min(options.parallelism().saturating_add(kept));
 
     // Under a new key or name, a replacement looks like a removal and an unrelated new machine, in no set order.
     let removed = brief.iter().filter(|loss| loss.span == Span::WhileRemoved).count();
@@ -88,8 +99,6 @@ fn through_gate<'a>(gate: &'a Gate<'a>) -> Option<Loss<'a>> {
     }
     let span = match (Span::of(gate.object), destroyed_server.map(Span::of)) {
         (Span::Open, _) => Span::Open,
-        // It stays drained, and Terraform goes on to the next gate.
-        _ if gate.argument("keep") == true && gate.argument("max_concurrent").is_null() => Span::Open,
         (Span::WhileReplaced, None) if gate.server.is_none() => Span::WhileReplaced,
         // It is drained, and this apply neither removes nor replaces it.
         (_, None) => Span::Open,
@@ -103,7 +112,7 @@ fn through_gate<'a>(gate: &'a Gate<'a>) -> Option<Loss<'a>> {
 pub fn is_stopped_in_place(server: &Object) -> bool {
     let Some(change) = server.change else { return false };
     let differs = |name: &&str| server.state.values.get(name) != change.after.get(name);
-    change.actions == ["update"] && IMAGE.iter().chain(&RESTARTING).any(differs)
+    change.actions == ["update"] && IMAGE.iter().chain(RESTARTING.iter().map(|(name, _)| name)).any(differs)
 }
 
 /// How many machines the plan adds, going by its new servers or its new gates.

@@ -57,6 +57,8 @@ pub struct Machine {
     pub shared: Vec<String>,
     /// The blocks that its gate depends on and its server does not. They have to outlive its drain.
     pub needed_to_drain: BTreeSet<String>,
+    /// Those of them that have no instance for each machine, such as a router with `count = 1`.
+    in_common: BTreeSet<String>,
     /// For a new gate whose server is not known: the blocks that its `server_id` refers to, if it names any itself.
     pub server_blocks: BTreeSet<String>,
 }
@@ -85,6 +87,8 @@ pub struct Changes {
     pub restarted: Vec<String>,
     /// Resources that a `moved` block renames.
     pub moved: Vec<String>,
+    /// Old servers that have no gate, since that has passed.
+    pub past_their_gate: Vec<String>,
 }
 
 impl Changes {
@@ -93,7 +97,9 @@ impl Changes {
         let keys = split_keys(&resource.address).1;
         let is_server = |it: &Resource| self.machines.iter().any(|machine| split_keys(&machine.address).0 == it.block);
         let mut old_servers = self.resources.iter().filter(|it| it.is_deposed && is_server(it));
-        resource.is_deposed && !keys.is_empty() && old_servers.any(|server| split_keys(&server.address).1 == keys)
+        let is_per_machine =
+            !keys.is_empty() && self.machines.iter().all(|machine| !machine.in_common.contains(&resource.block));
+        resource.is_deposed && is_per_machine && old_servers.any(|server| split_keys(&server.address).1 == keys)
     }
 
     pub fn of(plan: &Plan) -> Self {
@@ -118,10 +124,17 @@ impl Changes {
         machines.sort_by_key(|machine| (machine.work, position.get(&machine.address).copied()));
 
         let servers = gates.iter().filter_map(|gate| gate.server);
+        let gated: BTreeSet<_> = servers.clone().map(Object::key).collect();
+        let is_past_its_gate = |it: &&Object| {
+            let is_server = servers.clone().any(|server| server.block == it.block);
+            it.state.deposed_key.is_some() && is_server && !gated.contains(&it.key())
+        };
+        let past_their_gate = objects.iter().filter(is_past_its_gate).map(Object::label).collect();
         let is_moved = |it: &&ResourceChange| it.previous_address.as_ref().is_some_and(|old| *old != it.address);
         Self {
             machines,
             doubled,
+            past_their_gate,
             restarted: servers.filter(|server| is_stopped_in_place(server)).map(Object::label).collect(),
             moved: plan.resource_changes.iter().filter(is_moved).map(|it| it.address.clone()).collect(),
             resources,
@@ -181,6 +194,17 @@ struct Sorter<'a> {
     blocks: BTreeSet<String>,
     /// The blocks of gates and of their servers.
     gated_blocks: BTreeSet<&'a str>,
+    /// The keys of each block's instances in the state, and of those that are a gate's server.
+    keys: HashMap<&'a str, BTreeSet<String>>,
+    server_keys: HashMap<&'a str, BTreeSet<String>>,
+}
+
+fn keys_by_block<'a>(objects: impl Iterator<Item = &'a Object<'a>>) -> HashMap<&'a str, BTreeSet<String>> {
+    let mut keys = HashMap::<_, BTreeSet<_>>::new();
+    for object in objects {
+        keys.entry(object.block.as_str()).or_default().insert(split_keys(&object.state.address).1);
+    }
+    keys
 }
 
 impl<'a> Sorter<'a> {
@@ -205,6 +229,8 @@ impl<'a> Sorter<'a> {
             dependencies,
             blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
             gated_blocks: gated.map(|it| it.block.as_str()).collect(),
+            keys: keys_by_block(objects.iter()),
+            server_keys: keys_by_block(gates.iter().map(|gate| gate.server.unwrap_or(gate.object))),
         }
     }
 
@@ -250,15 +276,23 @@ impl<'a> Sorter<'a> {
         let ((block, keys), (gate_block, _)) = (split_keys(address), split_keys(gate));
         let depends = |from: &str, on: &str| self.dependencies.get(from).is_some_and(|all| all.contains(on));
         let is_ungated = |it: &&&Resource| !self.gated_blocks.contains(it.block.as_str());
-        let is_tied = |it: &&&Resource| depends(&it.block, &block) || depends(&gate_block, &it.block);
+        let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten().copied();
+        let needed = of_gate.filter(|it| !self.gated_blocks.contains(it) && !depends(&block, it));
+        let lacks_a_machine = |other: &str| {
+            let keys = self.server_keys.get(block.as_str()).zip(self.keys.get(other));
+            keys.is_some_and(|(of_servers, of_other)| !of_servers.is_subset(of_other))
+        };
+        let in_common = needed.clone().filter(|it| !depends(it, &block) && lacks_a_machine(it));
+        let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
+        let is_tied = |it: &&&Resource| {
+            depends(&it.block, &block) || (depends(&gate_block, &it.block) && !in_common.contains(&it.block))
+        };
         let with_keys = |keys: &str| self.by_keys.get(keys).into_iter().flatten().filter(is_ungated);
 
         let mut own: Vec<&Resource> = self.resources.iter().filter(|it| anchors.contains(&it.address)).collect();
         own.extend(self.rest_of_module(gate));
         own.extend(with_keys(&keys).filter(is_tied).filter(|_| !keys.is_empty()));
         let shared = with_keys("").filter(|it| depends(&it.block, &block) && !own.contains(it));
-        let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten();
-        let needed = of_gate.filter(|it| !self.gated_blocks.contains(*it) && !depends(&block, it));
         Machine {
             address: address.to_owned(),
             name: None,
@@ -266,7 +300,8 @@ impl<'a> Sorter<'a> {
             work,
             has_module_gate: false,
             shared: shared.map(|it| it.address.clone()).collect(),
-            needed_to_drain: needed.map(|it| (*it).to_owned()).collect(),
+            needed_to_drain: needed.map(str::to_owned).collect(),
+            in_common,
             server_blocks: BTreeSet::new(),
             own: own.into_iter().cloned().collect(),
             anchors,

@@ -12,6 +12,7 @@ mod machines;
 mod objects;
 mod overlap;
 mod providers;
+mod restarts;
 mod rules;
 #[cfg(test)]
 mod tests;

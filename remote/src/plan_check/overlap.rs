@@ -14,18 +14,23 @@ pub fn at_once<'a>(gates: impl IntoIterator<Item = &'a Gate<'a>>, plan: &'a Plan
     let mut groups = HashMap::<(Process, Option<&str>), Group>::new();
     let mut blocks = BTreeMap::<&str, Vec<&Object>>::new();
     for gate in gates {
-        let is_teardown = options.teardown || gate.argument("teardown") == true;
-        match (gate.argument("max_concurrent").as_u64(), providers.limiting_process(gate.object)) {
-            (Some(limit), Some(process)) if !is_teardown => {
+        match limit_of(gate, &providers, options) {
+            Some((limit, process)) => {
                 let group = groups.entry((process, gate.argument("group").as_str())).or_default();
                 group.gates += 1;
                 group.highest_limit = group.highest_limit.max(usize::try_from(limit).unwrap_or(usize::MAX));
             }
-            _ => blocks.entry(&gate.object.block).or_default().push(gate.object),
+            None => blocks.entry(&gate.object.block).or_default().push(gate.object),
         }
     }
     let limited: usize = groups.values().map(|group| group.gates.min(group.highest_limit)).sum();
     limited + unlimited_at_once(blocks.into_values().collect())
+}
+
+/// The gate's `max_concurrent` and the process that applies it, if it is sure to bind.
+pub fn limit_of<'a>(gate: &Gate<'a>, providers: &Providers<'a>, options: &Options) -> Option<(u64, Process<'a>)> {
+    let is_teardown = options.teardown || gate.argument("teardown") == true;
+    gate.argument("max_concurrent").as_u64().filter(|_| !is_teardown).zip(providers.limiting_process(gate.object))
 }
 
 /// Gates that share a `max_concurrent`.

@@ -92,3 +92,30 @@ fn an_error_quotes_nothing_from_the_plan() {
     let error = Plan::parse(br#"{"format_version": "1.2", "resource_changes": "hunter2"}"#).unwrap_err();
     assert!(!format!("{error:#}").contains("hunter2"), "{error:#}");
 }
+
+#[test]
+fn only_some_changes_in_place_stop_a_server() {
+    let unavailable = |before: Value, after: Value| {
+        let (address, kind) = ("google_compute_instance.a", "google_compute_instance");
+        let server = json!({"address": address, "mode": "managed", "type": kind, "values": before});
+        let change = json!({"address": address, "type": kind, "change": {"actions": ["update"], "after": after}});
+        let plan = json!({
+            "format_version": "1.2", "planned_values": {}, "resource_changes": [change],
+            "prior_state": {"values": {"root_module": {"resources": [server]}}},
+        });
+        review(&Plan::parse(plan.to_string().as_bytes()).unwrap(), &Options::default()).unavailable
+    };
+    let interface =
+        |network: &str, address: &str| json!([{"network": network, "access_config": [{"nat_ip": address}]}]);
+    for (name, before, after, stops) in [
+        ("machine_type", json!("e2-small"), json!("e2-medium"), true),
+        ("service_account", json!([{"email": "a"}]), json!([{"email": "b"}]), true),
+        ("service_account", json!([{"email": "a"}]), json!([{"email": "a"}]), false),
+        ("service_account", json!([]), Value::Null, false),
+        ("os_disk", json!([{"disk_size_gb": 30}]), json!([{"disk_size_gb": 60}]), true),
+        ("network_interface", interface("a", "1"), interface("b", "1"), true),
+        ("network_interface", interface("a", "1"), interface("a", "2"), false),
+    ] {
+        assert_eq!(unavailable(json!({ name: before }), json!({ name: after })), usize::from(stops), "{name}: {after}");
+    }
+}

@@ -122,38 +122,23 @@ impl Watcher {
         self.identity.get_or_try_init(read).await
     }
 
-    /// Lists the scale-in under way, if there is one.
-    async fn scale_in(&self, pool: &mut WarmPool, seen: &mut ScaleIns) -> Result<Vec<CloudEvent>> {
+    /// Lists the scale-in under way, if there is one. `last` is the id of the one that the poll before listed.
+    async fn scale_in(&self, pool: &mut WarmPool, last: &mut Option<String>) -> Result<Vec<CloudEvent>> {
         let identified = self.identity().await;
         let state = events::target_state(&self.imds).await?.unwrap_or_default();
-        let (id, kind) = match pool.follow(&state, &self.agent.runner).await? {
-            Some(id) => (id, Kind::Stop),
-            None if events::is_termination(&state) => (seen.id_of_termination(), Kind::Terminate),
-            None => {
-                if state == "InService" && seen.last == Some(seen.id_of_termination()) {
-                    seen.survived += 1;
-                }
-                return identified.map(|_| Vec::new());
-            }
+        let listed = match pool.follow(&state, &self.agent.runner).await? {
+            Some(id) => Some((id, Kind::Stop)),
+            None => events::is_termination(&state).then(|| ("scale-in".to_owned(), Kind::Terminate)),
         };
-        if seen.last.replace(id.clone()).is_some_and(|last| last != id) {
+        let id = listed.as_ref().map(|(id, _)| id.clone());
+        if std::mem::replace(last, id) != *last {
+            // Each scale-in has a hook of its own.
             self.hook_deadline.take();
         }
-        Ok(vec![self.hook_deadline.get().scale_in(id, kind)])
-    }
-}
-
-/// The scale-ins that the watcher has listed. AWS gives them no id, and each has a hook of its own to answer.
-#[derive(Default)]
-struct ScaleIns {
-    last: Option<String>,
-    /// How many terminations have ended with the instance back in service.
-    survived: u32,
-}
-
-impl ScaleIns {
-    fn id_of_termination(&self) -> String {
-        if self.survived == 0 { "scale-in".to_owned() } else { format!("scale-in-{}", self.survived) }
+        match listed {
+            Some((id, kind)) => Ok(vec![self.hook_deadline.get().scale_in(id, kind)]),
+            None => identified.map(|_| Vec::new()),
+        }
     }
 }
 
@@ -198,8 +183,8 @@ impl Cloud for Aws {
         };
         let Watcher { settings, sources, imds, .. } = watcher;
         let interval = settings.interval.0;
-        let (mut pool, mut seen) = (WarmPool::load(), ScaleIns::default());
-        let scale_ins = sources.watch(LIFECYCLE, interval, async || watcher.scale_in(&mut pool, &mut seen).await);
+        let (mut pool, mut last) = (WarmPool::load(), None);
+        let scale_ins = sources.watch(LIFECYCLE, interval, async || watcher.scale_in(&mut pool, &mut last).await);
         let spot = sources.watch("spot", interval, async || events::spot(imds).await);
         // These two notices come well ahead of time, so they are polled less often.
         let rebalance = settings

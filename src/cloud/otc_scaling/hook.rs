@@ -29,7 +29,7 @@ struct LastExtension {
 
 pub async fn serve(watcher: &Watcher) -> Result<()> {
     let mut extended = None;
-    hook::serve(&watcher.sources, SOURCE, "otc_scaling answer", async |action, health| {
+    hook::serve(&watcher.sources, SOURCE, "otc_scaling answer", async |action, _, health| {
         act(watcher, action, health, &mut extended).await?;
         Ok(NextCall::After(watcher.settings.interval.0))
     })

@@ -282,7 +282,8 @@ impl StepKind for Chef {
         let node_deleted = earlier == Some(Stage::NodeDeleted);
         context.retry(async || session.delete("nodes", node_deleted).await).await?;
         context.remember_about(&subject, &Stage::NodeDeleted).await?;
-        context.retry(async || session.delete("clients", true).await).await?;
+        let mut may_have_asked = node_deleted;
+        context.retry(async || session.delete("clients", std::mem::replace(&mut may_have_asked, true)).await).await?;
         context.detail(format!("deleted the node and client {node}"));
         Ok(())
     }

@@ -72,7 +72,10 @@ impl<'a> Agent<'a> {
     pub async fn require_visible(&self, service: &str) -> Result<()> {
         for path in [&["v1", "agent", "service", service][..], &["v1", "agent", "health", "service", "name", service]] {
             let reply = self.api.send(self.api.request(Method::GET, path)?).await;
-            reply.with_context(|| format!("cannot look for service `{service}`"))?;
+            let reply = reply.with_context(|| format!("cannot look for service `{service}`"))?;
+            if reply.status != StatusCode::NOT_FOUND {
+                reply.success()?;
+            }
         }
         Ok(())
     }

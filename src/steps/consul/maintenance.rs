@@ -1,8 +1,9 @@
 //! Sets and clears Consul's maintenance flags. Each flag is a critical check, whose note shows whether this step or an
 //! operator set it.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use lameduck_core::text;
+use lameduck_remote::retry;
 use serde::{Deserialize, Serialize};
 
 use super::agent::Agent;
@@ -90,6 +91,10 @@ pub async fn disable(agent: &Agent<'_>, record: &Record, context: &Context) -> R
     for flag in ours {
         cleared += usize::from(set(agent, flag.as_deref(), &[("enable", "false")]).await?);
     }
+    let checks = agent.checks().await?;
+    let mut listed = record.flags.iter().filter_map(|flag| checks.get(&check_id(flag.as_deref())));
+    let is_left = listed.any(|check| check.notes == record.reason);
+    ensure!(!is_left, retry::transient(anyhow!("{agent} still has a maintenance flag of this step")));
     context.detail(format!("{} cleared", text::count(cleared, "maintenance flag")));
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! The Consul actions that cannot be undone: deregistering a service, and leaving the cluster.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use lameduck_remote::net::api::Api;
-use lameduck_remote::retry::nothing_listens;
+use lameduck_remote::retry::{nothing_listens, transient};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 
@@ -62,7 +62,8 @@ pub async fn leave(api: &Api, node: Option<&str>, context: &Context) -> Result<(
         context.remember(&Record { asked_by: this_run.clone() }).await?;
         context.detail(format!("waiting for {} to leave", agent.node));
         let failure = match api.send_unchecked(api.request(Method::PUT, &["v1", "agent", "leave"])?).await {
-            Ok(reply) if reply.status.is_success() => return Ok(()),
+            Ok(reply) if reply.status.is_success() && reply.text().trim().is_empty() => return Ok(()),
+            Ok(reply) if reply.status.is_success() => transient(anyhow!("{} did not answer as Consul", api.address())),
             Ok(reply) => api.unless_refused(reply).map_or_else(|refusal| refusal, |reply| reply.error()),
             Err(error) if nothing_listens(&error) => error,
             // It may have left, and exited before it could answer.

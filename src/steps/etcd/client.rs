@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use lameduck_remote::net::address::Address;
@@ -120,6 +120,7 @@ impl Client {
         let end = STANDARD.encode(MARKS.trim_end_matches('/').to_owned() + "0");
         let range = json!({ "key": mark(""), "range_end": end, "sort_target": "CREATE", "sort_order": "ASCEND" });
         let found: Value = self.call("kv/range", range).await?;
+        ensure!(found["header"].is_object(), retry::transient(anyhow!("{} did not answer as etcd", self.0.address())));
         let id = |entry: &Value| {
             let key = String::from_utf8(STANDARD.decode(entry["key"].as_str()?).ok()?).ok()?;
             key.strip_prefix(MARKS).map(str::to_owned)

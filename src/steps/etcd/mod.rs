@@ -6,7 +6,7 @@ mod cluster;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use client::Client;
+use client::{Client, Member};
 use cluster::{Cluster, Peer};
 use jiff::{SignedDuration, Timestamp};
 use lameduck_remote::net::address::Address;
@@ -51,6 +51,9 @@ fn yes() -> bool {
 struct Record {
     id: String,
     name: String,
+    /// A member that joins again keeps these, and gets a new ID.
+    #[serde(default)]
+    peer_urls: Vec<String>,
     /// The client URLs of the other members. This one stops once it has been removed.
     others: Vec<String>,
     marked_at: Timestamp,
@@ -80,15 +83,17 @@ impl Etcd {
         Err(retry::transient(anyhow!("no other member answers: {error:#}")))
     }
 
-    /// Whether another member still lists the one in `record`.
-    async fn is_listed(&self, record: &Record) -> Result<bool> {
-        Ok(self.connect_to_any(&record.others).await?.members().await?.iter().any(|member| member.id == record.id))
+    /// Whether the member in `record` is out of the cluster, and this machine has not joined it again.
+    async fn has_left(&self, record: &Record) -> Result<bool> {
+        let is_it = |it: &Member| it.id == record.id || it.peer_urls.iter().any(|url| record.peer_urls.contains(url));
+        let is_listed = self.connect_to_any(&record.others).await?.members().await?.iter().any(is_it);
+        Ok(!is_listed && !Cluster::read(self).await.is_ok_and(|cluster| cluster.own.id != record.id))
     }
 
     /// Takes the member as far towards leaving as it can go now. Returns what there is to wait for.
     async fn advance(&self, context: &Context) -> Result<Option<String>> {
         if let Some(record) = context.recall::<Record>()?.filter(|record| record.is_removing)
-            && !self.is_listed(&record).await?
+            && self.has_left(&record).await?
         {
             context.detail(format!("{} has left the cluster", record.name));
             return Ok(None);
@@ -105,6 +110,7 @@ impl Etcd {
         let record = Record {
             id: own.id.clone(),
             name: own.name.clone(),
+            peer_urls: own.peer_urls.clone(),
             others,
             marked_at: Timestamp::now(),
             is_removing: false,
@@ -138,7 +144,7 @@ impl Etcd {
     }
 
     async fn confirm_removal(&self, record: &Record, context: &Context) -> Result<Option<String>> {
-        if self.is_listed(record).await? {
+        if !self.has_left(record).await? {
             return Ok(Some(format!("{} is still listed", record.name)));
         }
         context.detail(format!("{} has left the cluster", record.name));
@@ -212,8 +218,7 @@ impl StepKind for Etcd {
             }
             // After the removal, the part before it may run again, and finds its member gone.
             if let Some(record) = context.recall::<Record>()?.filter(|_| !self.leave)
-                && self.is_listed(&record).await.is_ok_and(|is_listed| !is_listed)
-                && Cluster::read(self).await.is_err()
+                && self.has_left(&record).await.unwrap_or(false)
             {
                 context.detail(format!("{} has left the cluster", record.name));
                 return Ok(None);
@@ -228,13 +233,14 @@ impl StepKind for Etcd {
             return Ok((!context.teardown()).then(|| "it was done only for a teardown".to_owned()));
         };
         if self.leave {
-            return Ok(self.is_listed(&record).await?.then(|| format!("{} is still a member", record.name)));
+            return Ok((!self.has_left(&record).await?).then(|| format!("{} is still a member", record.name)));
         }
         let cluster = Cluster::read(self).await?;
         let leaving = cluster.client.leaving().await?;
         Ok(if cluster.status.leads() {
             Some(format!("{} has the lead again", record.name))
-        } else if !leaving.contains(&record.id) || Timestamp::now().duration_since(record.marked_at) > MARK_RENEWAL {
+        } else if !leaving.contains(&cluster.own.id) || Timestamp::now().duration_since(record.marked_at) > MARK_RENEWAL
+        {
             Some(format!("the mark that {} is leaving is old or gone", record.name))
         } else {
             cluster.shortfall(&leaving, false)

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use lameduck_core::text;
 use lameduck_remote::retry;
 use lameduck_remote::values::{OneOrMore, Period};
@@ -129,10 +129,10 @@ async fn busy_servers(socket: &Socket, servers: &[Server]) -> Result<BTreeSet<St
     Ok(busy)
 }
 
-/// Fails unless the sockets reach every process of each balancer that answers.
+/// Fails unless the sockets reach every process of each balancer.
 async fn require_every_process(sockets: &[Socket]) -> Result<()> {
-    join_all(sockets.iter().map(Socket::require_one_balancer)).await.into_iter().collect::<Result<()>>()?;
-    let workers: Vec<Worker> = join_all(sockets.iter().map(Socket::process)).await.into_iter().flatten().collect();
+    try_join_all(sockets.iter().map(Socket::require_one_balancer)).await?;
+    let workers = try_join_all(sockets.iter().map(Socket::process)).await?;
     for Worker { node, of, .. } in &workers {
         let reached: BTreeSet<usize> = workers.iter().filter(|it| it.node == *node).map(|it| it.number).collect();
         ensure!(
@@ -240,7 +240,7 @@ impl StepKind for Haproxy {
             Ok((!waiting.is_empty()).then(|| waiting.join("; ")))
         };
         context.wait_while(check).await?;
-        require_every_process(&sockets).await?;
+        context.retry(async || require_every_process(&sockets).await).await?;
         context.detail(format!("in maintenance on {}", text::count(sockets.len(), "balancer")));
         Ok(())
     }

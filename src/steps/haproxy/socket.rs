@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use lameduck_core::text;
 use lameduck_remote::{blocking, retry};
 use serde::de::DeserializeOwned;
@@ -176,9 +177,18 @@ impl Socket {
     /// Fails if the host name leads to several balancers, since a command reaches only the first.
     pub async fn require_one_balancer(&self) -> Result<()> {
         let Self::Tcp(name) = self else { return Ok(()) };
-        let addresses = blocking::look_up(name).await.ok().filter(|addresses| addresses.len() > 1).unwrap_or_default();
-        let sockets: Vec<Self> = addresses.iter().map(|address| Self::Tcp(address.to_string())).collect();
-        let workers = join_all(sockets.iter().map(Self::process)).await.into_iter().flatten();
+        let addresses = blocking::look_up(name).await.map_err(retry::transient)?;
+        if addresses.len() < 2 {
+            return Ok(());
+        }
+        // A name often has an address that nothing can be reached at, such as its IPv6 one.
+        let ask = async |address: &SocketAddr| match Self::Tcp(address.to_string()).process().await {
+            Err(_) if !matches!(tokio::time::timeout(TIMEOUT, TcpStream::connect(address)).await, Ok(Ok(_))) => {
+                Ok(None)
+            }
+            worker => worker.map(Some),
+        };
+        let workers = try_join_all(addresses.iter().map(ask)).await?.into_iter().flatten();
         let count = workers.map(|worker| (worker.node, worker.pid)).collect::<BTreeSet<_>>().len();
         ensure!(count < 2, "{self} leads to {count} balancers; list each in `socket`, by a name or address of its own");
         Ok(())

@@ -83,7 +83,7 @@ pub async fn find(cluster: &Cluster<'_>, type_name: &str) -> Result<Option<Resou
             // An extension's server may be down, or just removed. That matters only if a later group has the type.
             if !group.name.is_empty() && matches!(reply.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::NOT_FOUND)
             {
-                failure = Some(cluster.error(&reply)).filter(retry::is_transient).or(failure);
+                failure = Some(retry::transient(cluster.error(&reply)));
                 continue;
             }
             let mut resources = cluster.success(reply)?.json::<Resources>()?.resources.into_iter();

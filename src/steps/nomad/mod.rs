@@ -128,10 +128,12 @@ impl Nomad {
         })
     }
 
-    /// Finds the node: the one that this run has found before, if it has.
+    /// Finds the node: by `node`, the one that this run has found before, if it has. The agent's own is always the one.
     async fn find(&self, client: &Client, context: &Context) -> Result<Option<Node>> {
         match self.own_record(client, context)?.found {
-            Some((run, id)) if run == context.attempt.run && self.purge => client.node(&id).await,
+            Some((run, id)) if run == context.attempt.run && self.purge && self.node.is_some() => {
+                client.node(&id).await
+            }
             _ => client.find(self.node.as_deref(), self.purge).await,
         }
     }

@@ -2,10 +2,12 @@
 
 import json
 import ssl
+import urllib.error
 import urllib.request
 from collections.abc import Mapping
 from typing import Any
 
+from rig.http import Reply, Request
 from rig.wait import TIMEOUT
 
 
@@ -27,3 +29,12 @@ def call(
     with opener.open(request, timeout=timeout) as reply:
         text = reply.read().decode()
         return json.loads(text) if text and reply.headers.get_content_type() == "application/json" else text
+
+
+def forward(url: str, request: Request, headers: Mapping[str, str] | None = None) -> Reply:
+    """Passes a request with a JSON reply on to the server at `url`, as a proxy does."""
+    try:
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        return Reply.json(call(request.method, url + request.target, request.body or None, headers))
+    except urllib.error.HTTPError as error:
+        return Reply(error.code, error.read())

@@ -31,9 +31,9 @@ class EtcdMember:
         self._argv, self._log = argv, log
         self.start()
 
-    def start(self) -> None:
+    def start(self, *flags: str) -> None:
         """Starts it, or starts it again with the same ports and data."""
-        self.process = Process(self._argv, self._log)
+        self.process = Process([*self._argv, *flags], self._log)
 
     def kill(self) -> None:
         self.process.kill9()
@@ -115,6 +115,14 @@ class Etcd:
         joining = ["--initial-cluster", cluster, "--initial-cluster-state", "existing"]
         self.members.append(self._start_member(name, port, url, peer, joining))
         until(lambda: self._status(self.members[-1]).get("leader") and url in self.listed(), what=f"{name} to join")
+
+    def join_again(self, member: EtcdMember) -> None:
+        """Adds a member that has left, with no data. It keeps its URLs, and gets a new ID."""
+        name = f"m{self.members.index(member)}"
+        shutil.rmtree(self._directory / name)
+        self._add_peer(self._peers[name])
+        member.start("--initial-cluster-state", "existing")
+        until(lambda: self._status(member).get("leader") and member.url in self.listed(), what=f"{name} to join")
 
     def cut_power_and_remove(self, member: EtcdMember) -> None:
         member_id = self._status(member)["header"]["member_id"]

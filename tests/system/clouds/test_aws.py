@@ -288,14 +288,20 @@ def test_a_scale_in_to_a_warm_pool_is_a_stop_each_time_and_the_return_undoes_it(
         work.wait_for(*history)
 
 
-def test_a_termination_out_of_the_warm_pool_gets_its_own_answer(start, imds, group, work, polled):
+@pytest.mark.parametrize("is_down", [False, True])
+def test_a_termination_out_of_the_warm_pool_gets_its_own_answer(start, imds, group, work, polled, is_down):
     work.finish()
     agent = start(steps=work.step + '[[step]]\nname = "last"\nwhen = ["terminate"]\nrun = "false"')
     polled(imds, "target-lifecycle-state")
     group.scale_in_to_warm_pool("Warmed:Running")
     assert outcome(group.hooks["lameduck"]) == "CONTINUE"
+    if is_down:
+        agent.stop()
     group.hooks = {"lameduck": Hook()}
     group.scale_in()
+    if is_down:
+        imds.inject(Reply(503), times=2, when=lambda request: "target-lifecycle-state" in request.path)
+        agent.start()
     assert outcome(group.hooks["lameduck"]) == "ABANDON"
     agent.wait_for_state("failed")
 
@@ -310,3 +316,16 @@ def test_a_second_scale_in_is_answered_too(start, imds, group, work):
         imds.items[TARGET_STATE] = "InService"
         until(lambda: agent.status()["health"]["aws auto scaling"]["detail"] == "no notice")
         agent.cli("undrain", check=True)
+
+
+def test_no_hook_is_answered_for_a_scale_in_that_is_over(start, imds, group, work, polled):
+    agent = start()
+    group.scale_in()
+    work.wait_for("terminate")
+    imds.items[TARGET_STATE] = "InService"
+    polled(imds, "target-lifecycle-state", 3)
+    work.finish()
+    agent.wait_for_state("drained")
+    agent.restart()
+    polled(imds, "target-lifecycle-state", 5)
+    assert group.calls("CompleteLifecycleAction") == []

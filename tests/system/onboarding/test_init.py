@@ -1,8 +1,11 @@
 """`lameduck init` on a guest, whose programs the test knows. Real services are in hosts/test_containers.py."""
 
+import subprocess
 import tomllib
 
-from rig import binary
+import pytest
+
+from rig import binary, tools
 
 UNIT = "[Service]\nExecStart=/opt/{name} --listen {address} true\n"
 
@@ -52,3 +55,17 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
     guest.write("/etc/lameduck/config.toml", "# mine")
     assert guest.run("lameduck init --write", check=False).returncode == 2
     assert guest.read("/etc/lameduck/config.toml") == "# mine"
+
+
+@pytest.mark.slow
+def test_a_server_on_another_loopback_address_is_asked_there(lameduck, tmp_path):
+    script = f"""
+        ip link set lo up
+        valkey-server --bind 127.0.0.2 >/dev/null &
+        until valkey-cli -h 127.0.0.2 ping; do sleep 0.1; done
+        {binary.path()} init
+    """
+    isolated = ["unshare", "-rnpf", "--mount-proc", "--kill-child", "sh", "-c", script]
+    env = lameduck.env | {"PATH": tools.PATH}
+    draft = subprocess.run(isolated, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60).stdout
+    assert "valkey-cli -h 127.0.0.2 -p 6379" in draft

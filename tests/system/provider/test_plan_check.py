@@ -192,9 +192,14 @@ def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form,
         assert site.steps() == [] and len(site.state("lameduck_gate")) == 1
 
 
-def test_kept_machines_stay_out_of_service_together(site):
+@pytest.mark.parametrize(
+    ("arguments", "flags"),
+    [("", []), ("max_concurrent = 1", ["--teardown"]), ("max_concurrent = 1\ngroup = each.key\nprobe = false", [])],
+)
+def test_kept_machines_stay_out_of_service_together(site, arguments, flags):
     site.start("a", "b")
-    site.configure("""
+    site.configure(
+        """
         variable "size" { default = 2 }
         resource "terraform_data" "server" { for_each = toset(slice(["a", "b"], 0, var.size)) }
         resource "lameduck_gate" "node" {
@@ -203,8 +208,10 @@ def test_kept_machines_stay_out_of_service_together(site):
           name      = each.key
           mailbox   = "etcd"
           keep      = true
+          ARGUMENTS
         }
-    """)
+    """.replace("ARGUMENTS", arguments)
+    )
     site.apply()
     site.plan("-var", "size=0")
-    assert site.check("--parallelism", "1")["unavailable"] == 2
+    assert site.check("--parallelism", "1", *flags)["unavailable"] == 2

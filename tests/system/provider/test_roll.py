@@ -225,13 +225,16 @@ def test_without_surge_it_resumes_though_the_half_drained_machine_keeps_the_clus
     assert_rolled(site)
 
 
-def test_nothing_that_a_later_drain_needs_is_destroyed(site):
-    members = """
-        resource "terraform_data" "member" {
-          for_each         = { a = 0, b = 1, c = 2 }
-          triggers_replace = terraform_data.server[each.value].id
-        }
-    """
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for_each = { a = 0, b = 1, c = 2 }\ntriggers_replace = terraform_data.server[each.value].id",
+        "count = 1\ntriggers_replace = var.image",
+    ],
+    ids=["other keys", "one for all"],
+)
+def test_nothing_that_a_later_drain_needs_is_destroyed(site, body):
+    members = f'resource "terraform_data" "member" {{\n{body}\n}}'
     deploy(site, "", PROVIDER_GATE.replace("terraform_data.attachment", "terraform_data.member") + members)
     assert "before terraform_data.server[1] has drained" in roll(site, "--surge", "0", code=1)
     assert site.steps() == []
@@ -455,5 +458,29 @@ def test_it_resumes_after_one_drain_of_a_wave_has_failed(site):
     failing = site.write("fail-v1-0", "")
     roll(site, "--surge", "2", code=1)
     failing.unlink()
-    roll(site, "--surge", "2")
+    [warning] = [line for line in roll(site, "--surge", "2").splitlines() if "has passed its gate" in line]
+    assert "terraform_data.server[1] (deposed" in warning
     assert {f"end {name}" for name in OLD} <= set(site.steps()) and servers(site) == NEW
+
+
+def test_a_roll_that_is_killed_interrupts_its_apply(site):
+    deploy(site)
+    site.write("sick-v2-0", "")
+    rolling = start_roll(site, "--yes")
+    until(lambda: "created v2-0" in site.steps(), 60)
+    os.killpg(rolling.pid, signal.SIGKILL)
+    until(lambda: "Interrupt received" in rolling.log() and "Interrupted." in rolling.log())
+    assert site.steps() == ["created v2-0"]
+
+
+def test_the_modules_gate_takes_its_request_back_when_terraform_is_killed(site):
+    deploy(site, "", MODULE_GATE.replace("count       = var.size", "count = 1"))
+    place = ["--etcd", site.etcd.url, "--group", site.group]
+    site.agents["v1-0"].cli("fleet", "pause", *place, check=True)
+    destroy = site.spawn("-destroy")
+    until(lambda: site.etcd.get(f"lameduck/{site.group}/queue/"))
+    destroy.kill9()
+    until(lambda: not site.etcd.get(f"lameduck/{site.group}/mail/v1-0/request"))
+    site.agents["v1-0"].cli("fleet", "resume", *place, check=True)
+    until(lambda: site.agents["v1-0"].status()["run"]["state"] != "waiting", 90)
+    assert site.steps() == []

@@ -72,7 +72,8 @@ def test_valkey_hands_over_every_write(start_agent, serve):
     assert writer.acknowledged <= set(map(int, ask(replica, "smembers", "writes").split()))
 
 
-def test_valkey_leaves_no_replica_behind_and_stays_a_replica_after_a_restart(start_agent, serve, lameduck):
+@pytest.mark.parametrize("was_interrupted", [False, True])
+def test_valkey_leaves_no_replica_behind_and_saves_the_new_roles(start_agent, serve, lameduck, was_interrupted):
     ports = free_ports(3)
 
     def followed(port):
@@ -90,8 +91,12 @@ def test_valkey_leaves_no_replica_behind_and_stays_a_replica_after_a_restart(sta
         lameduck.write(f"{port}.conf", settings)
     old, *_ = map(start, ports)
     until(lambda: all(map(followed, ports[1:])))
+    if was_interrupted:
+        output("valkey-cli", "-p", ports[0], "failover")
+        until(lambda: followed(ports[0]) and all(map(followed, set(ports[1:]) - {followed(ports[0])})))
     start_agent(example("recipes/valkey.toml", {"6379": ports[0]}), PATH).cli("drain", check=True)
     primary = followed(ports[0])
+    assert "replicaof" not in (lameduck.directory / f"{primary}.conf").read_text()
     old.stop()
     [other] = set(ports[1:]) - {primary}
     until(lambda: followed(other) == primary)

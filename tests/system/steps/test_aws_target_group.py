@@ -158,3 +158,10 @@ def test_it_leaves_under_every_address_of_the_instance(start_agent, balancer):
     balancer.finish_draining()
     agent.wait_for_state("drained")
     assert balancer.targets == {NEIGHBOUR: "healthy"}
+
+
+def test_one_stale_list_is_not_taken_for_an_empty_group(start_agent, balancer):
+    result = "<DescribeTargetHealthResult><TargetHealthDescriptions/></DescribeTargetHealthResult>"
+    balancer.inject(Reply(200, f"<DescribeTargetHealthResponse>{result}</DescribeTargetHealthResponse>"))
+    start_agent(config(balancer)).cli("drain", "--no-wait", check=True)
+    until(lambda: balancer.targets[INSTANCE, 80] == "draining")

@@ -236,9 +236,10 @@ def relayed_node(lameduck, cleanup, host):
     return name, chef, front
 
 
-def test_a_proxys_401_is_not_taken_for_a_deleted_client(lameduck, cleanup):
+@pytest.mark.parametrize("body", ["<html>", '{"error": "Unauthorized"}'])
+def test_a_proxys_401_is_not_taken_for_a_deleted_client(lameduck, cleanup, body):
     name, chef, front = relayed_node(lameduck, cleanup, socket.gethostname())
-    front.inject(Reply(401, "<html>"), when=lambda it: it.method == "DELETE" and "/clients/" in it.path)
+    front.inject(Reply(401, body), when=lambda it: it.method == "DELETE" and "/clients/" in it.path)
     assert (run(lameduck, OWN, *TERMINATE)[0], chef.holds(name)) == ("failed", ["clients"])
 
 

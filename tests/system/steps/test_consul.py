@@ -8,6 +8,7 @@ from rig.certs import Authority
 from rig.http import DROP, Reply, Server
 from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
+from rig.servers import forward
 from rig.servers.consul import Consul
 from rig.wait import until
 
@@ -151,7 +152,9 @@ def test_an_agent_that_was_never_reached_has_not_left(lameduck, action):
     assert "CONSUL_HTTP_ADDR" in waits_with(lameduck, text, f"cannot reach {url}", "--kind", "terminate")
 
 
-@pytest.mark.parametrize(("answer", "has_left"), [(DROP, True), (Reply(500, "no"), False)])
+@pytest.mark.parametrize(
+    ("answer", "has_left"), [(DROP, True), (Reply(500, "no"), False), (Reply(200, "<html>"), False)]
+)
 def test_an_agent_that_exits_has_left_unless_it_declined_to(start_agent, cleanup, answer, has_left):
     """A stand-in, which cannot be identified a second time."""
     itself = Reply.json({"Config": {"NodeName": "web"}})
@@ -243,3 +246,25 @@ def test_a_name_matches_in_any_case(lameduck, consul, node, env):
     config = lameduck.config(step('consul = { action = "deregister", service = "web-ui" }'))
     lameduck.run("run", "-c", config, "--kind", "terminate", env=env, check=True)
     assert services(consul, node) == {"db", "web-a", "web-b"}
+
+
+def in_front_of(node, env, cleanup):
+    return cleanup.enter_context(Server(lambda it: forward(node.url, it, {"X-Consul-Token": env["CONSUL_HTTP_TOKEN"]})))
+
+
+def test_one_failed_look_does_not_hide_a_service_that_the_token_cannot_read(lameduck, node, env, cleanup):
+    front = in_front_of(node, env, cleanup)
+    front.inject(Reply(500), when=lambda it: it.path == "/v1/agent/service/db")
+    front.inject(Reply(429), when=lambda it: "/health/service/" in it.path)
+    text = step(f'consul = {{ action = "deregister", service = "db", address = "{front.url}" }}')
+    state, detail = run(lameduck, text, "--kind", "terminate")
+    assert state == "failed" and "403" in detail
+
+
+def test_the_undo_reads_back_that_the_flag_is_gone(start_agent, consul, node, env, cleanup):
+    front = in_front_of(node, env, cleanup)
+    agent = start_agent(step(f'consul = {{ address = "{front.url}" }}'))
+    agent.cli("drain", check=True)
+    front.inject(Reply(404), when=lambda it: it.query.get("enable") == "false")
+    agent.cli("undrain", check=True)
+    assert "_node_maintenance" not in node.api("GET", "/v1/agent/checks")

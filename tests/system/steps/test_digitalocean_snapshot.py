@@ -1,5 +1,7 @@
 """`digitalocean_snapshot`, against a stand-in."""
 
+import time
+
 import pytest
 
 from rig.http import Reply
@@ -133,5 +135,28 @@ def test_a_snapshot_from_before_an_earlier_step_ran_again_does_not_count(start_a
     cloud.finish()
     cloud.outcome = "completed"
     stopped.unlink()
+    agent.cli("drain", check=True)
+    assert len(cloud.snapshots) == 2
+
+
+def test_a_retry_for_the_same_request_takes_no_second_snapshot_whatever_max_age(start_agent, cloud):
+    keys = ('max_age = "0s"', 'timeout = "2s"', "retries = 100", 'retry_delay = "10ms"')
+    agent = start_agent(config(cloud.url, DROPLET, TOKEN, *keys))
+    drain = agent.spawn("drain")
+    until(lambda: cloud.actions)
+    attempts = agent.status()["run"]["steps"][0]["attempts"]
+    until(lambda: agent.status()["run"]["steps"][0]["attempts"] > attempts + 1)
+    cloud.finish()
+    assert drain.wait() == 0 and len(cloud.actions) == 1
+
+
+def test_max_age_counts_from_when_the_snapshot_began(start_agent, cloud):
+    agent = start_agent(config(cloud.url, DROPLET, TOKEN, 'max_age = "4s"'))
+    drain = agent.spawn("drain")
+    until(lambda: cloud.actions)
+    time.sleep(4)
+    cloud.outcome = "completed"
+    cloud.finish()
+    assert drain.wait() == 0
     agent.cli("drain", check=True)
     assert len(cloud.snapshots) == 2

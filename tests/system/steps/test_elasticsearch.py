@@ -3,14 +3,13 @@
 import base64
 import random
 import threading
-import urllib.error
 
 import pytest
 
 from rig.http import Reply, Server
 from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
-from rig.servers import call
+from rig.servers import forward
 from rig.servers.opensearch import OpenSearch
 from rig.wait import until
 
@@ -45,14 +44,6 @@ def excluded(cluster, layer="persistent"):
 
 def config(address, more="", *keys):
     return step(f'elasticsearch = {{ address = "{address}"{more} }}', *keys)
-
-
-def forward(url, request):
-    try:
-        headers = {"Content-Type": "application/json"}
-        return Reply.json(call(request.method, url + request.target, request.body or None, headers))
-    except urllib.error.HTTPError as error:
-        return Reply(error.code, error.read())
 
 
 @slow

@@ -6,8 +6,8 @@ from base64 import b64encode
 import pytest
 
 from rig.http import Reply, Server
-from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail
-from rig.servers import call
+from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail, waits_with
+from rig.servers import call, forward
 from rig.servers.etcd import Etcd
 from rig.wait import until
 from rig.writer import Writer
@@ -157,3 +157,22 @@ def test_a_silent_peer_does_not_keep_the_lead_on_a_machine_that_goes(lameduck, c
     status = cluster.api("/v3/maintenance/status", member=last)
     frozen.process.signal(signal.SIGCONT)
     assert status["leader"] == status["header"]["member_id"]
+
+
+def test_a_member_that_has_joined_again_leaves_again(start_agent, cluster):
+    member = cluster.members[0]
+    agent = start_agent(config(member))
+    agent.cli("drain", *TERMINATE, check=True)
+    until(lambda: not member.process.running)
+    cluster.join_again(member)
+    agent.cli("drain", *TERMINATE, check=True)
+    assert member.url not in cluster.listed()
+
+
+def test_a_reply_that_is_not_etcds_hides_no_mark(lameduck, cluster, cleanup):
+    member, other, _ = cluster.members
+    other_id = cluster.api("/v3/maintenance/status", {}, other)["header"]["member_id"]
+    cluster.put(f"/lameduck/leaving-members/{other_id}", "")
+    front = cleanup.enter_context(Server(lambda request: forward(member.url, request)))
+    front.inject(Reply.json({}), times=2, when=lambda request: request.path.endswith("kv/range"))
+    waits_with(lameduck, config(front), "is draining")

@@ -277,13 +277,18 @@ def test_one_balancers_refusal_does_not_end_the_wait_for_another(lameduck, start
 
 
 def test_one_socket_is_not_all_of_a_balancer_with_several_processes(lameduck, balancer, cleanup):
-    """HAProxy 2.5 dropped `nbproc`, so a relay changes what a newer one says of itself."""
+    """HAProxy 2.5 dropped `nbproc`, so a relay changes what a newer one says of itself. It cuts that off once."""
+    to_cut = [b"show info\n"]
 
     class AsOneOfTwo(socketserver.StreamRequestHandler):
         def handle(self):
+            command = self.rfile.readline()
+            if command in to_cut:
+                to_cut.clear()
+                return
             with socket.socket(socket.AF_UNIX) as real:
                 real.connect(str(balancer.socket))
-                real.sendall(self.rfile.readline())
+                real.sendall(command)
                 self.wfile.write(real.makefile("rb").read().replace(b"Nbproc: 1", b"Nbproc: 2"))
 
     relay = cleanup.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), AsOneOfTwo))
@@ -334,7 +339,7 @@ def test_a_host_name_that_leads_to_two_balancers_fails(start_agent, cleanup, lam
     for host in ("127.0.0.2", "127.0.0.3"):
         more = f"global\n stats socket ipv4@{host}:{port} level admin\n"
         cleanup.enter_context(Haproxy(tmp_path / host, {"web-1": webs["web-1"].port}, more))
-    hosts = lameduck.write("hosts", "127.0.0.2 lb.internal\n127.0.0.3 lb.internal\n")
+    hosts = lameduck.write("hosts", "127.0.0.2 lb.internal\n127.0.0.3 lb.internal\n127.0.0.4 lb.internal\n")
     inner = f'mount --bind {hosts} /etc/hosts && RESOLV_MULTI=on exec {binary.path()} "$@"'
     wrapper = lameduck.write("wrapper", f"#!/bin/sh\nexec unshare -rm sh -c '{inner}' - \"$@\"\n", 0o755)
     agent = start_agent(config(f"lb.internal:{port}"), program=wrapper)

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from rig.http import Server
 from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
+from rig.servers import forward
 from rig.servers.nomad import NAME, Nomad
 from rig.wait import until
 
@@ -249,3 +251,13 @@ def test_a_failed_allocation_is_waited_for_while_a_task_of_it_runs(start_agent, 
     wait_for_detail(agent, "1 allocation left; ")
     nomad.release("upload")
     agent.wait_for_state("drained")
+
+
+def test_a_client_that_returns_under_a_new_id_is_purged_too(start_agent, tmp_path_factory, cleanup):
+    """Two Nomads behind one address stand for a client whose data was wiped."""
+    clients = [cleanup.enter_context(Nomad(tmp_path_factory.mktemp("nomad"))) for _ in range(2)]
+    front = cleanup.enter_context(Server(lambda it: forward(clients[0].url, it, {"X-Nomad-Token": clients[0].token})))
+    agent = start_agent(step(f'nomad = {{ address = "{front.url}", purge = true }}'))
+    while clients:
+        agent.cli("drain", "--kind", "terminate", check=True)
+        assert f"/v1/node/{clients.pop(0).node_id}/purge" in [request.path for request in front.requests]

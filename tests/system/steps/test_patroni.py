@@ -80,9 +80,9 @@ def test_the_lead_goes_to_no_replica_but_one_that_streams(lameduck, tmp_path):
         assert first.leads() and not stale.leads() and cluster.written() == {1}
 
 
-def test_a_leader_that_twice_reports_an_unknown_state_is_not_taken_for_another(lameduck, cleanup):
+@pytest.mark.parametrize("identity", [{"patroni": {"name": "db-0"}}, {"patroni": {"version": "3.0.2"}}])
+def test_a_leader_that_twice_reports_an_unknown_state_is_not_taken_for_another(lameduck, cleanup, identity):
     """A stand-in, since Patroni cannot be made to do that."""
-    identity = {"patroni": {"name": "db-0"}}
 
     def answer(request):
         if request.path == "/cluster":
@@ -92,4 +92,4 @@ def test_a_leader_that_twice_reports_an_unknown_state_is_not_taken_for_another(l
         return Reply.json(identity | {"state": "running", "role": "primary"})
 
     member = cleanup.enter_context(Server(answer))
-    assert run(lameduck, step(f'patroni = {{ address = "{member.url}" }}', 'timeout = "3s"'))[0] != "done"
+    assert run(lameduck, step(f'patroni = {{ address = "localhost:{member.port}" }}', 'timeout = "3s"'))[0] != "done"

@@ -139,6 +139,31 @@ def test_a_cancelled_shutdown_is_undone(start_guest):
     assert guest.evidence.texts() == ["mark logind", "unmark", "mark logind"]
 
 
+def test_a_shutdown_that_is_cancelled_in_its_stop_phase_is_undone(guest):
+    guest.install_lameduck(f'{MARK}[[step]]\nname = "wait"\nwait_for = "touch /run/waits; test -e /run/go"\n')
+    operator = """
+        until test -e /run/waits; do sleep 0.2; done
+        systemctl cancel
+        until lameduck status | grep -q restored; do sleep 0.2; done
+        touch /run/go
+        systemctl poweroff
+    """
+    guest.write("/root/operator", operator)
+    guest.run("systemd-run -p DefaultDependencies=no sh /root/operator")
+    guest.spawn("systemctl start poweroff.target")
+    guest.wait_off()
+    assert guest.evidence.texts() == ["mark guard", "unmark", "mark logind"]
+
+
+def test_the_guard_does_not_wait_for_what_a_step_leaves_behind(guest):
+    leftover = "(trap '' TERM; sleep 600) >/dev/null 2>&1 & sleep 0.5; echo left >/dev/ttyS1"
+    guest.install_lameduck(f'[[step]]\nname = "leave"\nrun = "{leftover}"\n')
+    guest.run("systemctl stop lameduck")
+    guest.press_power_button()
+    guest.wait_off()
+    assert guest.evidence.texts() == ["left"]
+
+
 def test_with_no_logind_and_no_bus_the_guard_protects_and_status_says_so(guest, wait_for_protection):
     guest.install_lameduck(MARK)
     guest.run("systemctl mask --now systemd-logind")

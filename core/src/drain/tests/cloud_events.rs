@@ -4,8 +4,8 @@ use jiff::Timestamp;
 
 use super::world::{chain, next_run_id, seconds};
 use crate::drain::{
-    Cause, CloudEvent, Controller, Due, Event, HookAction, Input, Moment, Notice, Now, OnFailure, Plan, Poll,
-    SlotRules, Snapshot, Urgency, WatchPolicy,
+    Cause, CloudEvent, Controller, Due, Event, Input, Moment, Notice, Now, OnFailure, Plan, Poll, SlotRules, Snapshot,
+    Urgency, WatchPolicy,
 };
 use crate::protocol::Kind::{self, Reboot, Stop, Terminate};
 use crate::protocol::RunState::{self, Cancelled, Draining, Restored, Waiting};
@@ -229,7 +229,7 @@ fn a_past_event_releases_nothing() {
     snapshot.follow(after_an_event().0.run().unwrap());
     assert!(snapshot.settled);
     assert_eq!(snapshot.released_events("cloud", "events", OnFailure::Release).count(), 0);
-    assert_eq!(snapshot.hook_action("cloud", "events", OnFailure::Release), Some(HookAction::Extend));
+    assert_eq!(snapshot.hook_action("cloud", "events", OnFailure::Release), None);
 }
 
 #[test]

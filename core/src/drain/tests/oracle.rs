@@ -148,6 +148,8 @@ impl Oracle {
                 let stop_phase = self.standing.iter().any(|notice| notice.cause == Cause::StopPhase);
                 if self.shutdown_began.is_none() || (trigger == "logind" && !stop_phase) {
                     self.standing.retain(|notice| !notice.is(trigger, event));
+                } else if trigger == "guard" && stop_phase {
+                    self.standing.retain(|notice| !notice.cause.is_shutdown());
                 }
                 self.disturbed = now;
             }

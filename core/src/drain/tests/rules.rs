@@ -128,6 +128,17 @@ fn the_guard_does_not_retry_what_failed_in_the_delay() {
 }
 
 #[test]
+fn a_shutdown_in_its_stop_phase_is_called_off_only_for_the_guard() {
+    let mut world = World::new(chain());
+    world.notice_within("logind", Cause::ShutdownDelay, Stop, 1000);
+    world.notice_within("guard", Cause::StopPhase, Stop, 1800);
+    for (trigger, left) in [("logind", 2), ("guard", 0)] {
+        world.send(Event::Withdraw { trigger: trigger.into(), event: String::new() });
+        assert_eq!(world.snapshot().notices().count(), left);
+    }
+}
+
+#[test]
 fn retries_back_off() {
     let mut world = World::new(chain_with(0, |step| step.retries = 2));
     world.notice(asked(Stop));

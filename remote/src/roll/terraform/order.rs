@@ -192,6 +192,10 @@ fn review(plan: &Plan, allow: &[String]) -> Result<Vec<Finding>> {
 impl fmt::Display for Order {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.warnings.iter().try_for_each(|warning| writeln!(f, "{warning}"))?;
+        for server in &self.changes.past_their_gate {
+            let advice = "if it has been put back in service since, drain it with `lameduck gate` first";
+            writeln!(f, "WARNING: {server} has passed its gate, and will be deleted with no further drain; {advice}")?;
+        }
         writeln!(f, "\nThe roll goes in this order:")?;
         for (number, wave) in (1..).zip(&self.waves) {
             let how = match wave.0.first().map(|machine| machine.work) {

@@ -138,12 +138,14 @@ impl<'a> Terraform<'a> {
         self.is_interrupted |= self.interrupts.try_recv().is_ok();
         ensure!(!self.is_interrupted, "interrupted");
         let mut child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
+        let mut lifeline = lifeline(&child);
         let status = loop {
             tokio::select! {
                 status = child.wait() => break status?,
                 Some(()) = self.interrupts.recv() => {
                     self.is_interrupted = true;
                     (self.show)("Interrupted: nothing more is started. Waiting for Terraform to save its state.");
+                    drop(lifeline.take());
                     interrupt(&child);
                 }
                 () = tokio::time::sleep(PROGRESS_INTERVAL) => self.show_progress()?,
@@ -183,6 +185,21 @@ fn interrupt(child: &Child) {
     if let Some(id) = child.id() {
         let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.cast_signed()), nix::sys::signal::SIGINT);
     }
+}
+
+/// A shell that interrupts `child` if this process is killed, which ends the shell's input. Dropping it calls that off.
+#[cfg(unix)]
+fn lifeline(child: &Child) -> Option<Child> {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", r#"read -r line; kill -s INT "$0""#, &child.id()?.to_string()]);
+    shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    shell.process_group(0).kill_on_drop(true).spawn().ok()
+}
+
+/// On Windows one process cannot interrupt just one other.
+#[cfg(windows)]
+fn lifeline(_: &Child) -> Option<Child> {
+    None
 }
 
 /// Windows gives Ctrl-C to every process of the console.

@@ -119,7 +119,10 @@ def test_a_mistake_deletes_nothing(lameduck, cluster, site, admin, env):
     assert "deletionTimestamp" not in cluster.get(f"{site.core}/configmaps/first")["metadata"]
 
 
-@pytest.mark.parametrize(("status", "first"), [(429, "/api/v1"), (503, "/api/v1"), (503, "/apis/first.example/v1")])
+@pytest.mark.parametrize(
+    ("status", "first"),
+    [(429, "/api/v1"), (503, "/api/v1"), (503, "/apis/first.example/v1"), (404, "/apis/first.example/v1")],
+)
 def test_a_busy_server_does_not_turn_a_type_into_another_groups(lameduck, cluster, cleanup, status, first):
     """A stand-in with Knative's `services` after those of another group."""
     services, nothing = {"resources": [{"name": "services", "kind": "Service", "namespaced": True}]}, {"resources": []}
