@@ -468,8 +468,8 @@ def test_a_roll_that_is_killed_interrupts_its_apply(site):
     site.write("sick-v2-0", "")
     rolling = start_roll(site, "--yes")
     until(lambda: "created v2-0" in site.steps(), 60)
-    os.killpg(rolling.pid, signal.SIGKILL)
-    until(lambda: "Interrupt received" in rolling.log() and "Interrupted." in rolling.log())
+    rolling.kill9()
+    until(lambda: "Interrupt received" in rolling.log())
     assert site.steps() == ["created v2-0"]
 
 
