@@ -20,6 +20,7 @@ pub fn is_this_process() -> bool {
 
 /// Runs this command again as the worker, and returns how that ended. Cancelling `stop` stops the worker too.
 pub async fn run(stop: CancellationToken) -> Result<Exit> {
+    let orphaned = until_orphaned();
     let mut command = tokio::process::Command::new(std::env::current_exe()?);
     command.args(std::env::args_os().skip(1)).env(MARK, "1").stdin(Stdio::piped());
     // In a group of its own, it outlives a kill of this process's whole group too.
@@ -30,7 +31,7 @@ pub async fn run(stop: CancellationToken) -> Result<Exit> {
     tokio::select! {
         _ = worker.wait() => {}
         () = stop.cancelled() => {}
-        () = until_orphaned() => {}
+        () = orphaned => {}
     }
     drop(lifeline);
     let status = worker.wait().await?;
@@ -43,10 +44,12 @@ pub async fn run(stop: CancellationToken) -> Result<Exit> {
 
 /// Returns once the process that started this one has gone. Linux's signal for that follows a thread, not a process.
 #[cfg(unix)]
-async fn until_orphaned() {
+fn until_orphaned() -> impl Future<Output = ()> {
     let parent = std::os::unix::process::parent_id();
-    while std::os::unix::process::parent_id() == parent {
-        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    async move {
+        while std::os::unix::process::parent_id() == parent {
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
     }
 }
 

@@ -126,6 +126,7 @@ pub(super) struct ConfigModule {
 pub(super) struct ModuleCall {
     pub module: ConfigModule,
     pub expressions: GateArguments,
+    pub depends_on: Vec<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -143,20 +144,31 @@ pub(super) struct ConfigResource {
     pub provider_config_key: String,
     pub provisioners: Vec<IgnoredAny>,
     pub expressions: GateArguments,
+    pub depends_on: Vec<String>,
 }
 
 impl ConfigModule {
     /// What the `server_id` of the gate in `block` refers to, by addresses from this module.
     pub fn referred_to_by_gate(&self, block: &str) -> Vec<String> {
-        let listed = |arguments: &GateArguments| arguments.server_id.strings.iter().map(|it| it.to_string()).collect();
+        self.addresses_in_gate(block, &|arguments, _| {
+            arguments.server_id.strings.iter().map(|it| it.to_string()).collect()
+        })
+    }
+
+    /// What the gate in `block` has in its own `depends_on`, by addresses from this module.
+    pub fn named_in_depends_on_of_gate(&self, block: &str) -> Vec<String> {
+        self.addresses_in_gate(block, &|_, depends_on| depends_on.to_vec())
+    }
+
+    fn addresses_in_gate(&self, block: &str, pick: &impl Fn(&GateArguments, &[String]) -> Vec<String>) -> Vec<String> {
         let Some((name, rest)) = block.strip_prefix("module.").and_then(|rest| rest.split_once('.')) else {
             let resource = self.resources.iter().find(|resource| resource.address == block);
-            return resource.map(|resource| listed(&resource.expressions)).unwrap_or_default();
+            return resource.map(|resource| pick(&resource.expressions, &resource.depends_on)).unwrap_or_default();
         };
         match self.module_calls.get(name) {
-            Some(call) if rest == "terraform_data.gate" => listed(&call.expressions),
+            Some(call) if rest == "terraform_data.gate" => pick(&call.expressions, &call.depends_on),
             Some(call) => {
-                call.module.referred_to_by_gate(rest).iter().map(|it| format!("module.{name}.{it}")).collect()
+                call.module.addresses_in_gate(rest, pick).iter().map(|it| format!("module.{name}.{it}")).collect()
             }
             None => Vec::new(),
         }

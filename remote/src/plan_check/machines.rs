@@ -55,7 +55,7 @@ pub struct Machine {
     pub own: Vec<Resource>,
     /// What depends on every server of its block, such as a DNS record, and changes.
     pub shared: Vec<String>,
-    /// The blocks that its gate depends on and its server does not. They have to outlive its drain.
+    /// The blocks that its gate names in `depends_on`, or depends on though its server does not. They have to outlive its drain.
     pub needed_to_drain: BTreeSet<String>,
     /// Those of them that have no instance for each machine, such as a router with `count = 1`.
     in_common: BTreeSet<String>,
@@ -277,15 +277,18 @@ impl<'a> Sorter<'a> {
         let depends = |from: &str, on: &str| self.dependencies.get(from).is_some_and(|all| all.contains(on));
         let is_ungated = |it: &&&Resource| !self.gated_blocks.contains(it.block.as_str());
         let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten().copied();
-        let needed = of_gate.filter(|it| !self.gated_blocks.contains(it) && !depends(&block, it));
+        let named = self.plan.configuration.root_module.named_in_depends_on_of_gate(&gate_block);
+        let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
+        let is_for_gate = |other: &str| !depends(&block, other) || objects::is_within(other, &named);
+        let needed = of_gate.filter(|it| !self.gated_blocks.contains(it) && is_for_gate(it));
         let lacks_a_machine = |other: &str| {
             let keys = self.server_keys.get(block.as_str()).zip(self.keys.get(other));
             keys.is_some_and(|(of_servers, of_other)| !of_servers.is_subset(of_other))
         };
-        let in_common = needed.clone().filter(|it| !depends(it, &block) && lacks_a_machine(it));
+        let in_common = needed.clone().filter(|it| lacks_a_machine(it));
         let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
         let is_tied = |it: &&&Resource| {
-            depends(&it.block, &block) || (depends(&gate_block, &it.block) && !in_common.contains(&it.block))
+            (depends(&it.block, &block) || depends(&gate_block, &it.block)) && !in_common.contains(&it.block)
         };
         let with_keys = |keys: &str| self.by_keys.get(keys).into_iter().flatten().filter(is_ungated);
 

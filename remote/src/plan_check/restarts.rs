@@ -38,9 +38,15 @@ pub const RESTARTING: &[(&str, &[&str])] = &[
     ("enable_display", &[]),
     ("min_cpu_platform", &[]),
     ("network_interface", &["network", "subnetwork", "subnetwork_project"]),
-    ("scheduling", &["max_run_duration", "node_affinities"]),
+    ("scheduling", &["graceful_shutdown", "max_run_duration", "node_affinities"]),
     ("service_account", &[]),
     ("shielded_instance_config", &[]),
+    // Hetzner
+    ("iso", &[]),
+    ("public_net", &[]),
+    ("rescue", &[]),
+    // Huawei
+    ("power_action", &[]),
 ];
 
 /// Reads a value of any shape, and keeps only a digest of these fields of it.

@@ -112,6 +112,7 @@ fn only_some_changes_in_place_stop_a_server() {
         ("service_account", json!([{"email": "a"}]), json!([{"email": "b"}]), true),
         ("service_account", json!([{"email": "a"}]), json!([{"email": "a"}]), false),
         ("service_account", json!([]), Value::Null, false),
+        ("scheduling", json!([{"graceful_shutdown": []}]), json!([{"graceful_shutdown": [{"enabled": true}]}]), true),
         ("os_disk", json!([{"disk_size_gb": 30}]), json!([{"disk_size_gb": 60}]), true),
         ("network_interface", interface("a", "1"), interface("b", "1"), true),
         ("network_interface", interface("a", "1"), interface("a", "2"), false),

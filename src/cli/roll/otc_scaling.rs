@@ -34,6 +34,9 @@ pub struct Args {
     /// How often to look at the group
     #[arg(long, env = "LAMEDUCK_INTERVAL", value_name = "DURATION", default_value = "5s")]
     interval: Period,
+    /// The removal hook that the agents answer [default: the only one, or else lameduck]
+    #[arg(long, value_name = "NAME", conflicts_with = "without_hook")]
+    hook: Option<String>,
     /// Roll a group that has no removal hook to show a failed drain, so that its machines may go undrained
     #[arg(long)]
     without_hook: bool,
@@ -61,6 +64,7 @@ pub async fn run(args: Args) -> Outcome {
         settle: args.settle.0,
         timeout: args.timeout.0,
         interval: args.interval.0,
+        hook: args.hook,
         without_hook: args.without_hook,
     };
     let show = |line: &str| say!("{}", text::one_line(line, 2000));
@@ -68,7 +72,7 @@ pub async fn run(args: Args) -> Outcome {
         Access::of_the_operator(args.cloud.as_deref(), args.region.as_deref(), args.endpoint_url, Variables::process());
     let api = AutoScaling(access.map_err(usage)?);
     let prepare = async || {
-        let mut roll = Roll::prepare(&api, &args.group, options, &show).await?;
+        let mut roll = Roll::prepare(&api, &args.group, options.clone(), &show).await?;
         show(&roll.summary().await?);
         Ok(roll)
     };

@@ -192,7 +192,7 @@ impl Cloud for Aws {
             .then(|| sources.watch("rebalance", interval * 2, async || events::rebalance(imds).await));
         let scheduled = async || events::maintenance(imds).await;
         let maintenance = settings.maintenance.then(|| sources.watch_list(MAINTENANCE, interval * 10, scheduled));
-        let requests = OptionFuture::from(settings.gate.then(|| requests::serve(watcher)));
+        let requests = requests::serve(watcher);
         let polls = async {
             tokio::join!(scale_ins, spot, OptionFuture::from(rebalance), OptionFuture::from(maintenance), requests);
             Ok(())

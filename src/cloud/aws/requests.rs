@@ -18,8 +18,13 @@ const DEFAULT_CONSOLE: &str = "/dev/ttyS0";
 
 pub async fn serve(watcher: &Watcher) {
     let Watcher { settings, agent, imds, .. } = watcher;
-    wait_for_tags(watcher).await;
     let inbox = Inbox::open(TRIGGER, agent, MailboxTiming::METADATA);
+    if settings.gate {
+        wait_for_tags(watcher).await;
+    } else {
+        // A machine that has met a gate goes on reporting, or its last line would stand.
+        inbox.until_asked().await;
+    }
     let path = format!("tags/instance/{}", Request::KEY);
     let fetch = async || Ok(imds.get(&path).await?.map(|reply| reply.text().into_owned()));
     let device = settings.console.as_deref().unwrap_or(Path::new(DEFAULT_CONSOLE));
@@ -33,7 +38,7 @@ pub async fn serve(watcher: &Watcher) {
         }
     };
     tokio::select! {
-        () = inbox.poll("aws requests", settings.interval.0 * 2, fetch) => {}
+        () = inbox.poll("aws requests", settings.interval.0 * 2, fetch), if settings.gate => {}
         () = publish => {}
     }
 }

@@ -105,7 +105,7 @@ impl Cloud for Azure {
         });
         tokio::select! {
             () = polls => Ok(()),
-            () = requests::serve(&self, &imds, &agent), if self.gate => Ok(()),
+            () = requests::serve(&self, &imds, &agent) => Ok(()),
             result = approve(&imds, &sources, approvable.subscribe()) => result,
         }
     }

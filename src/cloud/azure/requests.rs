@@ -15,7 +15,8 @@ pub async fn serve(settings: &Azure, imds: &Imds, agent: &AgentHandle) {
     let inbox = Inbox::open(TRIGGER, agent, MailboxTiming::SLOW_METADATA);
     let fetch = async || Ok(imds.machine().await?.gate_value(Request::KEY));
     let publish = async {
-        // Most machines never meet a gate, and their console is left alone.
+        // Most machines never meet a gate, and their console is left alone. One that has goes on reporting, even with
+        // `gate = false`, or its last line would stand.
         inbox.until_asked().await;
         let mut console = Console::new(settings.console.as_deref().unwrap_or(Path::new(DEFAULT_DEVICE)));
         inbox.publish("azure console", async |answers| console.write(answers).await).await
@@ -26,7 +27,7 @@ pub async fn serve(settings: &Azure, imds: &Imds, agent: &AgentHandle) {
         inbox.poll("azure requests", settings.interval.0 * 3, fetch).await
     };
     tokio::select! {
-        () = poll => {}
+        () = poll, if settings.gate => {}
         () = publish => {}
     }
 }

@@ -185,3 +185,19 @@ def test_microsofts_clients_make_the_same_calls_and_know_every_field(start, gate
     manager.exists = False
     with pytest.raises(ResourceNotFoundError):
         machines.get(*name, **plain)
+
+
+def test_a_missing_serial_log_is_not_silence(start, gate, manager):
+    start()
+    manager.inject(Reply(404), times=None, when=lambda request: request.path == "/serial.log")
+    code, output = gate("--if-silent", "proceed", "--ack-timeout", "1s", "--timeout", "5s")
+    assert code == 3 and "no serial log" in output
+
+
+def test_a_machine_that_no_longer_takes_requests_still_reports_its_undo(start, gate, manager, work):
+    work.finish()
+    agent = start()
+    assert gate("--then", "hold")[0] == 0
+    agent.reconfigure(agent.config.read_text().replace("[azure]", "[azure]\ngate = false"))
+    agent.cli("undrain", check=True)
+    until(lambda: '"restored"' in manager.console.read_text())

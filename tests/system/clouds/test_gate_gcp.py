@@ -1,6 +1,8 @@
 """`gate gcp`, with a real agent behind stand-ins for Compute Engine and its metadata server."""
 
 import json
+import signal
+import threading
 from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qs
 
@@ -166,3 +168,25 @@ def test_a_federated_identity_is_exchanged_for_a_token(gate, lameduck, cleanup):
     lameduck.env |= {"GOOGLE_OAUTH_ACCESS_TOKEN": "", "GOOGLE_CREDENTIALS": json.dumps(account)}
     assert gate(instance="web-2")[0] == 0
     assert parse_qs(exchange.requests[0].body.decode())["subject_token"] == ["a.b.c"]
+
+
+def test_ctrl_c_takes_back_a_request_whose_operation_is_still_running(lameduck, compute):
+    handle, held = compute.handle, []
+
+    def hold_the_first_change(request):
+        is_first_change = request.method == "POST" and not held
+        if is_first_change:
+            held.append(request)
+        elif "/operations/" in request.path and gate_is_interrupted.is_set() and len(held) == 1:
+            held.append(handle(held[0]))
+        elif "/operations/" not in request.path or len(held) > 1:
+            return handle(request)
+        return Reply.json({"name": "op", "status": "DONE" if len(held) > 1 else "RUNNING"})
+
+    compute.handle, gate_is_interrupted = hold_the_first_change, threading.Event()
+    gate = lameduck.spawn("gate", "gcp", "--instance", NAME, "--zone", ZONE, "--project", PROJECT, "--pace", "500ms")
+    compute.wait_for_request(lambda request: "/operations/" in request.path)
+    gate.signal(signal.SIGINT)
+    gate_is_interrupted.set()
+    assert gate.wait() == 3
+    assert len(held) == 2 and "lameduck-request" not in compute.items

@@ -9,7 +9,7 @@ from rig import binary, tools
 from rig.http import DROP, HANG, Reply
 from rig.paths import PROJECT as SOURCE
 from rig.wait import until
-from standins.otc_group import Machine
+from standins.otc_group import REMOVAL, Machine
 from standins.otc_scaling import ACCESS_KEY, PROJECT, SECRET_KEY, OtcScaling
 
 ROLL = ("roll", "otc-scaling", "--group", "web")
@@ -243,3 +243,18 @@ def test_the_examples_resource_rolls_when_the_configuration_changes(lameduck, cl
             "apply", "-auto-approve", f'-var=group={{id="{group.id}",scaling_configuration_id="{configuration}"}}'
         )
         assert_restored(group, [configuration] * 3)
+
+
+def test_a_hook_that_is_deleted_between_two_waves_stops_the_roll(lameduck, cloud, group):
+    roll = lameduck.spawn(*ROLL, "--settle", "2s")
+    until(lambda: group.gone)
+    with cloud.state:
+        group.hooks.clear()
+    assert roll.wait() == 1 and "no INSTANCE_TERMINATING hook `lameduck`" in roll.log()
+    assert sum(machine.configuration == "v1" for machine in group.gone) == 1
+
+
+def test_among_several_hooks_only_the_agents_counts(lameduck, group):
+    group.hooks = dict.fromkeys(["backup", "drain"], (REMOVAL, 3600))
+    assert "hook `lameduck`" in lameduck.run(*ROLL, "--dry-run").stderr
+    assert "must answer `drain`" in lameduck.run(*ROLL, "--dry-run", "--hook", "drain", check=True).stdout

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -225,19 +226,41 @@ def test_without_surge_it_resumes_though_the_half_drained_machine_keeps_the_clus
     assert_rolled(site)
 
 
+SERVERS_DEPEND = '}\ndepends_on = [terraform_data.member]\nprovisioner "local-exec" {\ncommand = "true"'
+
+
 @pytest.mark.parametrize(
-    "body",
+    ("body", "of_server"),
     [
-        "for_each = { a = 0, b = 1, c = 2 }\ntriggers_replace = terraform_data.server[each.value].id",
-        "count = 1\ntriggers_replace = var.image",
+        ("for_each = { a = 0, b = 1, c = 2 }\ntriggers_replace = terraform_data.server[each.value].id", ""),
+        ("count = 1\ntriggers_replace = var.image", ""),
+        ("triggers_replace = var.image", SERVERS_DEPEND),
     ],
-    ids=["other keys", "one for all"],
+    ids=["other keys", "one for all", "of the servers too"],
 )
-def test_nothing_that_a_later_drain_needs_is_destroyed(site, body):
+def test_nothing_that_a_later_drain_needs_is_destroyed(site, body, of_server):
     members = f'resource "terraform_data" "member" {{\n{body}\n}}'
-    deploy(site, "", PROVIDER_GATE.replace("terraform_data.attachment", "terraform_data.member") + members)
+    gate = PROVIDER_GATE.replace("terraform_data.attachment", "terraform_data.member") + members
+    deploy(site, "", gate, of_server=of_server)
     assert "before terraform_data.server[1] has drained" in roll(site, "--surge", "0", code=1)
     assert site.steps() == []
+
+
+def test_what_every_drain_needs_is_not_removed_with_the_first_machine(site):
+    member = f"""
+        resource "terraform_data" "member" {{
+          count      = var.image == "v1" ? 1 : 0
+          input      = {{ name = "member", site = abspath(path.root) }}
+          depends_on = [terraform_data.server]
+          provisioner "local-exec" {{
+            when    = destroy
+            command = "{MARK.replace("WHAT", "destroyed")}"
+          }}
+        }}
+    """
+    deploy(site, "", PROVIDER_GATE.replace("terraform_data.attachment", "terraform_data.member") + member)
+    code = start_roll(site, "--yes", "--surge", "0").wait(240)
+    assert (code, site.steps()) in [(1, []), (0, [*story(0), "destroyed member"])]
 
 
 def test_servers_of_any_type_are_not_replaced_by_the_apply_that_adds_their_gates(site):
@@ -484,3 +507,15 @@ def test_the_modules_gate_takes_its_request_back_when_terraform_is_killed(site):
     site.agents["v1-0"].cli("fleet", "resume", *place, check=True)
     until(lambda: site.agents["v1-0"].status()["run"]["state"] != "waiting", 90)
     assert site.steps() == []
+
+
+def test_sigterm_to_every_process_reaches_terraform_once(site):
+    deploy(site)
+    site.write("sick-v2-0", "")
+    rolling = start_roll(site, "--yes")
+    until(lambda: "Creation complete" in rolling.log())
+    children = Path(f"/proc/{rolling.pid}/task/{rolling.pid}/children").read_text().split()
+    for pid in [rolling.pid, *map(int, children)]:
+        os.kill(pid, signal.SIGTERM)
+    assert rolling.wait() == 3
+    assert "Two interrupts" not in rolling.log() and "v2-0" in servers(site)

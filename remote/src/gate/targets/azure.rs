@@ -61,6 +61,7 @@ impl GateTarget for Azure {
             variables: variables.clone(),
             budget: CallBudget::new(self.pace.map_or(PACE, |pace| pace.0)),
             name: None,
+            is_off: false,
             log_url: None,
             log: None,
         })
@@ -74,6 +75,7 @@ struct MachineMailbox {
     variables: Variables,
     budget: CallBudget,
     name: Option<String>,
+    is_off: bool,
     log_url: Option<Url>,
     /// The version of the serial log that was last read, and its answers.
     log: Option<(String, Vec<Answer>)>,
@@ -145,8 +147,8 @@ impl Mailbox for MachineMailbox {
         let reply = http::send_with_limit(request, LARGEST_LOG).await.context("cannot read the serial log")?;
         match reply.status {
             StatusCode::NOT_MODIFIED => {}
-            // A new machine has no log yet.
-            StatusCode::NOT_FOUND => self.log = None,
+            StatusCode::NOT_FOUND if self.is_off => self.log = None,
+            StatusCode::NOT_FOUND => return Ok(Reading::Unavailable("the machine has no serial log yet")),
             StatusCode::FORBIDDEN if !is_new => {
                 self.log_url = None;
                 return Err(retry::transient(anyhow!("the address of the serial log has expired")));
@@ -177,6 +179,7 @@ impl Mailbox for MachineMailbox {
             "running" => (PowerState::On, Activity::Running),
             _ => (PowerState::On, Activity::Other),
         };
+        self.is_off = power == PowerState::Off;
         self.name = seen.name().map(str::to_owned);
         let request = seen.values.get(Request::KEY).and_then(|text| Request::decode(text).ok());
         let note = seen.values.get(Note::KEY).and_then(|text| Note::decode(text));

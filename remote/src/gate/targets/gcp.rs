@@ -1,5 +1,6 @@
 //! `gate gcp`: requests go into an instance's metadata, and answers come from a guest attribute.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -72,6 +73,7 @@ impl GateTarget for Gcp {
             budget,
             next_read: Instant::now(),
             is_off: false,
+            unfinished: RefCell::default(),
             record: Record::default(),
         })
     }
@@ -86,6 +88,8 @@ struct Instance<'a> {
     budget: CallBudget,
     /// This and `record` are from the last read of the instance.
     is_off: bool,
+    /// A change of the metadata that was not seen to end. It may yet put the request there.
+    unfinished: RefCell<Option<String>>,
     record: Record,
 }
 
@@ -176,16 +180,22 @@ impl Instance<'_> {
         Ok(found.filter(|found| !is_replacement(found)))
     }
 
+    async fn follow(&self, operation: &str) -> Result<Operation> {
+        sleep(self.budget.pace()).await;
+        self.budget.spend().await;
+        self.compute.call(self.compute.request(Method::GET, &["operations", operation])?).await
+    }
+
     /// Waits for the operation, since that is where a missing permission shows.
     async fn set_metadata(&self, metadata: &Items) -> Result<()> {
         let request = self.compute.request(Method::POST, &["instances", &self.target.instance, "setMetadata"])?;
         self.budget.spend().await;
         let mut operation: Operation = self.compute.call(request.json(metadata)).await?;
         while operation.status != "DONE" {
-            sleep(self.budget.pace()).await;
-            self.budget.spend().await;
-            operation = self.compute.call(self.compute.request(Method::GET, &["operations", &operation.name])?).await?;
+            self.unfinished.replace(Some(operation.name.clone()));
+            operation = self.follow(&operation.name).await?;
         }
+        self.unfinished.take();
         let Some(failures) = operation.error else { return Ok(()) };
         let Failure { code, message } = failures.errors.into_iter().next().unwrap_or_default();
         let error =
@@ -245,6 +255,9 @@ impl Mailbox for Instance<'_> {
     }
 
     async fn withdraw(&mut self, ids: &[String]) -> Result<()> {
+        if let Some(operation) = self.unfinished.take() {
+            while self.follow(&operation).await.is_ok_and(|it| it.status != "DONE") {}
+        }
         let Some(Description { mut metadata, .. }) = self.describe().await? else { return Ok(()) };
         if !metadata.request().is_some_and(|request| ids.contains(&request.id)) {
             return Ok(());

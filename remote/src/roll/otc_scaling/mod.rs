@@ -17,8 +17,10 @@ use crate::retry::Backoff;
 
 /// The group's tag that records its original size, so that a roll can resume from any machine.
 const TAG: &str = "lameduck-roll";
+/// The default of the agent's `hook`.
+const USUAL_HOOK: &str = "lameduck";
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Options {
     pub surge: usize,
     /// How long new machines must stay healthy before old ones go.
@@ -26,6 +28,8 @@ pub struct Options {
     /// The longest wait between two changes.
     pub timeout: Duration,
     pub interval: Duration,
+    /// The name of the hook that the agents answer.
+    pub hook: Option<String>,
     pub without_hook: bool,
 }
 
@@ -55,11 +59,16 @@ pub struct Roll<'a> {
 }
 
 impl<'a> Roll<'a> {
-    pub async fn prepare(api: &'a AutoScaling, group: &str, options: Options, show: &'a dyn Fn(&str)) -> Result<Self> {
+    pub async fn prepare(
+        api: &'a AutoScaling,
+        group: &str,
+        mut options: Options,
+        show: &'a dyn Fn(&str),
+    ) -> Result<Self> {
         let group = api.find_group(group).await?;
         ensure!(group.configuration.is_some(), "the group {} has no configuration to roll to", group.name);
         if !options.without_hook {
-            check_hooks(&group.name, api.hooks(&group.id).await?)?;
+            options.hook = Some(find_hook(&group.name, api.hooks(&group.id).await?, options.hook.as_deref())?);
         }
         let failures = api.activities(&group.id).await?.into_iter().filter(Activity::has_failed);
         let known_failures = failures.map(|activity| activity.id).collect();
@@ -76,6 +85,10 @@ impl<'a> Roll<'a> {
         let machines = text::count(state.instances.len(), "machine");
         let group = &state.group.name;
         let summary = format!("{resuming}{} of {machines} in {group} on an old configuration{names}", old.len());
+
+        let other_hook = self.options.hook.as_ref().filter(|hook| *hook != USUAL_HOOK);
+        let summary =
+            summary + &other_hook.map(|hook| format!("; their agents must answer `{hook}`")).unwrap_or_default();
 
         let by_hand: Vec<&str> = state.added_by_hand().map(Instance::label).collect();
         if by_hand.is_empty() {
@@ -165,6 +178,9 @@ impl<'a> Roll<'a> {
                 (self.show)(&format!("set the group to {} (limits {min} to {max})", text::count(*desired, "machine")));
             }
             Action::Remove(instances) => {
+                if direction == Direction::Forward && !self.options.without_hook {
+                    find_hook(&state.group.name, api.hooks(group).await?, self.options.hook.as_deref())?;
+                }
                 let ids: Vec<&str> = instances.iter().filter_map(|instance| instance.id.as_deref()).collect();
                 api.remove(group, &ids).await?;
                 instances.iter().for_each(|instance| (self.show)(&format!("removing {}", instance.label())));
@@ -240,20 +256,23 @@ impl<'a> Roll<'a> {
     }
 }
 
-/// Fails unless the group has a removal hook that would show a failed drain.
-fn check_hooks(group: &str, mut hooks: Vec<Hook>) -> Result<()> {
+/// The name of the removal hook that the agents answer. Fails unless there is one, and it would show a failed drain.
+fn find_hook(group: &str, mut hooks: Vec<Hook>, name: Option<&str>) -> Result<String> {
     hooks.retain(Hook::is_for_removal);
+    let name = name.or((hooks.len() > 1).then_some(USUAL_HOOK));
+    let Some(hook) = hooks.into_iter().find(|hook| name.is_none_or(|name| hook.name == name)) else {
+        let named = name.map(|name| format!(" `{name}`")).unwrap_or_default();
+        bail!(
+            "the group {group} has no INSTANCE_TERMINATING hook{named}, so its machines would go undrained; \
+             add one, name the right one with --hook, or pass --without-hook"
+        );
+    };
     ensure!(
-        !hooks.is_empty(),
-        "the group {group} has no INSTANCE_TERMINATING hook, so its machines would go undrained; \
-         add one, or pass --without-hook"
-    );
-    ensure!(
-        !hooks.iter().all(Hook::continues_by_default),
+        !hook.continues_by_default(),
         "the removal hook of {group} ends with CONTINUE when it times out, so a machine that never drained would pass \
          for one that did; set its default result to ABANDON, or pass --without-hook"
     );
-    Ok(())
+    Ok(hook.name)
 }
 
 fn format_size(Size { min, desired, max }: Size) -> String {

@@ -4,6 +4,7 @@
 //! and `program` runs Terraform.
 
 mod arguments;
+mod interrupt;
 mod journal;
 mod lifecycle;
 mod order;

@@ -8,10 +8,12 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::OptionFuture;
 use tempfile::TempDir;
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::interrupt::{Lifeline, interrupt};
 use super::{Arguments, PROGRESS_VARIABLE};
 use crate::plan_check::{self, Plan};
 
@@ -138,15 +140,17 @@ impl<'a> Terraform<'a> {
         self.is_interrupted |= self.interrupts.try_recv().is_ok();
         ensure!(!self.is_interrupted, "interrupted");
         let mut child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
-        let mut lifeline = lifeline(&child);
+        let mut lifeline = Lifeline::to(&child);
         let status = loop {
             tokio::select! {
                 status = child.wait() => break status?,
                 Some(()) = self.interrupts.recv() => {
                     self.is_interrupted = true;
                     (self.show)("Interrupted: nothing more is started. Waiting for Terraform to save its state.");
-                    drop(lifeline.take());
-                    interrupt(&child);
+                    let has_had_it = OptionFuture::from(lifeline.take().map(Lifeline::was_signalled)).await;
+                    if has_had_it != Some(true) {
+                        interrupt(&child);
+                    }
                 }
                 () = tokio::time::sleep(PROGRESS_INTERVAL) => self.show_progress()?,
             }
@@ -179,29 +183,3 @@ fn is_on_path(name: &str) -> bool {
     let file = format!("{name}{}", std::env::consts::EXE_SUFFIX);
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(&file).is_file())
 }
-
-#[cfg(unix)]
-fn interrupt(child: &Child) {
-    if let Some(id) = child.id() {
-        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.cast_signed()), nix::sys::signal::SIGINT);
-    }
-}
-
-/// A shell that interrupts `child` if this process is killed, which ends the shell's input. Dropping it calls that off.
-#[cfg(unix)]
-fn lifeline(child: &Child) -> Option<Child> {
-    let mut shell = Command::new("/bin/sh");
-    shell.args(["-c", r#"read -r line; kill -s INT "$0""#, &child.id()?.to_string()]);
-    shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-    shell.process_group(0).kill_on_drop(true).spawn().ok()
-}
-
-/// On Windows one process cannot interrupt just one other.
-#[cfg(windows)]
-fn lifeline(_: &Child) -> Option<Child> {
-    None
-}
-
-/// Windows gives Ctrl-C to every process of the console.
-#[cfg(windows)]
-fn interrupt(_: &Child) {}
