@@ -32,10 +32,9 @@ use crate::host::health::{HealthRegistry, STATE_PART};
 use crate::host::identity::HostIdentity;
 use crate::host::{clock, paths};
 use crate::runner::{AgentHandle, DrainConfig, Folders, Runner, Saver};
+use crate::steps::REHEARSAL;
 use crate::{shutdown, systemd};
 
-/// The trigger of `lameduck rehearse`.
-pub const REHEARSAL: &str = "rehearse";
 /// How often config files that could not be used are read again.
 const CONFIG_RETRY: Duration = Duration::from_secs(2);
 

@@ -12,9 +12,6 @@ use crate::host::health::Health;
 
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
 
-/// The event that a hook holds: its name, and how many earlier events have had that.
-pub type HeldEvent = (String, u32);
-
 /// When the cloud's `act` should be called again.
 pub enum NextCall {
     /// After this pause, or sooner if the wanted action changes.
@@ -25,13 +22,13 @@ pub enum NextCall {
 
 /// Calls `act` for as long as the run needs the lifecycle hook of the events of `source` extended or completed.
 ///
-/// `part` is its name in `status`. It follows the run's state, not its changes, so a restarted agent carries on by
+/// `act` is told whether its call is the first for an event. `part` is its name in `status`. It follows the run's state, not its changes, so a restarted agent carries on by
 /// itself.
 pub async fn serve(
     sources: &Sources,
     source: &str,
     part: &str,
-    mut act: impl AsyncFnMut(HookAction, HeldEvent, &Health) -> Result<NextCall>,
+    mut act: impl AsyncFnMut(HookAction, bool, &Health) -> Result<NextCall>,
 ) -> Result<()> {
     let runner = &sources.agent.runner;
     let action = |snapshot: &Snapshot| snapshot.hook_action(sources.trigger, source, sources.policy.on_failure);
@@ -45,17 +42,17 @@ pub async fn serve(
     let event = |snapshot: &Snapshot| {
         snapshot.hook_request(sources.trigger, source).map(|(notice, _)| (notice.event.clone(), notice.recurrence))
     };
+    let (mut served, mut is_first) = (None, true);
     loop {
-        let mut served = None;
         let attempt = async || {
-            served = event(&runner.snapshot());
+            is_first |= std::mem::replace(&mut served, event(&runner.snapshot())) != served;
             last_action.set(action(&runner.snapshot()));
-            let Some((wanted, event)) = last_action.get().zip(served.clone()) else { return Ok(None) };
-            act(wanted, event, &health).await.map(Some)
+            let Some(wanted) = last_action.get() else { return Ok(None) };
+            act(wanted, std::mem::take(&mut is_first), &health).await.map(Some)
         };
         match health.keep_trying_with_wake(backoff.clone(), attempt, action_changed).await {
             Some(NextCall::Done) => {
-                runner.until(|snapshot| event(snapshot).is_some_and(|next| Some(next) != served)).await?;
+                runner.until(|snapshot| event(snapshot) != served).await?;
             }
             Some(NextCall::After(pause)) => tokio::time::timeout(pause, action_changed()).await.unwrap_or(Ok(()))?,
             None => {

@@ -200,7 +200,7 @@ impl<'a> SlotClient<'a> {
         while is_there(status.retry(async || watch.next(self.store).await).await) {}
     }
 
-    /// Waits for a free slot and takes it. Returns `None` if the ticket is gone.
+    /// Waits for a free slot and takes it. Returns `None` if the ticket is gone, or a pause has come in between.
     async fn wait_at_head(&self, slot: Slot, ticket: &Entry, status: &WaitStatus<'_>) -> Result<Option<SlotUpdate>> {
         let mut slots = Watch::new(self.group.scope(Folder::Slots, &[]));
         let mut wake = None;
@@ -213,7 +213,8 @@ impl<'a> SlotClient<'a> {
             match rules::judge(self.owner.slots, &holders, true, Timestamp::now()) {
                 Verdict::Take => {
                     let record = admit(slot, &self.owner, Timestamp::now());
-                    let taken = self.write(&record, &[Check::Unchanged(ticket)]).await?;
+                    let pause = self.group.key(Folder::Slots, &[rules::PAUSE, "0"]);
+                    let taken = self.write(&record, &[Check::Unchanged(ticket), Check::Absent(&pause)]).await?;
                     return Ok(taken.then_some(SlotUpdate::Taken));
                 }
                 Verdict::Evict(index) => {

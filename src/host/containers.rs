@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -55,6 +56,7 @@ pub struct Inspected {
     name: String,
     pub state: State,
     config: Settings,
+    host_config: HostSettings,
     network_settings: Network,
 }
 
@@ -71,6 +73,13 @@ pub struct State {
 #[serde(rename_all = "PascalCase")]
 struct Settings {
     labels: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct HostSettings {
+    #[serde(default)]
+    auto_remove: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -92,7 +101,20 @@ struct Binding {
 pub struct Published {
     pub outer: u16,
     pub inner: u16,
-    pub is_loopback: bool,
+    /// The host's address. `None` stands for all of them.
+    address: Option<IpAddr>,
+}
+
+impl Published {
+    pub fn is_loopback(&self) -> bool {
+        self.address.is_some_and(|address| address.is_loopback())
+    }
+
+    /// Whether what comes to `local` on the host goes into the container.
+    pub fn takes(&self, local: SocketAddr) -> bool {
+        let has_address = |own: IpAddr| own == local.ip() || (own.is_unspecified() && own.is_ipv4() == local.is_ipv4());
+        self.outer == local.port() && self.address.is_none_or(has_address)
+    }
 }
 
 impl Inspected {
@@ -116,13 +138,28 @@ impl Inspected {
         self.config.labels.as_ref()?.get(name).map(String::as_str)
     }
 
+    /// Whether it was started with `--rm`.
+    pub fn goes_when_stopped(&self) -> bool {
+        self.host_config.auto_remove
+    }
+
+    /// The scheduler that runs it, and would replace it if it were stopped.
+    pub fn scheduler(&self) -> Option<&'static str> {
+        let labels = [
+            ("io.kubernetes.pod.uid", "Kubernetes"),
+            ("com.hashicorp.nomad.alloc_id", "Nomad"),
+            ("com.docker.swarm.task.id", "Swarm"),
+            ("com.amazonaws.ecs.task-arn", "ECS"),
+        ];
+        labels.into_iter().find(|(label, _)| self.label(label).is_some()).map(|(_, scheduler)| scheduler)
+    }
+
     pub fn published(&self) -> Vec<Published> {
         let mut published = Vec::new();
         for (port, bindings) in self.network_settings.ports.iter().flatten() {
             let Some(Ok(inner)) = port.strip_suffix("/tcp").map(str::parse) else { continue };
             published.extend(bindings.iter().flatten().filter_map(|binding| {
-                let is_loopback = binding.host_ip.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback());
-                Some(Published { outer: binding.host_port.parse().ok()?, inner, is_loopback })
+                Some(Published { outer: binding.host_port.parse().ok()?, inner, address: binding.host_ip.parse().ok() })
             }));
         }
         published

@@ -124,7 +124,12 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
         found.entry(name).or_default().insert(socket.local.port());
     }
     let listening = found.into_iter().map(|(name, ports)| format!("{name} on port {}", list(&ports)));
-    listening.chain(FRONT.iter().flat_map(|known| known.in_other_units(survey))).collect()
+    let schedulers: BTreeSet<_> = survey.containers.iter().filter_map(|(_, container)| container.scheduler()).collect();
+    let without_step = schedulers.into_iter().filter(|scheduler| !["Kubernetes", "Nomad"].contains(scheduler));
+    listening
+        .chain(FRONT.iter().flat_map(|known| known.in_other_units(survey)))
+        .chain(without_step.map(|scheduler| format!("the containers of {scheduler}")))
+        .collect()
 }
 
 impl Known {
@@ -174,7 +179,7 @@ impl Known {
 /// The steps that take nginx and the containers' published ports out of a balancer.
 fn web(survey: &Survey) -> Option<Section> {
     let published = own_containers(survey).flat_map(|(_, container)| container.published());
-    let mut ports: BTreeSet<u16> = published.filter(|port| !port.is_loopback).map(|port| port.outer).collect();
+    let mut ports: BTreeSet<u16> = published.filter(|port| !port.is_loopback()).map(|port| port.outer).collect();
     let of_nginx = survey.listeners_of("nginx");
     ports.extend(of_nginx.iter().filter(|socket| is_public(socket)).map(|socket| socket.local.port()));
     if ports.is_empty() {
@@ -203,10 +208,7 @@ fn web(survey: &Survey) -> Option<Section> {
 
 /// The containers that no scheduler runs.
 fn own_containers(survey: &Survey) -> impl Iterator<Item = &(Engine, Inspected)> {
-    let is_scheduled = |it: &Inspected| {
-        ["io.kubernetes.pod.uid", "com.hashicorp.nomad.alloc_id"].iter().any(|label| it.label(label).is_some())
-    };
-    survey.containers.iter().filter(move |(_, container)| !is_scheduled(container))
+    survey.containers.iter().filter(|(_, container)| container.scheduler().is_none())
 }
 
 /// A step for each engine, which stops the newest container first, and one for those that units run.

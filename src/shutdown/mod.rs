@@ -25,7 +25,7 @@ pub async fn serve(inherited: Inherited, agent: AgentHandle, protection: watch::
     tokio::select! {
         ended = delay::release_when_settled(&lock, &agent.runner) => ended,
         ended = delay::serve(&lock, &agent, &hooks) => ended,
-        ended = stop_phase::withdraw_if_cancelled(&agent.runner) => ended,
+        ended = stop_phase::follow(&agent.runner) => ended,
         ended = power::serve(&agent) => ended,
         ended = protection::watch_guard(&hooks) => ended,
         ended = status::publish(hooks.subscribe(), &agent, protection) => ended,

@@ -8,7 +8,7 @@ use lameduck_core::drain::{Cause, Notice, Refusal, Snapshot};
 
 use crate::host::clock;
 use crate::runner::Handle;
-use crate::systemd::{Manager, notify};
+use crate::systemd::{GUARD_UNIT, Manager, notify};
 
 const TRIGGER: &str = "guard";
 /// How often a shutdown under way is polled. Its cancellation has no signal in the stop phase, nor at all on systemd 257.
@@ -29,20 +29,43 @@ pub async fn notice() -> Result<Option<Notice>> {
     Ok(Some(notice))
 }
 
-/// Withdraws a shutdown that is cancelled in its stop phase, as by `systemctl cancel`. Returns only if the runner has
+/// Follows the guard's shutdown, which `systemctl cancel` can end and another can replace. Returns only if the runner has
 /// stopped.
-pub async fn withdraw_if_cancelled(runner: &Handle) -> Result<()> {
+pub async fn follow(runner: &Handle) -> Result<()> {
     if !notify::is_supervised() {
         return std::future::pending().await;
     }
     loop {
         runner.until(is_in_run).await?;
         tokio::time::sleep(POLL).await;
-        if !is_under_way().await {
-            tracing::info!("the shutdown was cancelled");
-            runner.withdraw(TRIGGER, "").await?;
+        if let Err(error) = reconcile(runner).await {
+            tracing::debug!("cannot follow the shutdown: {error:#}");
         }
     }
+}
+
+async fn reconcile(runner: &Handle) -> Result<()> {
+    let (manager, before) = (Manager::connect().await?, runner.snapshot());
+    let Some(known) = before.notices().filter(|it| it.trigger == TRIGGER).max_by_key(|it| it.kind) else {
+        return Ok(());
+    };
+    if let Some(shutdown) = manager.shutdown().await? {
+        // systemd does not run the guard again for a shutdown that takes the place of another.
+        if shutdown.kind > known.kind {
+            runner.notice(Notice { kind: shutdown.kind, ..known.clone() }).await?;
+        }
+        return Ok(());
+    }
+    // The drain goes on to its end, since the services may stop all the same, and another shutdown would find no guard.
+    let guard = manager.unit(GUARD_UNIT).await?;
+    let is_at_rest = before.settled && guard.state().await? != "deactivating" && !manager.has_stop_jobs().await?;
+    if is_at_rest && runner.snapshot().notices().eq(before.notices()) {
+        tracing::info!("the shutdown was cancelled");
+        runner.withdraw(TRIGGER, "").await?;
+        // With `fail`, the start cannot cancel a shutdown that has begun meanwhile.
+        guard.queue("Start", "fail").await?;
+    }
+    Ok(())
 }
 
 pub(super) fn is_in_run(snapshot: &Snapshot) -> bool {

@@ -1,13 +1,15 @@
 //! `container`: stops Docker or Podman containers one after another, and fails if one had to be killed.
 
+use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use lameduck_remote::retry;
 use lameduck_remote::values::{OneOrMore, Period};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CommandLine, Context, StepKind, service};
+use super::{CommandLine, Context, REHEARSAL, StepKind, service};
 use crate::host::containers::{Engine, Inspected};
 use crate::host::placeholders::Place;
 
@@ -15,6 +17,8 @@ use crate::host::placeholders::Place;
 const KILLED: i32 = 137;
 /// The length of an id as `ps` shows it.
 const SHORT_ID: usize = 12;
+/// What Docker's client says if nothing listens, before and since version 29.
+const DAEMON_IS_DOWN: [&str; 2] = ["Is the docker daemon running?", "if the daemon is running"];
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -47,7 +51,11 @@ impl Container {
         match context.capture(program).await? {
             (status, _, output) if status.success() => Ok(Some(output)),
             (_, message, _) if message.to_lowercase().contains("no such container") => Ok(None),
-            (_, message, _) => bail!("{} cannot {} {name}: {message}", self.engine(), verb[0]),
+            (_, message, _) => {
+                let error = anyhow!("{} cannot {} {name}: {message}", self.engine(), verb[0]);
+                let is_down = DAEMON_IS_DOWN.iter().any(|sign| message.contains(sign));
+                Err(if is_down { retry::failed_connection(error, Some(&ErrorKind::NotFound.into())) } else { error })
+            }
         }
     }
 
@@ -80,6 +88,12 @@ impl Container {
         let earlier = record.iter().position(|stopped| stopped.name == name).map(|index| record.remove(index));
         let was_killed = match (self.inspect(context, name).await?, earlier) {
             (Some(container), _) if container.is_running() => {
+                require_unscheduled(&container)?;
+                let is_rehearsal = context.attempt.trigger == REHEARSAL && !context.goes_regardless();
+                ensure!(
+                    !is_rehearsal || !container.goes_when_stopped(),
+                    "{name} has --rm, so a rehearsal would lose it"
+                );
                 record.push(Stopped { name: name.to_owned(), was_killed: None });
                 context.remember(&record).await?;
                 record.pop();
@@ -101,6 +115,11 @@ impl Container {
         ensure!(!was_killed, "{name} had to be killed; make it exit on its stop signal, or give it more time");
         Ok(())
     }
+}
+
+fn require_unscheduled(container: &Inspected) -> Result<()> {
+    let Some(scheduler) = container.scheduler() else { return Ok(()) };
+    bail!("{scheduler} runs {}, and would start another in its place; drain the node there", container.name())
 }
 
 impl StepKind for Container {
@@ -200,6 +219,7 @@ impl StepKind for Container {
         let mut states = Vec::new();
         for name in self.name.iter() {
             let container = self.inspect(context, name).await?.ok_or_else(|| self.missing(name))?;
+            require_unscheduled(&container)?;
             states.push(format!("{name} is {}", if container.is_running() { "running" } else { "stopped" }));
         }
         Ok(Some(states.join(", ")))

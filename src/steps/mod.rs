@@ -46,6 +46,9 @@ use serde::{Deserialize, Serialize};
 use crate::host::placeholders::{Place, Values};
 use crate::host::trust::Trust;
 
+/// The trigger of `lameduck rehearse`.
+pub const REHEARSAL: &str = "rehearse";
+
 /// A kind of step. Each implementation is also the type of its value in the config. Its futures are dropped when the
 /// step's time is up.
 trait StepKind {

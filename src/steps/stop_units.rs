@@ -215,8 +215,10 @@ impl StepKind for StopUnits {
         let mut first_error = None;
         for name in stopped.iter().rev() {
             let unit = manager.unit(name).await?;
+            // Its stop may still be waiting for another unit's.
+            let is_staying_up = !unit.has_job().await? && unit.is_active().await?;
             // One that is unneeded would stop again. What needs it starts it.
-            if unit.exists().await? && !unit.is_active().await? && !manager.is_unneeded(name).await? {
+            if unit.exists().await? && !is_staying_up && !manager.is_unneeded(name).await? {
                 context.detail(format!("starting {name}"));
                 // A unit that fails to start must not keep the others down.
                 first_error = first_error.or(unit.perform("Start").await.err());

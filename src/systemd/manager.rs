@@ -52,9 +52,17 @@ impl Manager {
 
     /// The units that wait to start, or are starting.
     pub async fn starting(&self) -> Result<Vec<String>> {
+        self.units_with_job("start").await
+    }
+
+    pub async fn has_stop_jobs(&self) -> Result<bool> {
+        Ok(!self.units_with_job("stop").await?.is_empty())
+    }
+
+    async fn units_with_job(&self, kind: &str) -> Result<Vec<String>> {
         type Job = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
         let jobs: Vec<Job> = self.0.call("ListJobs", &()).await.context("cannot list systemd's jobs")?;
-        Ok(jobs.into_iter().filter(|job| job.2 == "start").map(|job| job.1).collect())
+        Ok(jobs.into_iter().filter(|job| job.2 == kind).map(|job| job.1).collect())
     }
 
     /// The active units whose names match a shell pattern.

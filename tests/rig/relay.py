@@ -5,12 +5,17 @@ import threading
 from contextlib import suppress
 from typing import Self
 
+from rig.wait import TIMEOUT
+
 
 class Relay:
     def __init__(self, port: int) -> None:
         self._target = ("127.0.0.1", port)
         self._is_cut = False
         self._is_stalled = False
+        self._marks: tuple[bytes, ...] = ()
+        self._healed = threading.Event()
+        self.is_holding = False
         self._open: set[socket.socket] = set()
         self._lock = threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -33,7 +38,13 @@ class Relay:
         """Drops all data until `heal`, and leaves the connections open."""
         self._is_stalled = True
 
+    def hold(self, *marks: bytes) -> None:
+        """Keeps the first data that has all of `marks` back until `heal`, and sets `is_holding` then."""
+        self._healed.clear()
+        self._marks = marks
+
     def heal(self) -> None:
+        self._healed.set()
         self._is_cut = self._is_stalled = False
 
     def close(self) -> None:
@@ -64,6 +75,9 @@ class Relay:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
+                if self._marks and all(mark in data for mark in self._marks):
+                    self._marks, self.is_holding = (), True
+                    self._healed.wait(TIMEOUT)
                 if not self._is_stalled:
                     sink.sendall(data)
         _shut_down(source, sink)

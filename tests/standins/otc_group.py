@@ -17,6 +17,7 @@ class Refused(Exception):
 class Hold:
     end: float  # time.time()
     status: str = "HANGING"
+    key: str = field(default_factory=lambda: str(uuid.uuid4()))
 
 
 @dataclass

@@ -156,6 +156,7 @@ class OtcScaling(Server):
             {
                 "instance_id": machine.id,
                 "lifecycle_hook_name": name,
+                "lifecycle_action_key": hold.key,
                 "lifecycle_hook_status": hold.status,
                 "timeout": _time(hold.end),
             }

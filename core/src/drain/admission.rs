@@ -115,6 +115,7 @@ impl Run {
     fn repeat(&mut self, index: usize, repeat: &Request, now: Moment) {
         let request = &mut self.header.requests[index];
         request.record_posts(repeat.ids(), now);
+        request.is_withdrawn = false;
         (request.notice.limit, request.notice.due_at) = (repeat.notice.limit, repeat.notice.due_at);
         request.notice.certain |= repeat.notice.certain;
         request.notice.then = repeat.notice.then.or(request.notice.then);

@@ -16,7 +16,7 @@ impl Run {
     /// Removes the requests of a notice that was called off.
     ///
     /// An event that vanishes during a shutdown has begun rather than been called off. So then only the shutdown
-    /// itself can be withdrawn, by the stage that it has reached.
+    /// itself can be withdrawn, by the stage that it has reached. That takes the withdrawals along that came meanwhile.
     pub(super) fn withdraw(&mut self, trigger: &str, event: &str, now: Moment) {
         self.header.dismissed.retain(|notice| !notice.is(trigger, event));
         self.header.unconfirmed.retain(|notice| !notice.is(trigger, event));
@@ -25,10 +25,10 @@ impl Run {
         let stages = requests.iter().filter(|it| it.is_shutdown()).map(|it| &it.notice);
         let ends_shutdown =
             stages.max_by_key(|it| it.cause == Cause::StopPhase).is_some_and(|it| it.is(trigger, event));
-        let goes = |it: &mut Request| match shutting_down {
-            true => ends_shutdown && it.is_shutdown(),
-            false => it.notice.is(trigger, event),
-        };
+        for request in requests.iter_mut().filter(|it| it.notice.is(trigger, event) && !it.is_shutdown()) {
+            request.is_withdrawn = true;
+        }
+        let goes = |it: &mut Request| (ends_shutdown || !shutting_down) && (it.is_withdrawn || it.is_shutdown());
         let withdrawn: Vec<Request> = requests.extract_if(.., goes).collect();
         if withdrawn.is_empty() {
             return;

@@ -22,6 +22,9 @@ pub struct Request {
     pub gate: Option<Gate>,
     /// It is a shutdown that the agent began itself, so it wants no steps and no hypervisor limits it.
     pub own_shutdown: bool,
+    /// It was withdrawn during a shutdown, and goes if that is cancelled.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_withdrawn: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -87,7 +90,15 @@ impl Verdict {
 impl Request {
     pub fn new(notice: Notice, now: Moment) -> Self {
         let gate = notice.request.clone().map(|id| Gate { ids: vec![id], last_post_at: now, confirm_by: None });
-        Self { notice, arrived: now, clock_from: now, stage: Stage::Queued, gate, own_shutdown: false }
+        Self {
+            notice,
+            arrived: now,
+            clock_from: now,
+            stage: Stage::Queued,
+            gate,
+            own_shutdown: false,
+            is_withdrawn: false,
+        }
     }
 
     /// Whether it still waits for a verdict from the steps that are running or to come.

@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use lameduck_core::drain::{Cause, Notice};
 use lameduck_core::protocol::{Kind, Report};
 
-use crate::agent::REHEARSAL;
 use crate::agent::control::{self, Connection, ControlRequest, Update};
 use crate::cli::foreground::Foreground;
 use crate::config::Config;
 use crate::host::clock;
 use crate::runner;
+use crate::steps::REHEARSAL;
 
 /// How long an agent that has crashed has to come back.
 const RESTART_LIMIT: Duration = Duration::from_secs(30);

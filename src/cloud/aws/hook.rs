@@ -10,7 +10,7 @@ use lameduck_remote::retry;
 
 use super::{LIFECYCLE, Watcher};
 use crate::cloud::hook;
-use crate::cloud::hook::{HeldEvent, NextCall};
+use crate::cloud::hook::NextCall;
 use crate::host::clock;
 use crate::host::health::Health;
 
@@ -45,7 +45,6 @@ impl HookDeadline {
 /// Makes the hook's calls during one scale-in.
 struct HookClient<'a> {
     watcher: &'a Watcher,
-    event: HeldEvent,
     began: Moment,
     /// The API client and the name of the instance's group, once they are known.
     group: Option<(AutoScaling, String)>,
@@ -55,9 +54,9 @@ struct HookClient<'a> {
 
 pub async fn serve(watcher: &Watcher) -> Result<()> {
     let mut hook_client: Option<HookClient<'_>> = None;
-    hook::serve(&watcher.sources, LIFECYCLE, "aws hook", async |action, event, health| {
-        hook_client.take_if(|client| client.event != event);
-        let new = || HookClient { watcher, event, began: clock::now(), group: None, period: INITIAL_PERIOD };
+    hook::serve(&watcher.sources, LIFECYCLE, "aws hook", async |action, is_first, health| {
+        hook_client.take_if(|_| is_first);
+        let new = || HookClient { watcher, began: clock::now(), group: None, period: INITIAL_PERIOD };
         hook_client.get_or_insert_with(new).act(action, health).await
     })
     .await

@@ -93,7 +93,7 @@ impl Watcher {
         }
         let event = pending.as_ref().map(|pending| CloudEvent {
             about: NoticeType::ScaleIn,
-            id: "scale-in".to_owned(),
+            id: pending.key.clone().unwrap_or_else(|| "scale-in".to_owned()),
             cause: Cause::Held,
             kind: membership.kind,
             due: match pending.end() {

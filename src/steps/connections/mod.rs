@@ -67,12 +67,13 @@ impl StepKind for Connections {
 
     #[cfg(target_os = "linux")]
     async fn run(&self, context: &Context) -> Result<()> {
-        let mut watch = Watch::start(self).await?;
+        let start = async || context.retry(async || Watch::start(self).await).await;
+        let mut watch = start().await?;
         loop {
             let usage = watch.usage().await?;
             // A container that has been started again has a new network.
             if watch.has_lost_a_container() {
-                watch = Watch::start(self).await?;
+                watch = start().await?;
                 continue;
             }
             let unwatched = self.quiet().saturating_sub(watch.age());

@@ -134,7 +134,12 @@ async fn keep_excluded(api: &Api, node: &Node, context: &Context) -> Result<()> 
     if exclusions.is_excluded(&node.id) {
         return Ok(());
     }
-    if context.recall::<Record>()?.is_none_or(|record| record.excluded != node.id) {
+    let earlier: Record = context.recall()?.unwrap_or_default();
+    if earlier.excluded != node.id {
+        // The step has been corrected to another node, and its record has room for one.
+        if let Some(update) = earlier.undo_update(&exclusions) {
+            exclusion::write(api, &update).await?;
+        }
         let was_persistent = exclusions.is_persistent(&node.id);
         context.remember(&Record { excluded: node.id.clone(), was_persistent, emptied: None }).await?;
         // Read again, since saving takes time, and the write must follow its read closely.

@@ -6,7 +6,7 @@ use super::cluster::Cluster;
 use super::nodes::Selection;
 use super::objects::Pod;
 use super::record::Record;
-use super::{Kubernetes, drain, nodes, pods, volumes};
+use super::{Kubernetes, attachments, drain, nodes, pods, volumes};
 
 /// Describes what has come undone since the drain, if anything has.
 pub async fn undone(settings: &Kubernetes, cluster: &Cluster<'_>) -> Result<Option<String>> {
@@ -35,6 +35,8 @@ pub async fn undone(settings: &Kubernetes, cluster: &Cluster<'_>) -> Result<Opti
         return Ok(None);
     }
     staying.extend(chosen);
-    let volumes = &volumes::attached(&nodes) | &volumes::with_attachment(cluster, &nodes).await?;
-    Ok(volumes::survey(cluster, &nodes, &staying, volumes).await?.0)
+    match volumes::survey(cluster, &nodes, &staying, volumes::attached(&nodes)).await?.0 {
+        None => attachments::left(cluster, &nodes, &staying).await,
+        left => Ok(left),
+    }
 }

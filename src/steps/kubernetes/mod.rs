@@ -1,6 +1,7 @@
 //! `kubernetes`: cordons a node or a pool, evicts its pods, and waits until they and their volumes are gone.
 
 pub(super) mod access;
+mod attachments;
 mod check;
 pub(super) mod cluster;
 mod cordon;
@@ -156,9 +157,6 @@ impl StepKind for Kubernetes {
             return Ok(());
         }
         context.detail(format!("cordoning {} and evicting pods", names(&nodes)));
-        if self.wait_for_volumes {
-            context.retry(async || volumes::record_detaching(&cluster, &nodes).await).await?;
-        }
         let mut drain = Drain::new(self, &cluster, &selection);
         drain.finish().await?;
         if self.delete_node {

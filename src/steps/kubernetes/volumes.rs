@@ -6,9 +6,9 @@ use anyhow::Result;
 use lameduck_core::text;
 use reqwest::StatusCode;
 use ring::digest::{SHA256, digest};
-use serde::Deserialize;
 use serde_json::Value;
 
+use super::attachments::{self, Attachment};
 use super::cluster::Cluster;
 use super::objects::{Node, Pod};
 use super::record::Record;
@@ -17,10 +17,6 @@ use crate::steps::Context;
 /// Where the `spec` of a PersistentVolume names its disk, with the older drivers that CSI now serves.
 const DISK_FIELDS: [&str; 4] =
     ["/awsElasticBlockStore/volumeID", "/azureDisk/diskURI", "/cinder/volumeID", "/gcePersistentDisk/pdName"];
-
-/// How a node's name for a CSI volume begins. The driver, `^` and the handle follow.
-const CSI_PREFIX: &str = "kubernetes.io/csi/";
-const ATTACHMENTS: [&str; 4] = ["apis", "storage.k8s.io", "v1", "volumeattachments"];
 
 /// Volumes, each as its node and its name.
 type Volumes = BTreeSet<(String, String)>;
@@ -35,50 +31,10 @@ pub fn attached(nodes: &[Node]) -> Volumes {
     nodes.iter().flat_map(|node| node.volumes().map(|name| (node.name().to_owned(), name.to_owned()))).collect()
 }
 
-/// Records the volumes that began to detach before the step could see them, as after an earlier drain.
-pub async fn record_detaching(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<()> {
-    let volumes = with_attachment(cluster, nodes).await?;
-    Record::update(cluster.context, |record| record.volumes.extend(volumes)).await.map(drop)
-}
-
-/// The volumes that have a VolumeAttachment to one of `nodes`. There are none for credentials that may not list those,
-/// such as a kubelet's.
-pub async fn with_attachment(cluster: &Cluster<'_>, nodes: &[Node]) -> Result<Volumes> {
-    #[derive(Deserialize)]
-    struct Attachment {
-        spec: Spec,
-    }
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Spec {
-        node_name: String,
-        source: Source,
-    }
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Source {
-        persistent_volume_name: Option<String>,
-    }
-    let mut volumes = Volumes::new();
-    if !cluster.may("list", "volumeattachments.storage.k8s.io", "", "").await? {
-        return Ok(volumes);
-    }
-    for Attachment { spec } in cluster.list(&ATTACHMENTS, &[]).await? {
-        let is_ours = nodes.iter().any(|node| node.name() == spec.node_name);
-        let Some(name) = spec.source.persistent_volume_name.filter(|_| is_ours) else { continue };
-        let volume: Value = cluster.get(&["api", "v1", "persistentvolumes", &name]).await?.unwrap_or_default();
-        let csi = &volume["spec"]["csi"];
-        if let Some((driver, handle)) = csi["driver"].as_str().zip(csi["volumeHandle"].as_str()) {
-            volumes.insert((spec.node_name, format!("{CSI_PREFIX}{driver}^{handle}")));
-        }
-    }
-    Ok(volumes)
-}
-
 pub async fn waiting_for(cluster: &Cluster<'_>, nodes: &[Node], staying: &[Pod]) -> Result<Option<String>> {
     let (left, detached) = survey(cluster, nodes, staying, Record::of(cluster.context)?.volumes).await?;
     Record::update(cluster.context, |record| record.volumes.retain(|volume| !detached.contains(volume))).await?;
-    Ok(left)
+    if left.is_some() { Ok(left) } else { attachments::left(cluster, nodes, staying).await }
 }
 
 /// Returns a description of the `volumes` that are still attached, if any are, and the set of those that are detached.
@@ -111,20 +67,16 @@ pub async fn survey(
 /// Describes a detachment that is still under way. A node stops listing a volume when that begins, but the
 /// VolumeAttachment lasts until it is over.
 async fn detaching(cluster: &Cluster<'_>, node: &str, volume: &str) -> Result<Option<String>> {
-    let Some((driver, handle)) = volume.strip_prefix(CSI_PREFIX).and_then(|rest| rest.split_once('^')) else {
+    let Some((driver, handle)) = volume.strip_prefix("kubernetes.io/csi/").and_then(|rest| rest.split_once('^')) else {
         return Ok(None);
     };
     let name = format!("csi-{}", hex::encode(digest(&SHA256, format!("{handle}{driver}{node}").as_bytes())));
-    let reply = cluster.read(&[&ATTACHMENTS[..], &[&name]].concat()).await?;
+    let reply = cluster.read(&[&attachments::PATH[..], &[&name]].concat()).await?;
     // A kubelet may read its attachments only for as long as they exist.
     if reply.status == StatusCode::FORBIDDEN && reply.text().contains("system:node:") {
         return Ok(None);
     }
-    let Some(reply) = cluster.found(reply)? else { return Ok(None) };
-    Ok(Some(match reply.json::<Value>()?["status"]["detachError"]["message"].as_str() {
-        Some(error) => format!("failing to detach: {error}"),
-        None => "detaching".to_owned(),
-    }))
+    cluster.found(reply)?.map(|reply| Ok(reply.json::<Attachment>()?.state())).transpose()
 }
 
 /// The disks of the pods that stay, by node. They never detach.
@@ -132,11 +84,8 @@ async fn kept_disks<'a>(cluster: &Cluster<'_>, staying: &'a [Pod]) -> Result<BTr
     let mut kept = BTreeSet::new();
     for pod in staying {
         kept.extend(pod.inline_disks().filter_map(|spec| Some((pod.node(), disk_of(&spec)?))));
-        for claim in pod.claims() {
-            let path = ["api", "v1", "namespaces", &pod.metadata.namespace, "persistentvolumeclaims", &claim];
-            let claim: Value = cluster.get(&path).await?.unwrap_or_default();
-            let Some(name) = claim["spec"]["volumeName"].as_str() else { continue };
-            let volume: Value = cluster.get(&["api", "v1", "persistentvolumes", name]).await?.unwrap_or_default();
+        for name in attachments::volumes_of(cluster, pod).await? {
+            let volume: Value = cluster.get(&["api", "v1", "persistentvolumes", &name]).await?.unwrap_or_default();
             kept.extend(disk_of(&volume["spec"]).map(|disk| (pod.node(), disk)));
         }
     }

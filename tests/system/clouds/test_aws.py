@@ -306,7 +306,7 @@ def test_a_termination_out_of_the_warm_pool_gets_its_own_answer(start, imds, gro
     agent.wait_for_state("failed")
 
 
-def test_a_second_scale_in_is_answered_too(start, imds, group, work):
+def test_a_second_scale_in_is_answered_too(start, imds, group, work, polled):
     work.finish()
     agent = start()
     for _ in range(2):
@@ -316,6 +316,7 @@ def test_a_second_scale_in_is_answered_too(start, imds, group, work):
         imds.items[TARGET_STATE] = "InService"
         until(lambda: agent.status()["health"]["aws auto scaling"]["detail"] == "no notice")
         agent.cli("undrain", check=True)
+        polled(imds, "target-lifecycle-state", 3)
 
 
 def test_no_hook_is_answered_for_a_scale_in_that_is_over(start, imds, group, work, polled):

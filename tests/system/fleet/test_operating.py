@@ -2,9 +2,13 @@
 
 import json
 import signal
+import time
+from base64 import b64encode
 from datetime import UTC, datetime
+from urllib.parse import urlparse
 
 from rig import binary
+from rig.relay import Relay
 from rig.wait import until
 
 
@@ -115,3 +119,20 @@ def test_cancel_leaves_a_machine_that_passed_before_its_upgrade(fleet, start_age
     assert agent.cli("drain").returncode == 1
     until(lambda: "may be being removed" in fleet.answer("cancel").stdout)
     assert agent.status()["run"]["state"] == "failed"
+
+
+def test_a_slot_that_is_being_taken_as_a_pause_comes_is_not_granted(fleet, cleanup):
+    fleet.holder("holder", "--kind", "terminate")
+    relay = cleanup.enter_context(Relay(urlparse(fleet.urls[0]).port))
+    fleet.waiter("m", urls=[relay.url])
+    keys = [f"lameduck/{fleet.group}/{folder}/m/".encode() for folder in ("slots", "queue")]
+    # Whole groups of base64, which are the same whatever follows.
+    relay.hold(*(b64encode(key[: len(key) // 3 * 3]) if fleet.product == "etcd" else key for key in keys))
+    fleet.let_finish("holder")
+    until(lambda: relay.is_holding)
+    assert fleet.cli("pause").returncode == 0
+    relay.heal()
+    time.sleep(2)
+    assert fleet.started() == ["holder"]
+    assert fleet.cli("resume").returncode == 0
+    until(lambda: fleet.started() == ["holder", "m"])

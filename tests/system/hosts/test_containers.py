@@ -69,3 +69,35 @@ def test_a_published_port_is_waited_for_and_a_container_stops_cleanly_or_fails(s
     sh("lameduck undrain")
     guest.write("/etc/lameduck/config.toml", stop.replace('"web"', '"deaf"'))
     sh("systemctl reload lameduck && lameduck drain")
+
+
+def test_what_docker_hides_or_would_not_bring_back_is_no_pass(start_guest, tmp_path):
+    guest = start_guest(host=hosts.CONTAINER_HOST)
+    server = f"{container_image.NAME} /busybox sh -c 'trap exit TERM; /busybox httpd -f -p 80 & wait'"
+
+    def sh(command):
+        return guest.run(command, timeout=300).stdout.strip()
+
+    def failure(config, command="drain"):
+        guest.write("/etc/lameduck/config.toml", config)
+        return sh(f"systemctl reload lameduck && ! lameduck {command} 2>&1 && lameduck undrain")
+
+    guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
+    guest.install_lameduck()
+    guest.write("/etc/nginx/conf.d/front.conf", "server { listen 10.0.2.15:8080; client_header_timeout 600s; }")
+    sh("docker load --input /root/image.tar && systemctl reload nginx")
+    sh(f"docker run --detach --rm --name web --publish 127.0.0.1:8080:80 {server} && {CLIENT}")
+    assert "1 connection on port 8080" in failure(step("connections = { port = 8080 }", 'timeout = "20s"'))
+    assert "web has --rm" in failure(step('container = { name = "web" }'), "rehearse")
+    assert sh("docker ps --format '{{.Names}}'") == "web"
+
+    sh("docker swarm init --advertise-addr 10.0.2.15")
+    sh(f"docker service create --quiet --no-resolve-image --name shop --publish 8081:80 {server}")
+    task, draft = sh("docker ps --filter name=shop --format '{{.Names}}'"), sh("lameduck init")
+    assert "the containers of Swarm" in draft and task not in draft
+    assert "Swarm runs shop" in failure(step(f'container = {{ name = "{task}" }}'))
+    assert "as for Swarm" in failure(step("connections = { port = 8081 }", 'timeout = "20s"'))
+
+    engine = '[[step]]\nname = "engine"\nstop_units = ["docker.socket", "docker.service"]\n'
+    guest.write("/etc/lameduck/config.toml", step('container = { name = "web" }') + engine)
+    sh("docker swarm leave --force && systemctl reload lameduck && lameduck drain && lameduck drain")

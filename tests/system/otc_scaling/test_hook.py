@@ -9,7 +9,7 @@ from rig.http import DROP, HANG, Reply, Server
 from rig.last_step import example
 from rig.scripted import Machine, step
 from rig.wait import until
-from standins.otc_group import LAUNCH, REMOVAL, Group
+from standins.otc_group import LAUNCH, REMOVAL, Group, Hold
 from standins.otc_scaling import SECRET_KEY, OtcScaling
 
 WATCHER = "otc_scaling hook"
@@ -283,3 +283,17 @@ def test_a_machine_that_is_added_again_by_hand_drains_afresh(start_agent, cloud,
     cloud.scale_in()
     until(lambda: len(cloud.callbacks) == 2)
     assert [entry.details[0] for entry in machine.entries() if entry.event == "start"] == [first_kind, "stop"]
+
+
+def test_a_second_scale_in_gets_its_checks_though_no_poll_came_between(start_agent, cloud):
+    machine = Machine(start_agent(addresses(cloud) + step("work", check=True)))
+    cloud.inject(Reply(503), times=None, when=lambda request: request.method == "PUT")
+    cloud.scale_in()
+    machine.agent.wait_for_state("drained")
+    machine.agent.stop()
+    cloud.heal()
+    machine.revert("work")
+    cloud.me.holds["lameduck"] = Hold(time.time() + 3600)
+    machine.agent.start()
+    until(lambda: cloud.callbacks)
+    assert machine.holding() == {"work"}

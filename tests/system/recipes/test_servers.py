@@ -104,6 +104,24 @@ def test_valkey_leaves_no_replica_behind_and_saves_the_new_roles(start_agent, se
     until(lambda: followed(ports[0]) == primary)
 
 
+def test_a_valkey_replica_leaves_the_replica_that_it_follows_alone(start_agent, serve):
+    top, middle, leaf = free_ports(3)
+    for port, follows in [(top, []), (middle, ["127.0.0.1", top]), (leaf, ["127.0.0.1", middle])]:
+        options = [
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            port,
+            "--dbfilename",
+            f"{port}.rdb",
+            "--repl-diskless-sync-delay",
+            0,
+        ]
+        serve(port, tools.program("valkey-server"), *options, *(["--replicaof", *follows] if follows else []))
+    start_agent(example("recipes/valkey.toml", {"6379": leaf}), PATH).cli("drain", check=True)
+    assert f"master_port:{top}" in output("valkey-cli", "-p", middle, "info", "replication")
+
+
 def test_alertmanager_silences_this_machine_and_lifts_only_its_own_silence(start_agent, serve, lameduck):
     port = free_port()
     url, host = f"http://127.0.0.1:{port}", socket.gethostname()
@@ -180,6 +198,8 @@ def test_the_active_vault_steps_down_and_leaves(start_agent, serve, lameduck, tm
     with Writer(lambda number: api("POST", f"kv/{number}", {"a": 1})) as writer:
         writer.wait_for_more()
         assert api("GET", "sys/leader", url=urls[0])["is_self"]
+        agent.cli("drain", "--kind", "terminate", check=True, timeout=300)
+        until(lambda: api("GET", "sys/seal-status", url=urls[0])["sealed"])
         agent.cli("drain", "--kind", "terminate", check=True, timeout=300)
         servers[0].kill9()
         writer.wait_for_more()

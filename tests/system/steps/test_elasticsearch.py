@@ -264,3 +264,12 @@ def test_refused_credentials_are_not_shown(lameduck, cleanup, env, header):
 def test_an_unreachable_server(lameduck):
     url = f"http://127.0.0.1:{free_port()}"
     assert "set `address`" in waits_with(lameduck, config(url), f"cannot reach {url}")
+
+
+@slow
+def test_a_step_that_is_corrected_to_another_node_lifts_the_first_exclusion(start_agent, cluster):
+    add_index(cluster, shards=1, replicas=2)
+    agent = start_agent(config(cluster.url, ', node = "a"', 'timeout = "3s"'))
+    assert (agent.cli("drain").returncode, excluded(cluster)) == (1, ["a"])
+    agent.reconfigure(config(cluster.url, ', node = "b"', 'timeout = "3s"'))
+    assert (agent.cli("drain").returncode, excluded(cluster)) == (1, ["b"])

@@ -124,37 +124,6 @@ def test_the_lock_comes_back_after_restarts_and_a_failed_shutdown(guest, wait_fo
     assert guest.evidence.texts() == ["mark logind", "unmark", "mark logind"]
 
 
-def test_a_cancelled_shutdown_is_undone(start_guest):
-    guest = start_guest(257)
-    guest.install_lameduck(f'{MARK}[[step]]\nname = "wait"\nwait_for = "test -e /run/go"\n')
-    guest.run("shutdown -h +0")
-    guest.evidence.wait_for("mark logind")
-    guest.run("shutdown -c")
-    guest.evidence.wait_for("unmark")
-    until(lambda: locks(guest) == 1, what="the lock", interval=0.5)
-
-    guest.run("touch /run/go")
-    guest.press_power_button()
-    guest.wait_off()
-    assert guest.evidence.texts() == ["mark logind", "unmark", "mark logind"]
-
-
-def test_a_shutdown_that_is_cancelled_in_its_stop_phase_is_undone(guest):
-    guest.install_lameduck(f'{MARK}[[step]]\nname = "wait"\nwait_for = "touch /run/waits; test -e /run/go"\n')
-    operator = """
-        until test -e /run/waits; do sleep 0.2; done
-        systemctl cancel
-        until lameduck status | grep -q restored; do sleep 0.2; done
-        touch /run/go
-        systemctl poweroff
-    """
-    guest.write("/root/operator", operator)
-    guest.run("systemd-run -p DefaultDependencies=no sh /root/operator")
-    guest.spawn("systemctl start poweroff.target")
-    guest.wait_off()
-    assert guest.evidence.texts() == ["mark guard", "unmark", "mark logind"]
-
-
 def test_the_guard_does_not_wait_for_what_a_step_leaves_behind(guest):
     leftover = "(trap '' TERM; sleep 600) >/dev/null 2>&1 & sleep 0.5; echo left >/dev/ttyS1"
     guest.install_lameduck(f'[[step]]\nname = "leave"\nrun = "{leftover}"\n')

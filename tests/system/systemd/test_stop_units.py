@@ -208,3 +208,14 @@ def test_a_killed_unit_that_waits_for_its_restart_fails_and_a_needed_one_comes_b
     guest.install_lameduck(steps, files)
     assert "systemd killed app.service" in guest.run("systemctl start app web && ! lameduck drain 2>&1").stdout
     assert guest.run("lameduck undrain >/dev/null && systemctl is-active db pool").stdout.split() == ["active"] * 2
+
+
+def test_the_undo_calls_off_a_stop_that_waits_for_another(guest):
+    sleeps = "[Service]\nExecStart=/bin/sleep infinity\n"
+    worker = f"[Unit]\nPartOf=app.service\nAfter=app.service\n{sleeps}ExecStop=/bin/sleep 6\n"
+    files = {"/etc/systemd/system/app.service": sleeps, "/etc/systemd/system/worker.service": worker}
+    guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]', files)
+    guest.run("systemctl start app worker && lameduck drain --no-wait")
+    guest.run("until systemctl list-jobs | grep -q app.service; do sleep 0.2; done; lameduck undrain")
+    guest.run("while systemctl list-jobs | grep -q app.service; do sleep 0.2; done")
+    assert guest.run("systemctl is-active app worker").stdout.split() == ["active", "active"]

@@ -34,6 +34,8 @@ pub struct Oracle {
     plan: Arc<Plan>,
     /// Every notice since the last cancel or boot that was not withdrawn.
     standing: Vec<Notice>,
+    /// The trigger and event of each withdrawal that came during the shutdown.
+    withdrawn: Vec<(String, String)>,
     /// Each running job, and whether it has been asked to stop.
     jobs: HashMap<Job, bool>,
     checks: Vec<Job>,
@@ -59,6 +61,7 @@ impl Oracle {
         Self {
             plan,
             standing: Vec::new(),
+            withdrawn: Vec::new(),
             jobs: HashMap::new(),
             checks: Vec::new(),
             succeeded: BTreeSet::new(),
@@ -139,6 +142,7 @@ impl Oracle {
             Event::Notice(notice) | Event::PowerOffFor(notice) => {
                 let same = self.standing.iter_mut().filter(|other| other.is(&notice.trigger, &notice.event));
                 same.for_each(|other| other.limit = notice.limit);
+                self.withdrawn.retain(|(trigger, event)| !notice.is(trigger, event));
                 let is_final = self.plan.poweroff_is_final && notice.kind == Kind::Stop;
                 let kind = if is_final { Kind::Terminate } else { notice.kind };
                 self.standing.push(Notice { kind, ..notice.clone() });
@@ -146,10 +150,14 @@ impl Oracle {
             }
             Event::Withdraw { trigger, event } => {
                 let stop_phase = self.standing.iter().any(|notice| notice.cause == Cause::StopPhase);
-                if self.shutdown_began.is_none() || (trigger == "logind" && !stop_phase) {
-                    self.standing.retain(|notice| !notice.is(trigger, event));
-                } else if trigger == "guard" && stop_phase {
-                    self.standing.retain(|notice| !notice.cause.is_shutdown());
+                let holder = if stop_phase { "guard" } else { "logind" };
+                if !["logind", "guard"].contains(&trigger.as_str()) {
+                    self.withdrawn.push((trigger.clone(), event.clone()));
+                }
+                if self.shutdown_began.is_none() || trigger == holder {
+                    let withdrawn = std::mem::take(&mut self.withdrawn);
+                    let is_withdrawn = |it: &Notice| withdrawn.iter().any(|(trigger, event)| it.is(trigger, event));
+                    self.standing.retain(|notice| !notice.cause.is_shutdown() && !is_withdrawn(notice));
                 }
                 self.disturbed = now;
             }

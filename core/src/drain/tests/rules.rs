@@ -139,6 +139,18 @@ fn a_shutdown_in_its_stop_phase_is_called_off_only_for_the_guard() {
 }
 
 #[test]
+fn a_withdrawal_during_a_shutdown_counts_once_that_is_cancelled() {
+    let mut world = World::new(chain());
+    world.notice_within("cloud", Cause::Removal, Stop, 1000);
+    world.notice_within("logind", Cause::ShutdownDelay, Stop, 1000);
+    for (trigger, left) in [("cloud", 2), ("logind", 0)] {
+        let event = world.snapshot().notices().find(|it| it.trigger == trigger).unwrap().event.clone();
+        world.send(Event::Withdraw { trigger: trigger.into(), event });
+        assert_eq!(world.snapshot().notices().count(), left);
+    }
+}
+
+#[test]
 fn retries_back_off() {
     let mut world = World::new(chain_with(0, |step| step.retries = 2));
     world.notice(asked(Stop));

@@ -106,6 +106,9 @@ pub struct PendingHook {
     pub instance: String,
     #[serde(rename = "lifecycle_hook_name")]
     pub hook: String,
+    /// Tells it from an earlier wait of the same machine at the same hook.
+    #[serde(rename = "lifecycle_action_key")]
+    pub key: Option<String>,
     #[serde(rename = "lifecycle_hook_status")]
     status: String,
     timeout: Option<String>,

@@ -346,3 +346,16 @@ def test_every_pod_that_the_scheduler_binds_late_is_evicted(start_agent, cluster
         binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": site.name}}
         cluster.api("POST", f"{site.core}/pods/{name}/binding", binding)
         until(lambda name=name: name not in site.pods(), what=f"the eviction of {name}")
+
+
+def test_an_attachment_that_the_node_has_never_listed_is_waited_for(start_agent, cluster, site, env):
+    site.add_pod("web", {"labels": SLOW})
+    agent = begin(start_agent, config(site), env)
+    wait_for_detail(agent, "1 pod left")
+    spec = {"attacher": "ebs.csi.aws.com", "nodeName": site.name, "source": {"persistentVolumeName": "migrated"}}
+    cluster.create(ATTACHMENTS, site.name, {"finalizers": ["disks.example/attacher"]}, spec=spec)
+    cluster.end_pod(site.name, "web")
+    wait_for_detail(agent, f"migrated on {site.name} is detaching")
+    cluster.api("DELETE", f"{ATTACHMENTS}/{site.name}")
+    cluster.api("PATCH", f"{ATTACHMENTS}/{site.name}", {"metadata": {"finalizers": None}})
+    agent.wait_for_state("drained")
