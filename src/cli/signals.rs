@@ -2,29 +2,34 @@
 
 use std::io;
 
+use lameduck_remote::roll::terraform::Interrupt;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-/// Gets a message for each Ctrl-C, SIGTERM or closed terminal. From this call on, none of them ends the process.
-pub fn interrupts() -> io::Result<mpsc::UnboundedReceiver<()>> {
+/// Gets a message for each Ctrl-C, and for the first SIGTERM or closed terminal. From this call on, none of them ends the
+/// process.
+pub fn interrupts() -> io::Result<mpsc::UnboundedReceiver<Interrupt>> {
     #[cfg(unix)]
     let signals = {
         use tokio::signal::unix::{SignalKind, signal};
-        let mut signals = vec![(signal(SignalKind::interrupt())?, true), (signal(SignalKind::terminate())?, true)];
+        let mut signals = vec![
+            (signal(SignalKind::interrupt())?, Interrupt::CtrlC),
+            (signal(SignalKind::terminate())?, Interrupt::Terminate),
+        ];
         if !runs_under_nohup() {
-            // Both the shell and the kernel send it, and a second interrupt would have Terraform drop its state.
-            signals.push((signal(SignalKind::hangup())?, false));
+            signals.push((signal(SignalKind::hangup())?, Interrupt::Hangup));
         }
         signals
     };
     #[cfg(windows)]
-    let signals = [(tokio::signal::windows::ctrl_c()?, true)];
+    let signals = [(tokio::signal::windows::ctrl_c()?, Interrupt::CtrlC)];
 
     let (sender, receiver) = mpsc::unbounded_channel();
-    for (mut signal, may_repeat) in signals {
+    for (mut signal, kind) in signals {
         let sender = sender.clone();
+        // A shell or `timeout` sends the others twice, and a second interrupt would have Terraform drop its state.
         tokio::task::spawn_local(async move {
-            while signal.recv().await.is_some() && sender.send(()).is_ok() && may_repeat {}
+            while signal.recv().await.is_some() && sender.send(kind).is_ok() && kind == Interrupt::CtrlC {}
         });
     }
     Ok(receiver)

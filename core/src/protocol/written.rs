@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Answer, LONGEST_STOP};
+use super::{Answer, AnswerState, LONGEST_STOP};
 
 /// The key that has this time, beside `Answer::KEY`.
 pub const KEY: &str = "lameduck.written";
@@ -16,6 +16,11 @@ pub fn encode(now: Timestamp) -> String {
 pub fn is_since(written: Option<&str>, start: Option<Timestamp>) -> bool {
     let written = written.and_then(|time| time.parse::<Timestamp>().ok());
     matches!((written, start), (Some(written), Some(start)) if written >= start)
+}
+
+/// Whether `answer` is a `drained` from before the machine's last start. A gate that kept it could pass on it later.
+pub fn is_old_pass(answer: &Answer, written: Option<&str>, start: Option<Timestamp>) -> bool {
+    answer.state == AnswerState::Drained && written.is_some() && start.is_some() && !is_since(written, start)
 }
 
 /// `answer`, without any sign of a shutdown that must be over by `now`. The cloud does not see a guest's own reboot.

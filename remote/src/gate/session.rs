@@ -26,6 +26,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(15);
 /// What the removal of the request gets after an interrupt, and the most of `--timeout` that is set aside for it.
 const HURRIED_WITHDRAW: Duration = Duration::from_secs(3);
+/// How long a post that was cut short may take to land.
+const LATE_POST: Duration = Duration::from_secs(2);
 
 /// One use of a gate. Dropping its future stops it at once, and leaves its request in the mailbox.
 pub struct Session<'a> {
@@ -46,6 +48,8 @@ struct State {
     started: Instant,
     /// Whether any read of the answers has worked.
     has_read_answers: bool,
+    /// Whether a post is under way.
+    is_posting: bool,
     /// The last call's error, if it failed.
     error: String,
     /// When the last progress line was printed, and that line.
@@ -79,6 +83,7 @@ impl Session<'_> {
             judge,
             started: Instant::now(),
             has_read_answers: false,
+            is_posting: false,
             error: String::new(),
             last_line,
         });
@@ -93,9 +98,13 @@ impl Session<'_> {
         let ending = self.within(left().saturating_sub(reserve), work).await;
         let (verdict, seen_in) = ending.unwrap_or_else(|verdict| (verdict, None));
 
-        let State { judge, error, .. } = state.into_inner();
+        let State { judge, error, is_posting, .. } = state.into_inner();
         if !matches!(verdict, Verdict::Gone | Verdict::Elsewhere(_)) {
             self.tidy_up(&mut mailbox, &judge, &verdict, left().min(WITHDRAW_TIMEOUT)).await;
+            if is_posting && left() > LATE_POST {
+                sleep(LATE_POST).await;
+                self.tidy_up(&mut mailbox, &judge, &verdict, left().min(WITHDRAW_TIMEOUT)).await;
+            }
         }
         let details = Details {
             place: mailbox.place(),
@@ -211,7 +220,9 @@ impl Session<'_> {
             Next::Post(action) => {
                 let request = state.borrow_mut().judge.request(*action, random_id(), Timestamp::now());
                 let note = state.borrow().judge.note().cloned();
+                state.borrow_mut().is_posting = true;
                 let result = bounded(mailbox.post(&request, note.as_ref())).await;
+                state.borrow_mut().is_posting = false;
                 state.borrow_mut().judge.posted(result.is_ok(), started.elapsed());
                 result?;
                 state.borrow_mut().error.clear();

@@ -150,29 +150,37 @@ pub(super) struct ConfigResource {
 impl ConfigModule {
     /// What the `server_id` of the gate in `block` refers to, by addresses from this module.
     pub fn referred_to_by_gate(&self, block: &str) -> Vec<String> {
-        self.addresses_in_gate(block, &|arguments, _| {
-            arguments.server_id.strings.iter().map(|it| it.to_string()).collect()
-        })
-    }
-
-    /// What the gate in `block` has in its own `depends_on`, by addresses from this module.
-    pub fn named_in_depends_on_of_gate(&self, block: &str) -> Vec<String> {
-        self.addresses_in_gate(block, &|_, depends_on| depends_on.to_vec())
-    }
-
-    fn addresses_in_gate(&self, block: &str, pick: &impl Fn(&GateArguments, &[String]) -> Vec<String>) -> Vec<String> {
-        let Some((name, rest)) = block.strip_prefix("module.").and_then(|rest| rest.split_once('.')) else {
-            let resource = self.resources.iter().find(|resource| resource.address == block);
-            return resource.map(|resource| pick(&resource.expressions, &resource.depends_on)).unwrap_or_default();
-        };
-        match self.module_calls.get(name) {
-            Some(call) if rest == "terraform_data.gate" => pick(&call.expressions, &call.depends_on),
-            Some(call) => {
-                call.module.addresses_in_gate(rest, pick).iter().map(|it| format!("module.{name}.{it}")).collect()
-            }
-            None => Vec::new(),
+        let listed = |arguments: &GateArguments| arguments.server_id.strings.iter().map(|it| it.to_string()).collect();
+        match self.call_around(block) {
+            None => self.resource(block).map(|resource| listed(&resource.expressions)).unwrap_or_default(),
+            Some((_, call, "terraform_data.gate")) => listed(&call.expressions),
+            Some((name, call, rest)) => within_module(name, call.module.referred_to_by_gate(rest)),
         }
     }
+
+    /// What `block` and the modules around it have in `depends_on`, by addresses from this module.
+    pub fn named_in_depends_on(&self, block: &str) -> Vec<String> {
+        match self.call_around(block) {
+            None => self.resource(block).map(|resource| resource.depends_on.clone()).unwrap_or_default(),
+            Some((name, call, rest)) => {
+                [call.depends_on.clone(), within_module(name, call.module.named_in_depends_on(rest))].concat()
+            }
+        }
+    }
+
+    fn resource(&self, address: &str) -> Option<&ConfigResource> {
+        self.resources.iter().find(|resource| resource.address == address)
+    }
+
+    /// The name and the call of the module that `block` is in, and the block's address there.
+    fn call_around<'a>(&'a self, block: &'a str) -> Option<(&'a str, &'a ModuleCall, &'a str)> {
+        let (name, rest) = block.strip_prefix("module.")?.split_once('.')?;
+        Some((name, self.module_calls.get(name)?, rest))
+    }
+}
+
+fn within_module(name: &str, addresses: Vec<String>) -> Vec<String> {
+    addresses.iter().map(|address| format!("module.{name}.{address}")).collect()
 }
 
 /// Reads the output of `terraform show -json`, and returns the addresses of the old objects whose replacements exist.

@@ -57,8 +57,8 @@ pub struct Machine {
     pub shared: Vec<String>,
     /// The blocks that its gate names in `depends_on`, or depends on though its server does not. They have to outlive its drain.
     pub needed_to_drain: BTreeSet<String>,
-    /// Those of them that have no instance for each machine, such as a router with `count = 1`.
-    in_common: BTreeSet<String>,
+    /// Those of them of which no instance is its own: other servers, or a router with `count = 1`.
+    pub in_common: BTreeSet<String>,
     /// For a new gate whose server is not known: the blocks that its `server_id` refers to, if it names any itself.
     pub server_blocks: BTreeSet<String>,
 }
@@ -121,7 +121,9 @@ impl Changes {
         };
         let doubled = runs(true).intersection(&runs(false)).map(|address| address.to_string()).collect();
         let position: HashMap<_, _> = plan.resource_changes.iter().map(|it| &it.address).zip(0..).collect();
-        machines.sort_by_key(|machine| (machine.work, position.get(&machine.address).copied()));
+        let needed: BTreeSet<String> = machines.iter().flat_map(|it| it.needed_to_drain.clone()).collect();
+        let is_needed = |machine: &Machine| needed.contains(&split_keys(&machine.address).0);
+        machines.sort_by_cached_key(|it| (it.work, is_needed(it), position.get(&it.address).copied()));
 
         let servers = gates.iter().filter_map(|gate| gate.server);
         let gated: BTreeSet<_> = servers.clone().map(Object::key).collect();
@@ -197,6 +199,21 @@ struct Sorter<'a> {
     /// The keys of each block's instances in the state, and of those that are a gate's server.
     keys: HashMap<&'a str, BTreeSet<String>>,
     server_keys: HashMap<&'a str, BTreeSet<String>>,
+    /// The blocks with an instance that does not name just the server of its own key, as a volume's attachment does.
+    loose_blocks: BTreeSet<&'a str>,
+}
+
+fn loose_blocks<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> BTreeSet<&'a str> {
+    let servers = gates.iter().filter_map(|gate| gate.server);
+    let keys_by_id: HashMap<_, _> =
+        servers.filter_map(|it| Some((it.text("id")?, split_keys(&it.state.address).1))).collect();
+    let is_loose = |object: &&Object| {
+        let ids = ["instance_id", "server_id", "virtual_machine_id"].into_iter().filter_map(|name| object.text(name));
+        let ids = ids.chain(object.state.values.triggers_replace.strings.iter().map(|id| &**id));
+        let named: BTreeSet<_> = ids.filter_map(|id| keys_by_id.get(id)).collect();
+        named != BTreeSet::from([&split_keys(&object.state.address).1])
+    };
+    objects.iter().filter(is_loose).map(|object| object.block.as_str()).collect()
 }
 
 fn keys_by_block<'a>(objects: impl Iterator<Item = &'a Object<'a>>) -> HashMap<&'a str, BTreeSet<String>> {
@@ -230,6 +247,7 @@ impl<'a> Sorter<'a> {
             blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
             gated_blocks: gated.map(|it| it.block.as_str()).collect(),
             keys: keys_by_block(objects.iter()),
+            loose_blocks: loose_blocks(objects, gates),
             server_keys: keys_by_block(gates.iter().map(|gate| gate.server.unwrap_or(gate.object))),
         }
     }
@@ -277,15 +295,20 @@ impl<'a> Sorter<'a> {
         let depends = |from: &str, on: &str| self.dependencies.get(from).is_some_and(|all| all.contains(on));
         let is_ungated = |it: &&&Resource| !self.gated_blocks.contains(it.block.as_str());
         let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten().copied();
-        let named = self.plan.configuration.root_module.named_in_depends_on_of_gate(&gate_block);
+        let named = self.plan.configuration.root_module.named_in_depends_on(&gate_block);
         let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
-        let is_for_gate = |other: &str| !depends(&block, other) || objects::is_within(other, &named);
-        let needed = of_gate.filter(|it| !self.gated_blocks.contains(it) && is_for_gate(it));
+        let is_needed = |other: &&str| {
+            let is_for_gate_alone = !self.gated_blocks.contains(other) && !depends(&block, other);
+            *other != block && (is_for_gate_alone || objects::is_within(other, &named))
+        };
+        let needed = of_gate.filter(is_needed);
         let lacks_a_machine = |other: &str| {
             let keys = self.server_keys.get(block.as_str()).zip(self.keys.get(other));
             keys.is_some_and(|(of_servers, of_other)| !of_servers.is_subset(of_other))
         };
-        let in_common = needed.clone().filter(|it| lacks_a_machine(it));
+        let in_common = needed
+            .clone()
+            .filter(|it| self.gated_blocks.contains(it) || (lacks_a_machine(it) && self.loose_blocks.contains(it)));
         let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
         let is_tied = |it: &&&Resource| {
             (depends(&it.block, &block) || depends(&gate_block, &it.block)) && !in_common.contains(&it.block)

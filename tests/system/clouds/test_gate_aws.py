@@ -202,3 +202,15 @@ def test_a_real_guest_drains_and_powers_off(guest, imds, ec2, lameduck):
     assert not guest.running
     guest.evidence.wait_for("gate")
     assert guest.evidence.texts() == ["gate terminate"]
+
+
+def test_a_tag_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_stopping(start, ec2, work, lameduck):
+    work.finish()
+    agent = start("report_tag = true")
+    lameduck.run("gate", "aws", "--reports", "tag", "--then", "hold", check=True)
+    agent.kill9()
+    ec2.launch_time, ec2.power, reads = iso(5), lambda: "stopping", len(ec2.calls("DescribeInstances"))
+    gate = lameduck.spawn("gate", "aws", "--reports", "tag")
+    until(lambda: len(ec2.calls("DescribeInstances")) > reads + 6)
+    ec2.power = lambda: "stopped"
+    assert gate.wait() == 3

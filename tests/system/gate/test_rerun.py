@@ -2,6 +2,7 @@
 
 import math
 import signal
+import time
 
 import pytest
 
@@ -110,4 +111,28 @@ def test_a_cancel_or_a_failure_voids_the_note_of_a_gate_whose_power_off_never_ar
         wait_for_polls(server)
     server.machine.cut_power()
     until(lambda: server.status == "SHUTOFF", what="SHUTOFF")
+    assert gate().returncode == 3
+
+
+def test_ctrl_c_takes_back_a_post_that_lands_after_it(cloud, server, gate):
+    server.times = Times(metadata_write=1)
+    waiting = gate(spawn=True)
+    cloud.wait_for_request(lambda request: request.method == "POST" and request.path.endswith("/metadata"))
+    waiting.signal(signal.SIGINT)
+    assert waiting.wait() == 3
+    time.sleep(1)
+    assert "lameduck.request" not in server.metadata
+
+
+def test_a_report_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_stopping(cloud, server, protect, gate):
+    cloud.has_console = False
+    agent = protect(f'report = ["metadata"]\nagency = true\nauth_url = "{cloud.url}"')
+    assert gate("--then", "hold").returncode == 0
+    agent.kill9()
+    server.machine.cut_power()
+    until(lambda: server.status == "SHUTOFF")
+    time.sleep(1.5)
+    server.start()
+    server.machine.press_power_button, server.times = lambda: None, Times(cut=4)
+    server.stop()
     assert gate().returncode == 3

@@ -246,23 +246,6 @@ def test_nothing_that_a_later_drain_needs_is_destroyed(site, body, of_server):
     assert site.steps() == []
 
 
-def test_what_every_drain_needs_is_not_removed_with_the_first_machine(site):
-    member = f"""
-        resource "terraform_data" "member" {{
-          count      = var.image == "v1" ? 1 : 0
-          input      = {{ name = "member", site = abspath(path.root) }}
-          depends_on = [terraform_data.server]
-          provisioner "local-exec" {{
-            when    = destroy
-            command = "{MARK.replace("WHAT", "destroyed")}"
-          }}
-        }}
-    """
-    deploy(site, "", PROVIDER_GATE.replace("terraform_data.attachment", "terraform_data.member") + member)
-    code = start_roll(site, "--yes", "--surge", "0").wait(240)
-    assert (code, site.steps()) in [(1, []), (0, [*story(0), "destroyed member"])]
-
-
 def test_servers_of_any_type_are_not_replaced_by_the_apply_that_adds_their_gates(site):
     deploy(site, "", gate="")
     for index in range(3):
@@ -519,3 +502,10 @@ def test_sigterm_to_every_process_reaches_terraform_once(site):
         os.kill(pid, signal.SIGTERM)
     assert rolling.wait() == 3
     assert "Two interrupts" not in rolling.log() and "v2-0" in servers(site)
+
+
+def test_a_wrapper_that_hides_the_exit_code_hides_no_change(site):
+    deploy(site)
+    site.tool = site.write("wrapper", f'#!/bin/sh\n{site.tool} "$@" || test $? = 2\n')
+    site.tool.chmod(0o755)
+    assert "The roll goes in this order" in roll(site, "--dry-run")

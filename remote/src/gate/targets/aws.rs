@@ -146,11 +146,16 @@ impl Description {
         self.tag_set.as_ref()?.member.iter().find(|tag| tag.key == key).map(|tag| tag.value.as_str())
     }
 
-    fn answer(&self) -> Option<Answer> {
-        let stale =
-            self.instance_state.name == "stopped" && !written::is_since(self.tag(written::KEY), self.launch_time);
-        let answer = if stale { None } else { Answer::decode(self.tag(Answer::KEY)?) }?;
-        Some(written::without_old_shutdown(answer, self.tag(written::KEY), Timestamp::now()))
+    /// The answer in the tag, unless it may be from an earlier start. `posted` has this gate's requests.
+    fn answer(&self, posted: &[(String, String)]) -> Option<Answer> {
+        let (answer, written_at) = (Answer::decode(self.tag(Answer::KEY)?)?, self.tag(written::KEY));
+        let is_stale = if self.instance_state.name == "stopped" {
+            !written::is_since(written_at, self.launch_time)
+        } else {
+            let is_ours = posted.iter().any(|(id, _)| answer.to.contains(id));
+            !is_ours && written::is_old_pass(&answer, written_at, self.launch_time)
+        };
+        (!is_stale).then(|| written::without_old_shutdown(answer, written_at, Timestamp::now()))
     }
 }
 
@@ -230,7 +235,7 @@ impl Mailbox for Instance<'_> {
     async fn answers(&mut self) -> Result<Reading> {
         Ok(Reading::Answers(match self.target.reports {
             Reports::Console => self.console().await?,
-            Reports::Tag => Vec::from_iter(self.describe().await?.and_then(|instance| instance.answer())),
+            Reports::Tag => Vec::from_iter(self.describe().await?.and_then(|instance| instance.answer(&self.posted))),
         }))
     }
 

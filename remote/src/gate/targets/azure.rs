@@ -62,6 +62,7 @@ impl GateTarget for Azure {
             budget: CallBudget::new(self.pace.map_or(PACE, |pace| pace.0)),
             name: None,
             is_off: false,
+            has_posted: false,
             log_url: None,
             log: None,
         })
@@ -76,6 +77,7 @@ struct MachineMailbox {
     budget: CallBudget,
     name: Option<String>,
     is_off: bool,
+    has_posted: bool,
     log_url: Option<Url>,
     /// The version of the serial log that was last read, and its answers.
     log: Option<(String, Vec<Answer>)>,
@@ -130,6 +132,7 @@ impl Mailbox for MachineMailbox {
     }
 
     async fn post(&mut self, request: &Request, note: Option<&Note>) -> Result<()> {
+        self.has_posted = true;
         let note = note.map(|note| (Note::KEY, note.encode()));
         self.store([(Request::KEY, request.encode())].into_iter().chain(note)).await
     }
@@ -147,7 +150,7 @@ impl Mailbox for MachineMailbox {
         let reply = http::send_with_limit(request, LARGEST_LOG).await.context("cannot read the serial log")?;
         match reply.status {
             StatusCode::NOT_MODIFIED => {}
-            StatusCode::NOT_FOUND if self.is_off => self.log = None,
+            StatusCode::NOT_FOUND if self.is_off || !self.has_posted => self.log = None,
             StatusCode::NOT_FOUND => return Ok(Reading::Unavailable("the machine has no serial log yet")),
             StatusCode::FORBIDDEN if !is_new => {
                 self.log_url = None;

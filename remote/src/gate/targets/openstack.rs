@@ -153,7 +153,9 @@ impl ServerMailbox {
             let is_current = written::is_since(self.meta(written::KEY), self.started);
             return Reading::Answers(answer.into_iter().filter(|it| is_current || self.is_ours(it)).collect());
         }
+        let is_old_pass = |it: &Answer| written::is_old_pass(it, self.meta(written::KEY), self.started);
         match answer {
+            Some(answer) if is_old_pass(&answer) && !self.is_ours(&answer) => Reading::Answers(Vec::new()),
             Some(answer) => Reading::Answers(vec![answer]),
             None => Reading::Unavailable(
                 "the console cannot be read; allow it, or set `report = [\"metadata\"]` in the guest",
@@ -222,6 +224,8 @@ impl Mailbox for ServerMailbox {
         if !is_fresh {
             self.read_server().await?;
         }
+        // A second withdrawal reads again.
+        self.last_post = Some(Instant::now());
         if self.request().is_some_and(|request| ids.contains(&request.id)) {
             self.api().await.unset(Request::KEY).await?;
         }

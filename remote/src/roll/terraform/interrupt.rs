@@ -8,6 +8,13 @@ use tokio::process::{Child, ChildStdin, Command};
 /// How long a signal to every process of a job takes to reach them all.
 const SIGNAL_SPREAD: Duration = Duration::from_millis(500);
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Interrupt {
+    CtrlC,
+    Terminate,
+    Hangup,
+}
+
 /// A shell that interrupts Terraform if the roll is killed, which ends the shell's input. Dropping it calls that off.
 pub struct Lifeline {
     /// First, so that it is killed before its input closes.

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use arguments::Arguments;
+pub use interrupt::Interrupt;
 use journal::Journal;
 use lameduck_core::text;
 use lifecycle::Overrides;
@@ -68,8 +69,7 @@ pub struct Roll<'a> {
 }
 
 impl<'a> Roll<'a> {
-    /// Each message in `interrupts` is a Ctrl-C.
-    pub fn new(options: Options, interrupts: UnboundedReceiver<()>, show: &'a dyn Fn(&str)) -> Result<Self> {
+    pub fn new(options: Options, interrupts: UnboundedReceiver<Interrupt>, show: &'a dyn Fn(&str)) -> Result<Self> {
         let arguments = Arguments::parse(&options.arguments, Variables::process())?;
         let terraform = Terraform::new(options.program.clone(), &arguments, interrupts, show)?;
         let journal = Journal::load(&arguments.data_folder())?;

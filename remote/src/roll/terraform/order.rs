@@ -111,19 +111,23 @@ impl Order {
         }
         self.check_new_gates(wave, &now)?;
         let targets = wave.targets();
-        for resource in now.resources.iter().filter(|it| it.is_destroyed && !targets.contains(&it.address)) {
-            let address = &resource.address;
+        for resource in now.resources.iter().filter(|it| it.is_destroyed) {
+            let (address, is_own) = (&resource.address, targets.contains(&resource.address));
             let has = |resources: &[Resource]| resources.iter().any(|it| it.address == *address && it.is_destroyed);
             ensure!(
-                has(&self.changes.resources),
+                is_own || has(&self.changes.resources),
                 "Terraform now wants to destroy {address}, which was not in the plan"
             );
-            let owner = self.changes.machines.iter().find(|machine| has(&machine.own)).filter(|_| !wave.0.is_empty());
-            if let Some(owner) = owner {
+            let owner = self.changes.machines.iter().find(|machine| has(&machine.own));
+            if let Some(owner) = owner.filter(|_| !is_own && !wave.0.is_empty()) {
                 bail!("Terraform would destroy {address} of {} with it; {advice}", owner.address);
             }
+            let needs_it = |it: &&Machine| {
+                let blocks = if is_own { &it.in_common } else { &it.needed_to_drain };
+                it.work != Work::Add && blocks.contains(&resource.block)
+            };
             let mut later = self.waves.iter().skip_while(|it| !std::ptr::eq(*it, wave)).skip(1).flat_map(|it| &it.0);
-            if let Some(needy) = later.find(|machine| machine.needed_to_drain.contains(&resource.block))
+            if let Some(needy) = later.find(needs_it)
                 && !self.changes.is_leftover(resource)
             {
                 bail!("Terraform would destroy {address} before {} has drained; {advice}", needy.address);

@@ -13,9 +13,9 @@ use tempfile::TempDir;
 use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::interrupt::{Lifeline, interrupt};
+use super::interrupt::{Interrupt, Lifeline, interrupt};
 use super::{Arguments, PROGRESS_VARIABLE};
-use crate::plan_check::{self, Plan};
+use crate::plan_check::{self, Changes, Plan};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// With `-detailed-exitcode`, a plan that has changes.
@@ -38,7 +38,7 @@ pub struct Terraform<'a> {
     progress: BufReader<File>,
     /// What gates call their machines, and what to show instead.
     labels: Vec<(String, String)>,
-    interrupts: UnboundedReceiver<()>,
+    interrupts: UnboundedReceiver<Interrupt>,
     is_interrupted: bool,
     show: &'a dyn Fn(&str),
 }
@@ -47,7 +47,7 @@ impl<'a> Terraform<'a> {
     pub fn new(
         program: Option<PathBuf>,
         arguments: &Arguments,
-        interrupts: UnboundedReceiver<()>,
+        interrupts: UnboundedReceiver<Interrupt>,
         show: &'a dyn Fn(&str),
     ) -> Result<Self> {
         let installed = || ["terraform", "tofu"].into_iter().find(|name| is_on_path(name)).map(PathBuf::from);
@@ -95,7 +95,9 @@ impl<'a> Terraform<'a> {
         let status = self.run(plan).await?;
         ensure!(status.success() || status.code() == Some(HAS_CHANGES), "{} could not plan", self.program.display());
 
-        Ok((!status.success(), Plan::parse(&self.show(Some(&file)).await?).context("cannot read the plan")?))
+        let plan = Plan::parse(&self.show(Some(&file)).await?).context("cannot read the plan")?;
+        // The wrappers of CI set-ups turn that exit code into 0.
+        Ok((!status.success() || !Changes::of(&plan).resources.is_empty(), plan))
     }
 
     /// The blocks that have an old object in the state beside its replacement.
@@ -110,7 +112,8 @@ impl<'a> Terraform<'a> {
     async fn show(&mut self, file: Option<&Path>) -> Result<Vec<u8>> {
         let (mut show, json) = (self.command("show"), self.scratch.path().join("shown.json"));
         show.arg("-json").args(file).stdout(File::create(&json)?);
-        ensure!(self.run(show).await?.success(), "`{} show` failed", self.program.display());
+        let advice = "it gets no -var, so set any variable that it needs as TF_VAR_NAME";
+        ensure!(self.run(show).await?.success(), "`{} show` failed; {advice}", self.program.display());
         Ok(std::fs::read(json)?)
     }
 
@@ -144,13 +147,13 @@ impl<'a> Terraform<'a> {
         let status = loop {
             tokio::select! {
                 status = child.wait() => break status?,
-                Some(()) = self.interrupts.recv() => {
+                Some(kind) = self.interrupts.recv() => {
                     self.is_interrupted = true;
-                    (self.show)("Interrupted: nothing more is started. Waiting for Terraform to save its state.");
-                    let has_had_it = OptionFuture::from(lifeline.take().map(Lifeline::was_signalled)).await;
-                    if has_had_it != Some(true) {
+                    let witness = lifeline.take().filter(|_| kind == Interrupt::Terminate);
+                    if OptionFuture::from(witness.map(Lifeline::was_signalled)).await != Some(true) {
                         interrupt(&child);
                     }
+                    (self.show)("Interrupted: nothing more is started. Waiting for Terraform to save its state.");
                 }
                 () = tokio::time::sleep(PROGRESS_INTERVAL) => self.show_progress()?,
             }

@@ -1,0 +1,69 @@
+"""Whatever a gate has in `depends_on` outlives its drain, also in a roll."""
+
+import pytest
+
+from system.provider.test_roll import MARK, roll, start_roll
+
+IMAGE = 'variable "image" { default = "v1" }\n'
+REPLACED, REMOVED = "triggers_replace = var.image", 'var.image == "v1" ? 1 : 0'
+NEEDS_ROUTER = "depends_on = [terraform_data.router]"
+
+
+def block(name, count, more=""):
+    return f"""
+        resource "terraform_data" "{name}" {{
+          count = {count}
+          input = {{ name = "{name}-${{count.index}}", site = abspath(path.root) }}
+          {more}
+          provisioner "local-exec" {{
+            when    = destroy
+            command = "{MARK.replace("WHAT", "destroyed")}"
+          }}
+        }}
+    """
+
+
+def pool(name, count, of_gate="", of_server=REPLACED):
+    return f"""
+        {block(name, count, of_server)}
+        resource "lameduck_gate" "{name}" {{
+          count     = {count}
+          server_id = terraform_data.{name}[count.index].id
+          name      = "{name}-${{count.index}}"
+          mailbox   = "etcd"
+          {of_gate}
+        }}
+    """
+
+
+def deploy(site, config):
+    site.start("db-0", "web-0", "web-1")
+    site.configure(IMAGE + config)
+    site.apply()
+
+
+def test_a_server_that_another_gate_needs_goes_last(site):
+    deploy(site, pool("db", REMOVED, "", "") + pool("web", REMOVED, "depends_on = [terraform_data.db]", ""))
+    roll(site, "--surge", "0")
+    assert site.steps() == [f"{what} {name}-0" for name in ("web", "db") for what in ("start", "end", "destroyed")]
+
+
+@pytest.mark.parametrize("case", ["pool of one", "module", "follows the servers"])
+def test_a_router_does_not_go_with_the_first_machine(site, case):
+    site.module("cluster", IMAGE + pool("web", 2))
+    configs = {
+        "pool of one": pool("db", 1, NEEDS_ROUTER) + pool("web", 2, NEEDS_ROUTER),
+        "module": f'module "cluster" {{\nsource = "./cluster"\nimage = var.image\n{NEEDS_ROUTER}\n}}',
+        "follows the servers": pool("web", 2, NEEDS_ROUTER),
+    }
+    follows = "depends_on = [terraform_data.web]" if case == "follows the servers" else ""
+    deploy(site, block("router", REMOVED, follows) + configs[case])
+    code = start_roll(site, "--yes", "--surge", "0").wait(240)
+    assert site.steps() == [] if code else site.steps()[-1] == "destroyed router-0"
+
+
+def test_a_volume_that_only_one_machine_has_goes_with_that_one(site):
+    attachment = block("attachment", 1, "triggers_replace = terraform_data.web[count.index].id")
+    deploy(site, attachment + pool("web", 2, "depends_on = [terraform_data.attachment]"))
+    roll(site, "--surge", "0")
+    assert site.steps()[:4] == ["start web-0", "end web-0", "destroyed attachment-0", "destroyed web-0"]
