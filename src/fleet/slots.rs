@@ -27,6 +27,8 @@ use crate::host::clock;
 /// twice that.
 const TICKET_TTL: Duration = Duration::from_secs(15);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(4);
+/// How long a waiter whose ticket has vanished holds back. The store may have been restored, and have lost the slots too.
+const HOLDERS_HEAD_START: Duration = Duration::from_secs(5);
 
 /// Reads and writes one machine's slot and ticket.
 pub struct SlotClient<'a> {
@@ -41,6 +43,8 @@ pub struct SlotClient<'a> {
     fence_key: String,
     /// Such a write may still be on its way, and must not arrive after the release.
     needs_fence: Cell<bool>,
+    /// It has written a ticket, and has not given that up.
+    is_queued: Cell<bool>,
 }
 
 impl<'a> SlotClient<'a> {
@@ -55,6 +59,7 @@ impl<'a> SlotClient<'a> {
             ticket_key: group.key(Folder::Queue, &[name, machine]),
             fence_key: group.key(Folder::Mail, &[name, "fence"]),
             needs_fence: Cell::new(false),
+            is_queued: Cell::new(false),
             owner,
         }
     }
@@ -71,6 +76,7 @@ impl<'a> SlotClient<'a> {
                 () = self.keep_alive(&ticket, status) => None,
             };
             if let Some(update) = update {
+                self.is_queued.set(false);
                 return Ok(update);
             }
         }
@@ -78,6 +84,7 @@ impl<'a> SlotClient<'a> {
 
     /// Gives up the slot, or the place in the queue.
     pub async fn release(&self, slot: Slot) -> Result<Option<SlotUpdate>> {
+        self.is_queued.set(false);
         if self.needs_fence.get() {
             self.store.commit(&[], &[Change::put(&self.fence_key, &random_id())?]).await?;
             self.needs_fence.set(false);
@@ -153,10 +160,14 @@ impl<'a> SlotClient<'a> {
                 }
                 self.store.remove(&ticket).await?;
             }
+            if self.is_queued.take() {
+                sleep(HOLDERS_HEAD_START).await;
+            }
             let lease = self.store.grant(TICKET_TTL).await?;
             let value = json!({ "since": Timestamp::now() }).to_string().into_bytes();
             let put = Change::Put { key: &self.ticket_key, value, lease: Some(&lease) };
             self.store.commit(&[Check::Absent(&self.ticket_key)], &[put]).await?;
+            self.is_queued.set(true);
         }
     }
 

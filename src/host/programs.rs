@@ -7,6 +7,7 @@ use std::path::Path;
 pub struct Program {
     /// The first 15 bytes of its name.
     pub name: String,
+    pub pid: u32,
     /// The system service that it belongs to, if any.
     pub unit: Option<String>,
     /// Whether it shares this process's network, which one in a container rarely does.
@@ -15,21 +16,30 @@ pub struct Program {
     pub sockets: BTreeSet<u32>,
 }
 
+impl Program {
+    /// Its command line, or nothing if it has ended.
+    pub fn arguments(&self) -> Vec<String> {
+        let line = std::fs::read_to_string(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
+        line.split('\0').map(str::to_owned).collect()
+    }
+}
+
 /// Lists every process. This blocks.
 pub fn all() -> Vec<Program> {
     let our_network = std::fs::read_link("/proc/self/ns/net").ok();
     let folders = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_process = |folder: &Path| folder.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit());
     let read = |folder: &Path| {
+        let pid = folder.file_name()?.to_str()?.parse().ok()?;
         let descriptors = std::fs::read_dir(folder.join("fd")).into_iter().flatten().flatten();
         Some(Program {
+            pid,
             name: std::fs::read_to_string(folder.join("comm")).ok()?.trim_end().to_owned(),
             unit: service_in(&std::fs::read_to_string(folder.join("cgroup")).unwrap_or_default()),
             is_in_our_network: std::fs::read_link(folder.join("ns/net")).ok().is_none_or(|it| Some(it) == our_network),
             sockets: descriptors.filter_map(|entry| socket_inode(&entry.path())).collect(),
         })
     };
-    folders.filter(|folder| is_process(folder)).filter_map(|folder| read(&folder)).collect()
+    folders.filter_map(|folder| read(&folder)).collect()
 }
 
 fn socket_inode(descriptor: &Path) -> Option<u32> {

@@ -198,7 +198,7 @@ fn web(survey: &Survey) -> Option<Section> {
             service: "the containers' ports".to_owned(),
             text: format!(
                 "# Containers behind a load balancer: fails its health check, and lets the requests end.\n#\n\
-                 # To do: have the health check fail while /run/lameduck-draining exists, or replace the first two steps\n\
+                 # To do: have the health check fail while /var/lib/lameduck-draining exists, or replace the first two steps\n\
                  # with `haproxy`, `aws_target_group` or `openstack_pool`.\n\n{}",
                 &leaving[leaving.find("[[step]]")?..]
             ),
@@ -215,7 +215,7 @@ fn own_containers(survey: &Survey) -> impl Iterator<Item = &(Engine, Inspected)>
 fn containers(survey: &Survey) -> Vec<Section> {
     let (mut names, mut units) = (BTreeMap::<_, Vec<&str>>::new(), BTreeSet::new());
     for (engine, container) in own_containers(survey) {
-        match container.label("PODMAN_SYSTEMD_UNIT") {
+        match survey.unit_of(container) {
             Some(unit) => drop(units.insert(unit)),
             None => names.entry(*engine).or_default().push(container.name()),
         }

@@ -49,6 +49,20 @@ impl Survey {
         self.programs.iter().find(|program| program.name == name)
     }
 
+    /// The service that runs `container`: the one in Podman's label, or that of a Docker client which names it.
+    pub fn unit_of(&self, container: &Inspected) -> Option<&str> {
+        let names_it = |argument: &String| argument.trim_start_matches("--name=") == container.name();
+        let runs_it = |program: &&Program| match container.label("PODMAN_SYSTEMD_UNIT") {
+            // podman-compose sets the label whether there is such a unit or not.
+            Some(unit) => program.unit.as_deref() == Some(unit),
+            None => {
+                let arguments = if program.name == "docker" { program.arguments() } else { Vec::new() };
+                arguments.iter().any(|it| it == "run" || it == "start") && arguments.iter().any(names_it)
+            }
+        };
+        self.programs.iter().filter(runs_it).find_map(|program| program.unit.as_deref())
+    }
+
     /// The sockets on which programs of that name listen.
     pub fn listeners_of(&self, name: &str) -> Vec<&Socket> {
         let is_held = |socket: &&Socket| self.holders(socket).any(|program| program.name == name);

@@ -38,16 +38,8 @@ pub async fn release_when_settled(lock: &DelayLock, runner: &Handle) -> Result<(
 /// Keeps the lock and follows logind, reconnecting after each error. Never returns.
 pub async fn serve(lock: &DelayLock, agent: &AgentHandle, hooks: &watch::Sender<HookStates>) -> Result<()> {
     let shutting_down = agent.runner.snapshot().notices().any(|notice| notice.trigger == TRIGGER);
-    let mut delay = ShutdownDelay {
-        lock,
-        agent,
-        hooks,
-        shutting_down,
-        kind: None,
-        buttons: Buttons::default(),
-        limit: None,
-        shortfall: None,
-    };
+    let mut delay =
+        ShutdownDelay { lock, agent, hooks, shutting_down, buttons: Buttons::default(), limit: None, shortfall: None };
     let mut backoff = reconnect_backoff();
     loop {
         let Err(error) = delay.follow().await;
@@ -72,8 +64,6 @@ struct ShutdownDelay<'a> {
     hooks: &'a watch::Sender<HookStates>,
     /// The runner has a notice of a shutdown, which has not been cancelled since.
     shutting_down: bool,
-    /// The kind of that shutdown, if logind has shown it.
-    kind: Option<Kind>,
     buttons: Buttons,
     /// logind's limit when it was last read.
     limit: Option<Duration>,
@@ -168,7 +158,7 @@ impl ShutdownDelay<'_> {
     /// Sends the runner a notice of the shutdown that has just begun. `announced` is its kind, if logind gave one.
     async fn begin(&mut self, logind: &Logind, announced: Option<Kind>) -> Result<()> {
         let began = clock::now();
-        let was_shutting_down = std::mem::replace(&mut self.shutting_down, true);
+        self.shutting_down = true;
         let pressed = self.buttons.just_pressed();
         let kind = async {
             if announced.is_some() {
@@ -182,13 +172,6 @@ impl ShutdownDelay<'_> {
         let details = tokio::time::timeout(DETAILS_TIMEOUT, async { tokio::join!(kind, logind.limit()) }).await;
         let (kind, limit) = details.map(|(kind, limit)| (kind, limit.ok())).unwrap_or_default();
         self.limit = limit.or(self.limit);
-
-        // Between two polls, a shutdown can be cancelled and one of another kind begun.
-        let is_replaced = self.kind.zip(kind).is_some_and(|(earlier, kind)| earlier != kind);
-        if was_shutting_down && is_replaced {
-            self.agent.runner.withdraw(TRIGGER, "").await?;
-        }
-        self.kind = kind;
 
         let mut notice = Notice::new(TRIGGER, Cause::ShutdownDelay, kind.unwrap_or(Kind::Unknown));
         // A shutdown that came before the lock is held in its stop phase, which logind's limit does not end.

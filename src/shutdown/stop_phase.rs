@@ -8,6 +8,7 @@ use lameduck_core::drain::{Cause, Notice, Refusal, Snapshot};
 
 use crate::host::clock;
 use crate::runner::Handle;
+use crate::systemd::logind::Logind;
 use crate::systemd::{GUARD_UNIT, Manager, notify};
 
 const TRIGGER: &str = "guard";
@@ -51,21 +52,27 @@ async fn reconcile(runner: &Handle) -> Result<()> {
     };
     if let Some(shutdown) = manager.shutdown().await? {
         // systemd does not run the guard again for a shutdown that takes the place of another.
-        if shutdown.kind > known.kind {
-            runner.notice(Notice { kind: shutdown.kind, ..known.clone() }).await?;
+        let current = Notice { kind: shutdown.kind, ..known.clone() };
+        if current.kind > known.kind || current.replaces_shutdown(known) {
+            runner.notice(current).await?;
         }
         return Ok(());
     }
     // The drain goes on to its end, since the services may stop all the same, and another shutdown would find no guard.
     let guard = manager.unit(GUARD_UNIT).await?;
     let is_at_rest = before.settled && guard.state().await? != "deactivating" && !manager.has_stop_jobs().await?;
-    if is_at_rest && runner.snapshot().notices().eq(before.notices()) {
+    if is_at_rest && !is_delayed_by_logind().await && runner.snapshot().notices().eq(before.notices()) {
         tracing::info!("the shutdown was cancelled");
         runner.withdraw(TRIGGER, "").await?;
         // With `fail`, the start cannot cancel a shutdown that has begun meanwhile.
         guard.queue("Start", "fail").await?;
     }
     Ok(())
+}
+
+async fn is_delayed_by_logind() -> bool {
+    let Ok(Some(logind)) = Logind::connect().await else { return false };
+    logind.is_shutting_down().await.unwrap_or(true)
 }
 
 pub(super) fn is_in_run(snapshot: &Snapshot) -> bool {

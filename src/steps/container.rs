@@ -9,7 +9,7 @@ use lameduck_remote::values::{OneOrMore, Period};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CommandLine, Context, REHEARSAL, StepKind, service};
+use super::{CommandLine, Context, StepKind, service};
 use crate::host::containers::{Engine, Inspected};
 use crate::host::placeholders::Place;
 
@@ -89,11 +89,8 @@ impl Container {
         let was_killed = match (self.inspect(context, name).await?, earlier) {
             (Some(container), _) if container.is_running() => {
                 require_unscheduled(&container)?;
-                let is_rehearsal = context.attempt.trigger == REHEARSAL && !context.goes_regardless();
-                ensure!(
-                    !is_rehearsal || !container.goes_when_stopped(),
-                    "{name} has --rm, so a rehearsal would lose it"
-                );
+                let is_lost = context.is_rehearsal() && container.goes_when_stopped();
+                ensure!(!is_lost, "{name} has --rm, so a rehearsal would lose it");
                 record.push(Stopped { name: name.to_owned(), was_killed: None });
                 context.remember(&record).await?;
                 record.pop();

@@ -150,6 +150,11 @@ impl Context {
         self.attempt.removal_cutoff.get().is_some()
     }
 
+    /// Whether only a rehearsal asks, which must lose nothing.
+    pub fn is_rehearsal(&self) -> bool {
+        self.attempt.trigger == super::REHEARSAL && !self.goes_regardless()
+    }
+
     pub fn teardown(&self) -> bool {
         self.attempt.teardown.get()
     }

@@ -84,7 +84,8 @@ impl StopUnits {
     async fn still_running(&self, manager: &Manager) -> Result<Option<String>> {
         for name in self.names() {
             if let Some(unit) = running_with(manager, &name).await?.last() {
-                return Ok(Some(format!("{} is {}", unit.name, unit.state().await?)));
+                let state = if unit.is_down().await? { "about to start".to_owned() } else { unit.state().await? };
+                return Ok(Some(format!("{} is {state}", unit.name)));
             }
         }
         Ok(None)
@@ -121,6 +122,8 @@ impl StopUnits {
             let affected = running_with(manager, &unit.name).await?;
             for member in &affected {
                 ensure!(!is_lameduck_unit(&member.name), "stopping {} would stop {} too", unit.name, member.name);
+                let is_lost = context.is_rehearsal() && member.is_transient().await?;
+                ensure!(!is_lost, "{} is transient, so a rehearsal would lose it", member.name);
                 let state = member.state().await?;
                 // A stop would wipe the result of one that was killed and waits for its restart.
                 let before = match state.as_str() {
@@ -244,11 +247,12 @@ fn is_lameduck_unit(name: &str) -> bool {
     [AGENT_UNIT, GUARD_UNIT].contains(&name)
 }
 
+/// The units that stop with `name`, and that run or wait to start.
 #[cfg(target_os = "linux")]
 async fn running_with(manager: &Manager, name: &str) -> Result<Vec<Unit>> {
-    let mut running = Vec::new();
+    let (mut running, starting) = (Vec::new(), manager.starting().await?);
     for unit in manager.units_stopped_with(name).await? {
-        if !unit.is_down().await? {
+        if !unit.is_down().await? || starting.contains(&unit.id().await?) {
             running.push(unit);
         }
     }

@@ -73,6 +73,11 @@ impl Unit {
         self.object.get("NeedDaemonReload").await
     }
 
+    /// Whether it has no file, as one of `systemd-run`, and so is gone once it has stopped.
+    pub async fn is_transient(&self) -> Result<bool> {
+        self.object.get("Transient").await
+    }
+
     pub async fn has_job(&self) -> Result<bool> {
         Ok(self.object.get::<(u32, OwnedObjectPath)>("Job").await?.0 != 0)
     }

@@ -28,6 +28,9 @@ impl Run {
     }
 
     pub(super) fn admit(&mut self, notice: Notice, now: Moment) {
+        if self.header.requests.iter().any(|earlier| notice.replaces_shutdown(&earlier.notice)) {
+            self.remove_requests(|request| request.is_shutdown());
+        }
         let request = self.request_for(notice, now);
         if let Some(id) = &request.notice.request {
             self.header.summary.request = Some(id.clone());

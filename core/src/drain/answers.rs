@@ -17,7 +17,9 @@ impl Run {
         let summary = &self.header.summary;
         let of_run = Answer { to: [&summary.called_off[..], &summary.cancels].concat(), ..Answer::of(report) };
         let mut answers = vec![of_run];
-        let is_rebooting = self.header.requests.iter().any(|it| it.is_shutdown() && it.notice.kind == Kind::Reboot);
+        let may_be_reboot =
+            |it: &Request| it.notice.kind == Kind::Reboot || (it.notice.kind == Kind::Unknown && !it.own_shutdown);
+        let is_rebooting = self.header.requests.iter().rfind(|it| it.is_shutdown()).is_some_and(may_be_reboot);
         for request in self.requests_by_last_post() {
             let verdict = request.ending().map(|ending| &ending.verdict).filter(|it| it.state != report.state);
             if verdict.is_some() && request.ids().is_empty() {

@@ -29,17 +29,8 @@ impl Run {
             request.is_withdrawn = true;
         }
         let goes = |it: &mut Request| (ends_shutdown || !shutting_down) && (it.is_withdrawn || it.is_shutdown());
-        let withdrawn: Vec<Request> = requests.extract_if(.., goes).collect();
-        if withdrawn.is_empty() {
+        if !self.remove_requests(goes) {
             return;
-        }
-        let is_final = |request: &Request| request.kind() == Some(Kind::Terminate) && request.keeps_machine_out();
-        if withdrawn.iter().any(is_final) && !requests.iter().any(is_final) {
-            self.header.retired = self.header.retired_earlier;
-        }
-        if shutting_down {
-            // Someone called off the agent's own shutdown, if that is what it was.
-            self.clear_power_actions();
         }
         self.undo_if_unwanted(format!("{trigger} withdrew its request"), now);
         self.count_as_down();
@@ -53,6 +44,20 @@ impl Run {
                 self.header.phase = delivered;
             }
         }
+    }
+
+    /// Removes requests that were called off, with what they had begun besides steps. Returns whether there were any.
+    pub(super) fn remove_requests(&mut self, goes: impl FnMut(&mut Request) -> bool) -> bool {
+        let requests = &mut self.header.requests;
+        let removed: Vec<Request> = requests.extract_if(.., goes).collect();
+        let is_final = |request: &Request| request.kind() == Some(Kind::Terminate) && request.keeps_machine_out();
+        if removed.iter().any(is_final) && !requests.iter().any(is_final) {
+            self.header.retired = self.header.retired_earlier;
+        }
+        if removed.iter().any(|request| request.own_shutdown) {
+            self.clear_power_actions();
+        }
+        !removed.is_empty()
     }
 
     /// Takes notices out of the queue that their cloud could call off unseen: those of `trigger`, or of any.

@@ -159,6 +159,13 @@ impl Notice {
             && (&self.skip_step, self.recurrence) == (&other.skip_step, other.recurrence)
     }
 
+    /// Whether it shows that the `earlier` shutdown was cancelled: one hook sees a reboot in place of a stop, or the reverse.
+    pub fn replaces_shutdown(&self, earlier: &Self) -> bool {
+        let kinds = [self.kind, earlier.kind];
+        let is_other_way = kinds.contains(&Kind::Reboot) && kinds.iter().any(|kind| *kind >= Kind::Stop);
+        self.cause.is_shutdown() && self.cause == earlier.cause && is_other_way
+    }
+
     pub fn wants(&self, step: &StepRules) -> bool {
         step.is_wanted(self.kind, self.teardown) && !self.skips(step)
     }

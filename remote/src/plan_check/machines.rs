@@ -121,9 +121,7 @@ impl Changes {
         };
         let doubled = runs(true).intersection(&runs(false)).map(|address| address.to_string()).collect();
         let position: HashMap<_, _> = plan.resource_changes.iter().map(|it| &it.address).zip(0..).collect();
-        let needed: BTreeSet<String> = machines.iter().flat_map(|it| it.needed_to_drain.clone()).collect();
-        let is_needed = |machine: &Machine| needed.contains(&split_keys(&machine.address).0);
-        machines.sort_by_cached_key(|it| (it.work, is_needed(it), position.get(&it.address).copied()));
+        machines.sort_by_key(|machine| (machine.work, position.get(&machine.address).copied()));
 
         let servers = gates.iter().filter_map(|gate| gate.server);
         let gated: BTreeSet<_> = servers.clone().map(Object::key).collect();

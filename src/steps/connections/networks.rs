@@ -18,14 +18,14 @@ pub struct Network {
     pub table: Table,
     pub closings: Closings,
     /// The step's port for each port in this namespace.
-    ports: BTreeMap<u16, u16>,
-    /// What leads on into a container, where it is counted.
+    pub ports: BTreeMap<u16, u16>,
+    /// What leads on into a container. An engine's proxy there may still be sending a reply that the container has ended.
     passed_on: Vec<Published>,
 }
 
 impl Network {
-    /// The step's port that leads to `local`, if one does.
-    pub fn port_of(&self, local: SocketAddr) -> Option<u16> {
+    /// The step's port that a listener at `local` serves. An engine's serves none.
+    pub fn port_served_at(&self, local: SocketAddr) -> Option<u16> {
         self.ports.get(&local.port()).copied().filter(|_| !self.passed_on.iter().any(|port| port.takes(local)))
     }
 }

@@ -93,7 +93,7 @@ impl<'a> Watch<'a> {
         earlier.append(in_containers);
         for (index, network) in self.networks.iter().enumerate() {
             for socket in network.table.list(&STATES, |socket| settings.watches(network, socket)).await? {
-                if let (LISTEN, Some(port)) = (socket.state, network.port_of(socket.local)) {
+                if let (LISTEN, Some(port)) = (socket.state, network.port_served_at(socket.local)) {
                     not_listening.retain(|other| *other != port);
                     in_containers.extend((index > 0).then_some(port));
                 } else if is_in_use(&socket) && !settings.is_idle(&socket) {
@@ -110,7 +110,7 @@ impl<'a> Watch<'a> {
 impl Connections {
     fn watches(&self, network: &Network, socket: &Socket) -> bool {
         let is_ignored = self.ignore.iter().any(|address| address.to_canonical() == socket.peer.ip());
-        network.port_of(socket.local).is_some() && !is_ignored
+        network.ports.contains_key(&socket.local.port()) && !is_ignored
     }
 
     /// Whether the connection is a keep-alive that waits for a request: the server spoke last, and long enough ago.

@@ -91,6 +91,18 @@ def test_what_docker_hides_or_would_not_bring_back_is_no_pass(start_guest, tmp_p
     assert "web has --rm" in failure(step('container = { name = "web" }'), "rehearse")
     assert sh("docker ps --format '{{.Names}}'") == "web"
 
+    # The proxy's socket outlives the container's.
+    sh("systemctl stop client")
+    slow = "exec 3<>/dev/tcp/127.0.0.1/8080; printf 'GET /big HTTP/1.0\\r\\n\\r\\n' >&3; sleep 9999"
+    guest.write("/root/download", slow)
+    sh(
+        "docker exec web /busybox dd if=/dev/zero of=/big bs=1k count=600 && systemd-run --unit=slow bash /root/download"
+    )
+    assert "on port 8080" in failure(step("connections = { port = 8080 }", 'timeout = "20s"'))
+    sh(f"systemctl stop slow && systemd-run --unit=worker docker run --rm --name worker {server}")
+    until(lambda: "worker" in sh("docker ps"), 120, interval=1)
+    assert 'stop_units = ["worker.service"]' in sh("lameduck init")
+
     sh("docker swarm init --advertise-addr 10.0.2.15")
     sh(f"docker service create --quiet --no-resolve-image --name shop --publish 8081:80 {server}")
     task, draft = sh("docker ps --filter name=shop --format '{{.Names}}'"), sh("lameduck init")
@@ -101,3 +113,15 @@ def test_what_docker_hides_or_would_not_bring_back_is_no_pass(start_guest, tmp_p
     engine = '[[step]]\nname = "engine"\nstop_units = ["docker.socket", "docker.service"]\n'
     guest.write("/etc/lameduck/config.toml", step('container = { name = "web" }') + engine)
     sh("docker swarm leave --force && systemctl reload lameduck && lameduck drain && lameduck drain")
+
+
+def test_the_guard_holds_a_podman_container_that_is_always_restarted(start_guest, tmp_path):
+    guest = start_guest(host=hosts.CONTAINER_HOST)
+    guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
+    guest.install_lameduck(step('run = "sleep 8; echo drained >/dev/ttyS1"'))
+    script = "trap 'echo container stopped >/dev/ttyS1; exit' TERM; /busybox sleep 9999 & wait"
+    run = f"podman run --detach --restart always --network none --device /dev/ttyS1 {container_image.NAME}"
+    guest.run(f'podman load --input /root/image.tar && {run} /busybox sh -c "{script}"', timeout=300)
+    guest.spawn("systemctl start poweroff.target")
+    guest.wait_off(300)
+    assert guest.evidence.texts() == ["drained", "container stopped"]

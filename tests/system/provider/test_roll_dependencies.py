@@ -42,10 +42,10 @@ def deploy(site, config):
     site.apply()
 
 
-def test_a_server_that_another_gate_needs_goes_last(site):
+def test_a_server_that_another_gate_needs_does_not_go_first(site):
     deploy(site, pool("db", REMOVED, "", "") + pool("web", REMOVED, "depends_on = [terraform_data.db]", ""))
-    roll(site, "--surge", "0")
-    assert site.steps() == [f"{what} {name}-0" for name in ("web", "db") for what in ("start", "end", "destroyed")]
+    assert "before terraform_data.web[0] has drained" in roll(site, "--surge", "0", code=1)
+    assert site.steps() == []
 
 
 @pytest.mark.parametrize("case", ["pool of one", "module", "follows the servers"])

@@ -122,6 +122,12 @@ def test_a_valkey_replica_leaves_the_replica_that_it_follows_alone(start_agent, 
     assert f"master_port:{top}" in output("valkey-cli", "-p", middle, "info", "replication")
 
 
+def test_an_alertmanager_that_is_down_does_not_keep_the_machine_out(start_agent):
+    agent = start_agent(example("recipes/alertmanager.toml", {"localhost:9093": f"127.0.0.1:{free_port()}"}))
+    agent.cli("drain", check=True)
+    agent.cli("undrain", check=True)
+
+
 def test_alertmanager_silences_this_machine_and_lifts_only_its_own_silence(start_agent, serve, lameduck):
     port = free_port()
     url, host = f"http://127.0.0.1:{port}", socket.gethostname()
@@ -250,6 +256,7 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
         with pytest.raises(pika.exceptions.AMQPConnectionError):
             connect(ports[0])
         writer.wait_for_more()
+        agent.cli("drain", check=True, timeout=120)
         agent.cli("undrain", check=True, timeout=300)
         connect(ports[0]).close()
 

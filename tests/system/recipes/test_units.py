@@ -34,6 +34,10 @@ def test_a_runner_finishes_its_job_and_is_started_again(guest, recipe, unit, gra
     guest.run(f"touch /run/job-ends && lameduck drain && ! systemctl is-active {unit}")
     assert guest.evidence.texts() == ["quitting", "job ended"]
     guest.run(f"lameduck undrain && systemctl is-active {unit}")
+    if recipe == "buildkite":
+        guest.run(f"rm /run/job-ends && sleep 2 && systemctl stop --no-block {unit} && sleep 2")
+        guest.run("lameduck drain --no-wait && sleep 3 && touch /run/job-ends && lameduck drain")
+        assert guest.evidence.texts() == ["quitting", "job ended"] * 2
 
 
 def test_init_names_a_second_runner_and_a_wrapper_is_not_signalled(guest):
@@ -77,6 +81,9 @@ def test_a_github_runner_is_removed_only_once_its_job_has_ended(guest, cleanup):
     until(lambda: "listed" not in state)
     guest.run("sleep 3 && systemctl is-active actions.runner")
     guest.run("systemctl stop job && lameduck drain --kind terminate && ! systemctl is-active actions.runner")
+    guest.run("sed -i s/42/43/ /opt/.runner && lameduck drain --kind terminate --no-wait")
+    api.wait_for_request(lambda request: request.path == "/runners/43")
+    guest.run("rm /opt/.runner && touch /opt/config.sh && lameduck drain --kind terminate")
 
 
 SLURM = """
@@ -129,4 +136,4 @@ def test_slurm_lets_its_job_end_starts_no_other_and_leaves_an_operators_drain(st
         "scontrol update nodename=guest state=resume && scontrol update nodename=guest state=down reason=bad-dimm"
     )
     guest.run("lameduck drain && lameduck undrain", timeout=300)
-    assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip() == "drained bad-dimm"
+    assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip() == "down bad-dimm"

@@ -74,10 +74,17 @@ def test_a_step_that_starts_a_unit_under_the_guard_does_not_undo_the_drain(guest
     assert guest.evidence.texts() == ["mark guard", "only for stop", "app stopped"]
 
 
-def test_a_reboot_in_place_of_a_final_power_off_runs_no_terminate_step(start_guest):
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("shutdown -h +0", "shutdown -c; systemctl reboot"),
+        ("systemctl start poweroff.target", "systemctl cancel; systemctl start --no-block reboot.target"),
+    ],
+)
+def test_a_reboot_in_place_of_a_final_power_off_runs_no_terminate_step(start_guest, first, second):
     guest = start_guest(257)
     guest.install_lameduck(f"poweroff_is_final = true\n{STEPS}{only_for('terminate')}")
-    shut_down(guest, "shutdown -h +0", "shutdown -c; systemctl reboot; sleep 3; touch /run/go")
+    shut_down(guest, first, f"{second}; sleep 3; touch /run/go")
     guest.wait_rebooted(120)
     until(lambda: guest.evidence.texts()[-1] == "unmark")
     assert "only for terminate" not in guest.evidence.texts()

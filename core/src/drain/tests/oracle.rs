@@ -140,6 +140,10 @@ impl Oracle {
     fn note(&mut self, event: &Event, run: &Run, now: Moment) {
         match event {
             Event::Notice(notice) | Event::PowerOffFor(notice) => {
+                if self.standing.iter().any(|earlier| notice.replaces_shutdown(earlier)) {
+                    self.standing.retain(|earlier| !earlier.cause.is_shutdown());
+                    self.shutdown_began = None;
+                }
                 let same = self.standing.iter_mut().filter(|other| other.is(&notice.trigger, &notice.event));
                 same.for_each(|other| other.limit = notice.limit);
                 self.withdrawn.retain(|(trigger, event)| !notice.is(trigger, event));

@@ -184,11 +184,15 @@ fn a_reboot_does_not_put_a_machine_back_to_work_behind_a_gate() {
     world.send(Event::Delivered);
     assert_eq!((world.answers(), world.run().power()), (vec![("1".into(), Drained)], None));
 
-    let mut world = World::new(chain());
-    world.notice_within("logind", Cause::ShutdownDelay, Reboot, 1000);
-    world.notice(gate("g", "1", Stop));
-    world.finish_all();
-    assert_eq!(world.answers(), [(String::new(), Drained)]);
+    for kind in [Reboot, crate::protocol::Kind::Unknown] {
+        let mut world = World::new(chain());
+        world.notice_within("logind", Cause::ShutdownDelay, kind, 1000);
+        world.notice(gate("g", "1", Stop));
+        world.finish_all();
+        assert_eq!(world.answers(), [(String::new(), Drained)]);
+        world.notice_within("guard", Cause::StopPhase, Stop, 1000);
+        assert_eq!(world.answers(), [("1".into(), Drained)]);
+    }
 }
 
 #[test]

@@ -151,6 +151,15 @@ fn a_withdrawal_during_a_shutdown_counts_once_that_is_cancelled() {
 }
 
 #[test]
+fn a_reboot_in_place_of_a_final_power_off_is_undone_at_the_boot() {
+    let mut world = World::new(Plan { poweroff_is_final: true, ..chain() });
+    world.notice_within("guard", Cause::StopPhase, Stop, 1800);
+    world.notice_within("guard", Cause::StopPhase, Reboot, 1800);
+    assert_eq!(Vec::from_iter(world.snapshot().notices().map(|it| it.kind)), [Reboot]);
+    assert!(!world.run().header.retired);
+}
+
+#[test]
 fn retries_back_off() {
     let mut world = World::new(chain_with(0, |step| step.retries = 2));
     world.notice(asked(Stop));
