@@ -95,9 +95,9 @@ pub trait Mailbox {
         Ok(None)
     }
 
-    /// Whether the agent has written anything besides answers since the gate began.
-    fn has_seen_agent(&self) -> bool {
-        false
+    /// Whether the agent has written anything besides answers since the gate began. Fails if the gate could not see that.
+    async fn has_seen_agent(&self) -> Result<bool> {
+        Ok(false)
     }
 
     /// What the cloud calls the machine, if it was asked for by an id and has been found.

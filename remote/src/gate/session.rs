@@ -147,7 +147,14 @@ impl Session<'_> {
     async fn decide(&self, mailbox: &mut impl Mailbox, state: &RefCell<State>) -> (Verdict, Option<String>) {
         let verdict = match self.call_until_verdict(mailbox, state).await {
             // `--if-silent` is for a machine with no agent.
-            Verdict::Silent if mailbox.has_seen_agent() => Verdict::Late(None),
+            Verdict::Silent => match bounded(mailbox.has_seen_agent()).await {
+                Ok(true) => Verdict::Late(None),
+                Ok(false) => Verdict::Silent,
+                Err(error) => {
+                    state.borrow_mut().error = text::one_line(&format!("{error:#}"), 500);
+                    Verdict::Unreachable
+                }
+            },
             verdict => verdict,
         };
         let (Verdict::Gone, Some(seen_in)) = (&verdict, &self.options.seen_in) else {

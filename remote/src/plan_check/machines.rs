@@ -114,6 +114,14 @@ impl Changes {
         // An address can have a deposed gate beside the current one. One apply of that address serves both.
         let mut seen = BTreeSet::new();
         machines.extend(drained.chain(added).filter(|machine| seen.insert(machine.address.clone())));
+        let mut claims = HashMap::<String, usize>::new();
+        for address in machines.iter().flat_map(|it| BTreeSet::from_iter(it.own.iter().map(|own| &own.address))) {
+            *claims.entry(address.clone()).or_default() += 1;
+        }
+        // What machines of two blocks have under one key belongs to neither.
+        for Machine { own, anchors, .. } in &mut machines {
+            own.retain(|it| anchors.contains(&it.address) || claims.get(&it.address).is_none_or(|count| *count == 1));
+        }
         let runs = |is_deposed: bool| -> BTreeSet<&String> {
             let running =
                 gates.iter().filter(|it| it.skip.is_none() && it.object.state.deposed_key.is_some() == is_deposed);
@@ -197,21 +205,24 @@ struct Sorter<'a> {
     /// The keys of each block's instances in the state, and of those that are a gate's server.
     keys: HashMap<&'a str, BTreeSet<String>>,
     server_keys: HashMap<&'a str, BTreeSet<String>>,
-    /// The blocks with an instance that does not name just the server of its own key, as a volume's attachment does.
-    loose_blocks: BTreeSet<&'a str>,
+    /// Each block whose instances each name just the server of their own key, as volume attachments do, with the block of
+    /// those servers.
+    attached_to: HashMap<&'a str, Option<&'a str>>,
 }
 
-fn loose_blocks<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> BTreeSet<&'a str> {
-    let servers = gates.iter().filter_map(|gate| gate.server);
-    let keys_by_id: HashMap<_, _> =
-        servers.filter_map(|it| Some((it.text("id")?, split_keys(&it.state.address).1))).collect();
-    let is_loose = |object: &&Object| {
+fn attached_to<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> HashMap<&'a str, Option<&'a str>> {
+    let servers: HashMap<_, _> = gates.iter().filter_map(|it| Some((it.server?.text("id")?, it.server?))).collect();
+    let mut blocks = HashMap::new();
+    for object in objects {
         let ids = ["instance_id", "server_id", "virtual_machine_id"].into_iter().filter_map(|name| object.text(name));
         let ids = ids.chain(object.state.values.triggers_replace.strings.iter().map(|id| &**id));
-        let named: BTreeSet<_> = ids.filter_map(|id| keys_by_id.get(id)).collect();
-        named != BTreeSet::from([&split_keys(&object.state.address).1])
-    };
-    objects.iter().filter(is_loose).map(|object| object.block.as_str()).collect()
+        let named: Vec<&Object> = ids.filter_map(|id| servers.get(id).copied()).collect();
+        let has_own_key = |server: &&Object| split_keys(&server.state.address).1 == split_keys(&object.state.address).1;
+        let block = named.first().filter(|_| named.iter().all(has_own_key)).map(|server| server.block.as_str());
+        let of_all = blocks.entry(object.block.as_str()).or_insert(block);
+        of_all.take_if(|others| Some(*others) != block);
+    }
+    blocks
 }
 
 fn keys_by_block<'a>(objects: impl Iterator<Item = &'a Object<'a>>) -> HashMap<&'a str, BTreeSet<String>> {
@@ -245,7 +256,7 @@ impl<'a> Sorter<'a> {
             blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
             gated_blocks: gated.map(|it| it.block.as_str()).collect(),
             keys: keys_by_block(objects.iter()),
-            loose_blocks: loose_blocks(objects, gates),
+            attached_to: attached_to(objects, gates),
             server_keys: keys_by_block(gates.iter().map(|gate| gate.server.unwrap_or(gate.object))),
         }
     }
@@ -295,18 +306,20 @@ impl<'a> Sorter<'a> {
         let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten().copied();
         let named = self.plan.configuration.root_module.named_in_depends_on(&gate_block);
         let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
+        // The state does not show which of a deleted block's dependencies it named.
+        let is_deleted = self.gates.iter().any(|it| it.object.block == gate_block && it.object.config.is_none());
         let is_needed = |other: &&str| {
             let is_for_gate_alone = !self.gated_blocks.contains(other) && !depends(&block, other);
-            *other != block && (is_for_gate_alone || objects::is_within(other, &named))
+            *other != block && (is_for_gate_alone || is_deleted || objects::is_within(other, &named))
         };
         let needed = of_gate.filter(is_needed);
         let lacks_a_machine = |other: &str| {
             let keys = self.server_keys.get(block.as_str()).zip(self.keys.get(other));
             keys.is_some_and(|(of_servers, of_other)| !of_servers.is_subset(of_other))
         };
-        let in_common = needed
-            .clone()
-            .filter(|it| self.gated_blocks.contains(it) || (lacks_a_machine(it) && self.loose_blocks.contains(it)));
+        let in_common = needed.clone().filter(|it| {
+            self.gated_blocks.contains(it) || (lacks_a_machine(it) && self.attached_to.get(it) != Some(&Some(&*block)))
+        });
         let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
         let is_tied = |it: &&&Resource| {
             (depends(&it.block, &block) || depends(&gate_block, &it.block)) && !in_common.contains(&it.block)

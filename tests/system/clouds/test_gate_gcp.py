@@ -9,6 +9,7 @@ from urllib.parse import parse_qs
 import pytest
 
 from rig.http import Reply, Server
+from rig.wait import until
 from standins.gcp import NAME
 from standins.gcp_compute import PROJECT, TOKEN, ZONE, Compute, problem
 
@@ -187,6 +188,23 @@ def test_ctrl_c_takes_back_a_request_whose_operation_is_still_running(lameduck, 
     gate = lameduck.spawn("gate", "gcp", "--instance", NAME, "--zone", ZONE, "--project", PROJECT, "--pace", "500ms")
     compute.wait_for_request(lambda request: "/operations/" in request.path)
     gate.signal(signal.SIGINT)
+    compute.inject(problem(503, "busy"), when=lambda request: "/operations/" in request.path)
     gate_is_interrupted.set()
     assert gate.wait() == 3
     assert len(held) == 2 and "lameduck-request" not in compute.items
+
+
+def test_a_report_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_running(
+    start, gate, compute, work, lameduck
+):
+    work.finish()
+    agent = start()
+    assert gate("--then", "hold")[0] == 0
+    agent.kill9()
+    compute.started = datetime.now(UTC) + timedelta(seconds=2)
+    waiting = lameduck.spawn("gate", "gcp", "--instance", NAME, "--zone", ZONE, "--project", PROJECT)
+    for power in ("STOPPING", "TERMINATED"):
+        compute.requests.clear()
+        until(lambda: sum("getGuestAttributes" in request.path for request in compute.requests) >= 3)
+        compute.power = lambda power=power: power
+    assert waiting.wait() == 3

@@ -95,9 +95,8 @@ def test_what_docker_hides_or_would_not_bring_back_is_no_pass(start_guest, tmp_p
     sh("systemctl stop client")
     slow = "exec 3<>/dev/tcp/127.0.0.1/8080; printf 'GET /big HTTP/1.0\\r\\n\\r\\n' >&3; sleep 9999"
     guest.write("/root/download", slow)
-    sh(
-        "docker exec web /busybox dd if=/dev/zero of=/big bs=1k count=600 && systemd-run --unit=slow bash /root/download"
-    )
+    sh("docker exec web /busybox dd if=/dev/zero of=/big bs=1k count=600")
+    sh("systemd-run --unit=slow bash /root/download")
     assert "on port 8080" in failure(step("connections = { port = 8080 }", 'timeout = "20s"'))
     sh(f"systemctl stop slow && systemd-run --unit=worker docker run --rm --name worker {server}")
     until(lambda: "worker" in sh("docker ps"), 120, interval=1)
@@ -123,5 +122,5 @@ def test_the_guard_holds_a_podman_container_that_is_always_restarted(start_guest
     run = f"podman run --detach --restart always --network none --device /dev/ttyS1 {container_image.NAME}"
     guest.run(f'podman load --input /root/image.tar && {run} /busybox sh -c "{script}"', timeout=300)
     guest.spawn("systemctl start poweroff.target")
-    guest.wait_off(300)
+    guest.wait_off(120)
     assert guest.evidence.texts() == ["drained", "container stopped"]

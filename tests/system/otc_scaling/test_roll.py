@@ -251,7 +251,7 @@ def test_a_hook_that_is_deleted_between_two_waves_stops_the_roll(lameduck, cloud
     with cloud.state:
         group.hooks.clear()
     assert roll.wait() == 1 and "no INSTANCE_TERMINATING hook `lameduck`" in roll.log()
-    assert sum(machine.configuration == "v1" for machine in group.gone) == 1
+    assert len(group.gone) == 1
 
 
 def test_among_several_hooks_only_the_agents_counts(lameduck, group):

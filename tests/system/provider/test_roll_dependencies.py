@@ -48,11 +48,12 @@ def test_a_server_that_another_gate_needs_does_not_go_first(site):
     assert site.steps() == []
 
 
-@pytest.mark.parametrize("case", ["pool of one", "module", "follows the servers"])
+@pytest.mark.parametrize("case", ["pool of one", "pools of one size", "module", "follows the servers"])
 def test_a_router_does_not_go_with_the_first_machine(site, case):
     site.module("cluster", IMAGE + pool("web", 2))
     configs = {
         "pool of one": pool("db", 1, NEEDS_ROUTER) + pool("web", 2, NEEDS_ROUTER),
+        "pools of one size": pool("db", 1, NEEDS_ROUTER) + pool("web", 1, NEEDS_ROUTER),
         "module": f'module "cluster" {{\nsource = "./cluster"\nimage = var.image\n{NEEDS_ROUTER}\n}}',
         "follows the servers": pool("web", 2, NEEDS_ROUTER),
     }
@@ -67,3 +68,27 @@ def test_a_volume_that_only_one_machine_has_goes_with_that_one(site):
     deploy(site, attachment + pool("web", 2, "depends_on = [terraform_data.attachment]"))
     roll(site, "--surge", "0")
     assert site.steps()[:4] == ["start web-0", "end web-0", "destroyed attachment-0", "destroyed web-0"]
+
+
+def test_a_route_through_another_pools_server_is_not_the_first_machines(site):
+    route = block("router", REMOVED, "triggers_replace = terraform_data.db[0].id")
+    deploy(site, pool("db", 1, "", "") + route + pool("web", 2, NEEDS_ROUTER))
+    code = start_roll(site, "--yes", "--surge", "0").wait(240)
+    assert site.steps() == [] if code else site.steps()[-1] == "destroyed router-0"
+
+
+def test_a_module_that_is_deleted_keeps_its_router_to_the_end(site):
+    site.module("cluster", IMAGE + pool("web", 2))
+    deploy(site, block("router", REMOVED) + f'module "cluster" {{\nsource = "./cluster"\n{NEEDS_ROUTER}\n}}')
+    site.configure(IMAGE + block("router", REMOVED))
+    start_roll(site, "--yes", "--surge", "0").wait(240)
+    marks = site.steps()
+    assert "destroyed router-0" not in marks or "end web-1" in marks[: marks.index("destroyed router-0")]
+
+
+def test_a_pool_that_another_depends_on_is_replaced_first_and_allow_waives_the_rest(site):
+    needs = "depends_on = [terraform_data.db, terraform_data.router]"
+    deploy(site, block("router", 1, REPLACED) + pool("db", 1) + pool("web", 2, needs))
+    assert "give --allow terraform_data.router" in roll(site, "--surge", "0", code=1)
+    roll(site, "--surge", "0", "--allow", "terraform_data.router")
+    assert [mark for mark in site.steps() if mark.startswith("end")] == ["end db-0", "end web-0", "end web-1"]

@@ -132,8 +132,7 @@ def test_slurm_lets_its_job_end_starts_no_other_and_leaves_an_operators_drain(st
         "scontrol update nodename=guest state=drain reason=bad-disk && lameduck drain && lameduck undrain", timeout=300
     )
     assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip() == "drained bad-disk"
-    guest.run(
-        "scontrol update nodename=guest state=resume && scontrol update nodename=guest state=down reason=bad-dimm"
-    )
+    guest.run("sed -i /ReturnToService/d /etc/slurm/slurm.conf && scontrol reconfigure")
+    guest.run("for state in resume 'down reason=bad-dimm'; do scontrol update nodename=guest state=$state; done")
     guest.run("lameduck drain && lameduck undrain", timeout=300)
-    assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip() == "down bad-dimm"
+    assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip().replace("*", "") == "down bad-dimm"

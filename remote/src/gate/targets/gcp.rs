@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use lameduck_core::judge::{Activity, Observation, PowerState, Record};
-use lameduck_core::protocol::{Note, Request, lines, written};
+use lameduck_core::protocol::{Answer, Note, Request, lines, written};
 use lameduck_core::text;
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
@@ -73,6 +73,7 @@ impl GateTarget for Gcp {
             budget,
             next_read: Instant::now(),
             is_off: false,
+            posted: Vec::new(),
             unfinished: RefCell::default(),
             record: Record::default(),
         })
@@ -88,6 +89,7 @@ struct Instance<'a> {
     budget: CallBudget,
     /// This and `record` are from the last read of the instance.
     is_off: bool,
+    posted: Vec<String>,
     /// A change of the metadata that was not seen to end. It may yet put the request there.
     unfinished: RefCell<Option<String>>,
     record: Record,
@@ -227,6 +229,7 @@ impl Mailbox for Instance<'_> {
     }
 
     async fn post(&mut self, request: &Request, note: Option<&Note>) -> Result<()> {
+        self.posted.push(request.id.clone());
         let mut changes = vec![(REQUEST_KEY, Some(request.encode()))];
         changes.extend(note.map(|note| (NOTE_KEY, Some(note.encode()))));
         self.change_metadata(changes).await
@@ -248,15 +251,18 @@ impl Mailbox for Instance<'_> {
         if self.is_off && !written::is_since(written_at, self.record.started) {
             return Ok(Reading::Answers(Vec::new()));
         }
-        let answers = lines::decode(&text).into_iter();
+        let is_ours = |answer: &Answer| answer.to.iter().any(|id| self.posted.contains(id));
+        let is_current = |it: &Answer| is_ours(it) || !written::is_old_pass(it, written_at, self.record.started);
+        let answers = lines::decode(&text).into_iter().filter(is_current);
         Ok(Reading::Answers(
             answers.map(|it| written::without_old_shutdown(it, written_at, Timestamp::now())).collect(),
         ))
     }
 
     async fn withdraw(&mut self, ids: &[String]) -> Result<()> {
-        if let Some(operation) = self.unfinished.take() {
-            while self.follow(&operation).await.is_ok_and(|it| it.status != "DONE") {}
+        if let Some(operation) = self.unfinished.get_mut().clone() {
+            while self.follow(&operation).await?.status != "DONE" {}
+            self.unfinished.take();
         }
         let Some(Description { mut metadata, .. }) = self.describe().await? else { return Ok(()) };
         if !metadata.request().is_some_and(|request| ids.contains(&request.id)) {

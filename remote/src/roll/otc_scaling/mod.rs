@@ -178,7 +178,7 @@ impl<'a> Roll<'a> {
                 (self.show)(&format!("set the group to {} (limits {min} to {max})", text::count(*desired, "machine")));
             }
             Action::Remove(instances) => {
-                if direction == Direction::Forward && !self.options.without_hook {
+                if !self.options.without_hook {
                     find_hook(&state.group.name, api.hooks(group).await?, self.options.hook.as_deref())?;
                 }
                 let ids: Vec<&str> = instances.iter().filter_map(|instance| instance.id.as_deref()).collect();

@@ -127,10 +127,16 @@ impl Order {
                 it.work != Work::Add && blocks.contains(&resource.block)
             };
             let mut later = self.waves.iter().skip_while(|it| !std::ptr::eq(*it, wave)).skip(1).flat_map(|it| &it.0);
+            // A server that this wave replaces is ready again before the next.
+            let is_renewed = wave.0.iter().any(|it| it.work != Work::Remove && it.anchors.contains(address));
             if let Some(needy) = later.find(needs_it)
-                && !self.changes.is_leftover(resource)
+                && !(is_renewed || self.changes.is_leftover(resource) || plan_check::is_within(address, &self.allow))
             {
-                bail!("Terraform would destroy {address} before {} has drained; {advice}", needy.address);
+                bail!(
+                    "Terraform would destroy {address} before {} has drained; {advice}. If no drain needs it, give --allow {}",
+                    needy.address,
+                    text::shell_word(&resource.block)
+                );
             }
         }
         for machine in now.machines.iter().filter(|machine| machine.work == Work::Replace) {

@@ -148,7 +148,10 @@ impl<'a> Terraform<'a> {
             tokio::select! {
                 status = child.wait() => break status?,
                 Some(kind) = self.interrupts.recv() => {
-                    self.is_interrupted = true;
+                    // Only a person may insist. A CI system follows its SIGINT with SIGTERM unasked.
+                    if std::mem::replace(&mut self.is_interrupted, true) && kind != Interrupt::CtrlC {
+                        continue;
+                    }
                     let witness = lifeline.take().filter(|_| kind == Interrupt::Terminate);
                     if OptionFuture::from(witness.map(Lifeline::was_signalled)).await != Some(true) {
                         interrupt(&child);

@@ -221,8 +221,9 @@ impl Mailbox for StoreMailbox {
         format!("group {} on {}", self.group.name, self.group.store.describe())
     }
 
-    fn has_seen_agent(&self) -> bool {
-        !self.alive.is_empty()
+    async fn has_seen_agent(&self) -> Result<bool> {
+        // The token may have lost its right to read since the first look.
+        self.group.store.get(&self.key(ANSWERS)).await.map(|_| !self.alive.is_empty())
     }
 
     async fn scope(&mut self) -> Result<Option<String>> {
