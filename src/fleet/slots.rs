@@ -27,7 +27,7 @@ use crate::host::clock;
 /// twice that.
 const TICKET_TTL: Duration = Duration::from_secs(15);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(4);
-/// How long a waiter whose ticket has vanished holds back. The store may have been restored, and have lost the slots too.
+/// How long a waiter holds back after an outage, or the loss of its ticket. A restored store has lost the slots too.
 const HOLDERS_HEAD_START: Duration = Duration::from_secs(5);
 
 /// Reads and writes one machine's slot and ticket.
@@ -43,7 +43,7 @@ pub struct SlotClient<'a> {
     fence_key: String,
     /// Such a write may still be on its way, and must not arrive after the release.
     needs_fence: Cell<bool>,
-    /// It has written a ticket, and has not given that up.
+    /// It has been waiting, so a missing ticket may mean that the store has been restored.
     is_queued: Cell<bool>,
 }
 
@@ -66,6 +66,12 @@ impl<'a> SlotClient<'a> {
 
     /// Queues until the slot is taken or refused, and meanwhile shows why it waits.
     pub async fn take(&self, slot: Slot, status: &WaitStatus<'_>) -> Result<SlotUpdate> {
+        let update = self.queue(slot, status).await;
+        self.is_queued.set(update.is_err());
+        update
+    }
+
+    async fn queue(&self, slot: Slot, status: &WaitStatus<'_>) -> Result<SlotUpdate> {
         loop {
             if let Some(update) = self.reconcile(slot).await? {
                 return Ok(update);
@@ -76,7 +82,6 @@ impl<'a> SlotClient<'a> {
                 () = self.keep_alive(&ticket, status) => None,
             };
             if let Some(update) = update {
-                self.is_queued.set(false);
                 return Ok(update);
             }
         }
@@ -160,7 +165,7 @@ impl<'a> SlotClient<'a> {
                 }
                 self.store.remove(&ticket).await?;
             }
-            if self.is_queued.take() {
+            if self.is_queued.get() {
                 sleep(HOLDERS_HEAD_START).await;
             }
             let lease = self.store.grant(TICKET_TTL).await?;

@@ -75,6 +75,9 @@ impl Run {
             return;
         }
         shutdown.own_shutdown = self.due_power().is_some_and(|action| action.may_look_like(shutdown.notice.kind));
+        if shutdown.own_shutdown && self.due_power() == Some(PowerAction::Reboot) {
+            shutdown.notice.kind = Kind::Reboot;
+        }
         let is_fresh = |request: &Request| request.ending().is_none_or(|it| it.served && now < it.at + FOLLOW_UP);
         let follows_teardown = requests.last().is_some_and(|last| last.notice.teardown && is_fresh(last));
         shutdown.notice.teardown = follows_teardown && shutdown.notice.kind != Kind::Reboot;

@@ -17,9 +17,6 @@ impl Run {
         let summary = &self.header.summary;
         let of_run = Answer { to: [&summary.called_off[..], &summary.cancels].concat(), ..Answer::of(report) };
         let mut answers = vec![of_run];
-        let may_be_reboot =
-            |it: &Request| it.notice.kind == Kind::Reboot || (it.notice.kind == Kind::Unknown && !it.own_shutdown);
-        let is_rebooting = self.header.requests.iter().rfind(|it| it.is_shutdown()).is_some_and(may_be_reboot);
         for request in self.requests_by_last_post() {
             let verdict = request.ending().map(|ending| &ending.verdict).filter(|it| it.state != report.state);
             if verdict.is_some() && request.ids().is_empty() {
@@ -34,8 +31,7 @@ impl Run {
                 ..Answer::new(state)
             });
             answer.kind = answer.kind.max(request.kind());
-            // The boot will put the machine back to work, so such a gate has to ask again after it.
-            if !(is_rebooting && request.is_drained() && request.kind() >= Some(Kind::Stop)) {
+            if !self.header.withholds_pass_from(request) {
                 answer.to.extend_from_slice(request.ids());
             }
             answers.push(answer);

@@ -188,6 +188,19 @@ impl Header {
         (self.retired, self.retired_earlier) = (false, false);
     }
 
+    /// Whether a boot may put the machine back to work after `request` has passed. Its gate then has to ask again.
+    pub fn withholds_pass_from(&self, request: &Request) -> bool {
+        let is_reboot = |it: &Request| it.goes_regardless() && it.notice.kind == Kind::Reboot && !it.notice.is_past;
+        let newest_shutdown = self.requests.iter().rfind(|it| it.is_shutdown());
+        let is_in_doubt = newest_shutdown.is_some_and(|it| it.kind() == Some(Kind::Unknown));
+        match request.kind().filter(|_| request.is_drained()) {
+            Some(Kind::Stop) => is_in_doubt || self.requests.iter().any(is_reboot),
+            // No boot undoes it, but services start again.
+            Some(Kind::Terminate) => self.requests.iter().any(|it| it.is_shutdown() && is_reboot(it)),
+            _ => false,
+        }
+    }
+
     /// What reports and answers show of it, apart from the passing of time.
     pub fn as_reported(&self) -> impl PartialEq {
         let ended = match self.phase {
@@ -195,7 +208,8 @@ impl Header {
             _ => None,
         };
         let gates = self.requests.iter().filter(|request| request.gate.is_some());
-        let gates: Vec<_> = gates.map(|it| (it.ids(), it.ending(), it.awaits_confirmation())).collect();
+        let gates: Vec<_> =
+            gates.map(|it| (it.ids(), it.ending(), it.awaits_confirmation(), self.withholds_pass_from(it))).collect();
         (
             std::mem::discriminant(&self.phase),
             self.phase.state(),

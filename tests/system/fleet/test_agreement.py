@@ -169,3 +169,14 @@ def test_the_release_of_an_earlier_slot_does_not_free_a_later_one(fleet: Fleet, 
     a.cli("drain", check=True)
     fleet.store.restore_snapshot(snapshot)
     fleet.wait_for_slots("a")
+
+
+def test_a_waiter_lets_a_holder_write_its_slot_first_after_a_restore(fleet: Fleet, snapshot: Path) -> None:
+    holder = fleet.holder("a")
+    fleet.waiter("b")
+    holder.process.signal(signal.SIGSTOP)
+    fleet.store.restore_snapshot(snapshot)
+    time.sleep(2.5)
+    holder.process.signal(signal.SIGCONT)
+    until(lambda: any(key.startswith("queue/b") for key in fleet.stored()) or len(fleet.started()) > 1)
+    assert fleet.started() == ["a"]

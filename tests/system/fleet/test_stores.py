@@ -236,3 +236,16 @@ def test_the_commands_take_the_store_from_the_config(fleet):
 def test_a_table_that_cannot_work_is_refused(lameduck, table, complaint):
     done = lameduck.run("check", "-c", lameduck.config(f"[fleet]\n{table}"))
     assert done.returncode == 2 and complaint in done.stderr and "secret" not in done.stderr
+
+
+def test_a_gate_that_loses_its_right_to_read_does_not_call_the_agent_silent(tmp_path, cleanup, fleet_on):
+    store = cleanup.enter_context(Consul(tmp_path / "store", acl=True))
+    fleet = fleet_on(store)
+    token = store.create_token(f'key_prefix "lameduck/{fleet.group}/" {{ policy = "write" }}')
+    place = ["--address", store.url, "--group", fleet.group, "--name", "a"]
+    waiver = ["--ack-timeout", "4s", "--if-silent", "proceed"]
+    gate = fleet.lameduck.spawn("gate", "consul", *place, *waiver, env={"CONSUL_HTTP_TOKEN": token})
+    until(lambda: "mail/a/request" in fleet.stored())
+    policy = max(store.api("GET", "/v1/acl/policies"), key=lambda it: it["CreateIndex"])
+    store.api("PUT", f"/v1/acl/policy/{policy['ID']}", {"Name": policy["Name"], "Rules": ""})
+    assert gate.wait() == 3
