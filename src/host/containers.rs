@@ -150,6 +150,7 @@ impl Inspected {
             ("com.hashicorp.nomad.alloc_id", "Nomad"),
             ("com.docker.swarm.task.id", "Swarm"),
             ("com.amazonaws.ecs.task-arn", "ECS"),
+            ("com.gitlab.gitlab-runner.managed", "GitLab Runner"),
         ];
         labels.into_iter().find(|(label, _)| self.label(label).is_some()).map(|(_, scheduler)| scheduler)
     }

@@ -17,6 +17,12 @@ pub struct Program {
 }
 
 impl Program {
+    /// Whether systemd started it, and not a script or cron.
+    pub fn is_child_of_init(&self) -> bool {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        status.lines().any(|line| line == "PPid:\t1")
+    }
+
     /// Its command line, or nothing if it has ended.
     pub fn arguments(&self) -> Vec<String> {
         let line = std::fs::read_to_string(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();

@@ -125,7 +125,8 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
     }
     let listening = found.into_iter().map(|(name, ports)| format!("{name} on port {}", list(&ports)));
     let schedulers: BTreeSet<_> = survey.containers.iter().filter_map(|(_, container)| container.scheduler()).collect();
-    let without_step = schedulers.into_iter().filter(|scheduler| !["Kubernetes", "Nomad"].contains(scheduler));
+    let without_step =
+        schedulers.into_iter().filter(|scheduler| !["Kubernetes", "Nomad", "GitLab Runner"].contains(scheduler));
     listening
         .chain(FRONT.iter().flat_map(|known| known.in_other_units(survey)))
         .chain(without_step.map(|scheduler| format!("the containers of {scheduler}")))
@@ -198,7 +199,7 @@ fn web(survey: &Survey) -> Option<Section> {
             service: "the containers' ports".to_owned(),
             text: format!(
                 "# Containers behind a load balancer: fails its health check, and lets the requests end.\n#\n\
-                 # To do: have the health check fail while /var/lib/lameduck-draining exists, or replace the first two steps\n\
+                 # To do: have the health check fail while /run/lameduck-draining exists, or replace the first two steps\n\
                  # with `haproxy`, `aws_target_group` or `openstack_pool`.\n\n{}",
                 &leaving[leaving.find("[[step]]")?..]
             ),
@@ -220,8 +221,8 @@ fn containers(survey: &Survey) -> Vec<Section> {
             None => names.entry(*engine).or_default().push(container.name()),
         }
     }
-    let section = |service: String, action: String| Section {
-        text: format!("# Stops {service}, and fails if one has to be killed.\n\n[[step]]\n{action}\n"),
+    let section = |service: String, remark: &str, action: String| Section {
+        text: format!("# Stops {service}{remark}.\n\n[[step]]\n{action}\n"),
         service,
     };
     let mut sections: Vec<Section> = names
@@ -231,12 +232,13 @@ fn containers(survey: &Survey) -> Vec<Section> {
                 "name = \"stop-{engine}-containers\"\ncontainer = {{ name = {}, engine = \"{engine}\" }}",
                 json!(names)
             );
-            section(format!("{engine}'s containers"), action)
+            section(format!("{engine}'s containers"), ", and fails if one has to be killed", action)
         })
         .collect();
     if !units.is_empty() {
         sections.push(section(
             "the containers of units".to_owned(),
+            ". A kill by the engine goes unnoticed, so give their `stop` enough time",
             format!("name = \"stop-container-units\"\nstop_units = {}", json!(units)),
         ));
     }

@@ -49,15 +49,15 @@ impl Survey {
         self.programs.iter().find(|program| program.name == name)
     }
 
-    /// The service that runs `container`: the one in Podman's label, or that of a Docker client which names it.
+    /// The service that runs `container`: the one in Podman's label, or the one that has started Docker's client for it.
     pub fn unit_of(&self, container: &Inspected) -> Option<&str> {
-        let names_it = |argument: &String| argument.trim_start_matches("--name=") == container.name();
         let runs_it = |program: &&Program| match container.label("PODMAN_SYSTEMD_UNIT") {
             // podman-compose sets the label whether there is such a unit or not.
             Some(unit) => program.unit.as_deref() == Some(unit),
             None => {
-                let arguments = if program.name == "docker" { program.arguments() } else { Vec::new() };
-                arguments.iter().any(|it| it == "run" || it == "start") && arguments.iter().any(names_it)
+                program.name == "docker"
+                    && program.is_child_of_init()
+                    && container_run_by(&program.arguments()) == Some(container.name())
             }
         };
         self.programs.iter().filter(runs_it).find_map(|program| program.unit.as_deref())
@@ -71,5 +71,32 @@ impl Survey {
 
     pub fn holders<'a>(&'a self, socket: &'a Socket) -> impl Iterator<Item = &'a Program> {
         self.programs.iter().filter(|program| program.sockets.contains(&socket.inode))
+    }
+}
+
+/// The container that a command line of `docker run` or `docker start` is about.
+fn container_run_by(arguments: &[String]) -> Option<&str> {
+    let verb = arguments.iter().position(|it| it == "run" || it == "start")?;
+    let mut rest = arguments[verb + 1..].iter().map(String::as_str);
+    if arguments[verb] == "start" {
+        return rest.find(|it| !it.starts_with('-'));
+    }
+    let flag = rest.find(|it| *it == "--name" || it.starts_with("--name="))?;
+    flag.strip_prefix("--name=").or_else(|| rest.next())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_containers_own_name_counts() {
+        for (line, expected) in [
+            ("docker run --volumes-from db --name backup image", Some("backup")),
+            ("docker run --name=web db", Some("web")),
+            ("docker container start --attach web", Some("web")),
+            ("docker run --link db image", None),
+            ("docker logs --follow db", None),
+        ] {
+            assert_eq!(super::container_run_by(&Vec::from_iter(line.split(' ').map(str::to_owned))), expected);
+        }
     }
 }

@@ -119,6 +119,7 @@ impl Jobs {
             deadline: cutoff,
             teardown: self.teardown.clone(),
             work_counts_from: memo.as_ref().and_then(|_| run.work_counts_from(job.step)),
+            is_rehearsal: run.notices().all(|notice| notice.trigger == crate::steps::REHEARSAL),
             memo,
             began_before,
             main_step_has_worked: run.memo_of_main_step(job.step).is_some_and(has_finished_work),

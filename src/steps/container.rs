@@ -89,7 +89,7 @@ impl Container {
         let was_killed = match (self.inspect(context, name).await?, earlier) {
             (Some(container), _) if container.is_running() => {
                 require_unscheduled(&container)?;
-                let is_lost = context.is_rehearsal() && container.goes_when_stopped();
+                let is_lost = context.attempt.is_rehearsal && container.goes_when_stopped();
                 ensure!(!is_lost, "{name} has --rm, so a rehearsal would lose it");
                 record.push(Stopped { name: name.to_owned(), was_killed: None });
                 context.remember(&record).await?;

@@ -58,6 +58,8 @@ pub struct Attempt {
     pub memo: Option<Memo>,
     /// With a memo: what an earlier attempt began before this is outdated.
     pub work_counts_from: Option<Moment>,
+    /// Only a rehearsal asks, which must lose nothing.
+    pub is_rehearsal: bool,
     /// An earlier attempt has begun, and has not been undone.
     pub began_before: bool,
     /// This is the `terminate` part of a step whose `only_if` held, so it does not ask again.
@@ -127,6 +129,7 @@ impl Context {
             teardown: Rc::default(),
             memo: None,
             work_counts_from: None,
+            is_rehearsal: false,
             began_before: false,
             main_step_has_worked: false,
             trust: Trust::Person,
@@ -148,11 +151,6 @@ impl Context {
     /// stop at the first refusal.
     pub fn goes_regardless(&self) -> bool {
         self.attempt.removal_cutoff.get().is_some()
-    }
-
-    /// Whether only a rehearsal asks, which must lose nothing.
-    pub fn is_rehearsal(&self) -> bool {
-        self.attempt.trigger == super::REHEARSAL && !self.goes_regardless()
     }
 
     pub fn teardown(&self) -> bool {

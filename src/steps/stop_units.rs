@@ -122,7 +122,7 @@ impl StopUnits {
             let affected = running_with(manager, &unit.name).await?;
             for member in &affected {
                 ensure!(!is_lameduck_unit(&member.name), "stopping {} would stop {} too", unit.name, member.name);
-                let is_lost = context.is_rehearsal() && member.is_transient().await?;
+                let is_lost = context.attempt.is_rehearsal && member.is_transient().await?;
                 ensure!(!is_lost, "{} is transient, so a rehearsal would lose it", member.name);
                 let state = member.state().await?;
                 // A stop would wipe the result of one that was killed and waits for its restart.

@@ -52,17 +52,17 @@ impl Manager {
 
     /// The units that wait to start, or are starting.
     pub async fn starting(&self) -> Result<Vec<String>> {
-        self.units_with_job("start").await
+        self.units_with_job(&["start", "restart"]).await
     }
 
     pub async fn has_stop_jobs(&self) -> Result<bool> {
-        Ok(!self.units_with_job("stop").await?.is_empty())
+        Ok(!self.units_with_job(&["stop"]).await?.is_empty())
     }
 
-    async fn units_with_job(&self, kind: &str) -> Result<Vec<String>> {
+    async fn units_with_job(&self, kinds: &[&str]) -> Result<Vec<String>> {
         type Job = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
         let jobs: Vec<Job> = self.0.call("ListJobs", &()).await.context("cannot list systemd's jobs")?;
-        Ok(jobs.into_iter().filter(|job| job.2 == kind).map(|job| job.1).collect())
+        Ok(jobs.into_iter().filter(|job| kinds.contains(&job.2.as_str())).map(|job| job.1).collect())
     }
 
     /// The active units whose names match a shell pattern.

@@ -61,7 +61,7 @@ pub async fn left(cluster: &Cluster<'_>, nodes: &[Node], staying: &[Pod]) -> Res
     let mut left: Vec<Attachment> = cluster.list(&PATH, &[]).await?;
     left.retain(|it| nodes.iter().any(|node| node.name() == it.spec.node_name));
     let mut needed = BTreeSet::new();
-    for pod in staying.iter().filter(|pod| left.iter().any(|it| it.spec.node_name == pod.node())) {
+    for pod in staying.iter().filter(|pod| !pod.finished() && left.iter().any(|it| it.spec.node_name == pod.node())) {
         needed.extend(volumes_of(cluster, pod).await?.into_iter().map(|name| (pod.node().to_owned(), name)));
     }
     left.retain(|it| match &it.spec.source.persistent_volume_name {

@@ -79,10 +79,10 @@ async fn detaching(cluster: &Cluster<'_>, node: &str, volume: &str) -> Result<Op
     cluster.found(reply)?.map(|reply| Ok(reply.json::<Attachment>()?.state())).transpose()
 }
 
-/// The disks of the pods that stay, by node. They never detach.
+/// The disks of the pods that stay and still run, by node. They never detach.
 async fn kept_disks<'a>(cluster: &Cluster<'_>, staying: &'a [Pod]) -> Result<BTreeSet<(&'a str, String)>> {
     let mut kept = BTreeSet::new();
-    for pod in staying {
+    for pod in staying.iter().filter(|pod| !pod.finished()) {
         kept.extend(pod.inline_disks().filter_map(|spec| Some((pod.node(), disk_of(&spec)?))));
         for name in attachments::volumes_of(cluster, pod).await? {
             let volume: Value = cluster.get(&["api", "v1", "persistentvolumes", &name]).await?.unwrap_or_default();

@@ -1,6 +1,8 @@
 """A store that disagrees with its members: restored from a snapshot, changed by an operator, or ahead of a disk."""
 
 import shutil
+import signal
+import time
 from base64 import b64decode
 from collections.abc import Callable
 from pathlib import Path
@@ -172,6 +174,7 @@ def test_the_release_of_an_earlier_slot_does_not_free_a_later_one(fleet: Fleet, 
 
 
 def test_a_waiter_lets_a_holder_write_its_slot_first_after_a_restore(fleet: Fleet, snapshot: Path) -> None:
+    fleet.store.save_snapshot(snapshot)
     holder = fleet.holder("a")
     fleet.waiter("b")
     holder.process.signal(signal.SIGSTOP)

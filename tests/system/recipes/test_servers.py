@@ -207,6 +207,8 @@ def test_the_active_vault_steps_down_and_leaves(start_agent, serve, lameduck, tm
         agent.cli("drain", "--kind", "terminate", check=True, timeout=300)
         until(lambda: api("GET", "sys/seal-status", url=urls[0])["sealed"])
         agent.cli("drain", "--kind", "terminate", check=True, timeout=300)
+        agent.cli("undrain", check=True)
+        agent.cli("drain", "--kind", "terminate", check=True, timeout=300)
         servers[0].kill9()
         writer.wait_for_more()
     peers = api("GET", "sys/storage/raft/configuration")["data"]["config"]["servers"]

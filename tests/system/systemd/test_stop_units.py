@@ -221,14 +221,15 @@ def test_the_undo_calls_off_a_stop_that_waits_for_another(guest):
     assert guest.run("systemctl is-active app worker").stdout.split() == ["active", "active"]
 
 
-def test_a_unit_that_waits_to_start_counts_as_running_and_a_rehearsal_spares_a_transient_one(guest):
+@pytest.mark.parametrize("verb", ["start", "restart"])
+def test_a_unit_that_waits_to_start_counts_as_running_and_a_rehearsal_spares_a_transient_one(guest, verb):
     after_slow = "[Unit]\nWants=slow.service\nAfter=slow.service\n"
     files = {
         "/etc/systemd/system/slow.service": "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=/bin/sleep 8\n",
         "/etc/systemd/system/app.service": f"{after_slow}[Service]\nExecStart=sleep 9999\n",
     }
     guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]', files)
-    guest.run("lameduck drain && systemctl start --no-block app && lameduck drain && systemctl start slow")
+    guest.run(f"lameduck drain && systemctl {verb} --no-block app && lameduck drain && systemctl start slow")
     guest.run("sleep 1 && ! systemctl is-active app && lameduck undrain && systemctl is-active app")
 
     guest.write("/etc/lameduck/config.toml", '[[step]]\nname = "units"\nstop_units = ["fleeting"]')

@@ -348,6 +348,14 @@ def test_every_pod_that_the_scheduler_binds_late_is_evicted(start_agent, cluster
         until(lambda name=name: name not in site.pods(), what=f"the eviction of {name}")
 
 
+def test_a_finished_pod_does_not_excuse_its_volume(start_agent, cluster, site, env):
+    site.add_pod("done", owner=False, phase="Succeeded", volumes=[site.add_claim("data")])
+    spec = {"attacher": "disks", "nodeName": site.name, "source": {"persistentVolumeName": f"{site.name}-data"}}
+    cluster.create(ATTACHMENTS, site.name, {"finalizers": ["disks.example/attacher"]}, spec=spec)
+    agent = begin(start_agent, config(site, ', pod_selector = "app=web"'), env)
+    wait_for_detail(agent, f"{site.name}-data on {site.name} is detaching")
+
+
 def test_an_attachment_that_the_node_has_never_listed_is_waited_for(start_agent, cluster, site, env):
     site.add_pod("web", {"labels": SLOW})
     agent = begin(start_agent, config(site), env)
