@@ -36,6 +36,12 @@ def output(*argv, **env):
     return subprocess.run(list(map(str, argv)), env=env, check=True, capture_output=True, text=True, timeout=120).stdout
 
 
+def start_valkey(serve, port, follows=None):
+    options = ["--bind", "127.0.0.1", "--port", port, "--dbfilename", f"{port}.rdb", "--repl-diskless-sync-delay", 0]
+    role = ["--replicaof", "127.0.0.1", follows] if follows else []
+    return serve(port, tools.program("valkey-server"), *options, *role)
+
+
 def test_valkey_hands_over_every_write(start_agent, serve):
     primary, replica = free_ports(2)
 
@@ -47,25 +53,12 @@ def test_valkey_hands_over_every_write(start_agent, serve):
             return ask(primary, "sadd", "writes", number)
         return ask(replica, "sadd", "writes", number)
 
-    def start(port, *more):
-        options = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--dbfilename",
-            f"{port}.rdb",
-            "--repl-diskless-sync-delay",
-            0,
-        ]
-        return serve(port, tools.program("valkey-server"), *options, *more)
-
-    old = start(primary)
+    old = start_valkey(serve, primary)
     with Writer(write) as writer:
         agent = start_agent(example("recipes/valkey.toml", {"6379": primary}), PATH)
         drain = agent.spawn("drain")
         drain.wait_for_log("requires connected replicas")
-        start(replica, "--replicaof", "127.0.0.1", primary)
+        start_valkey(serve, replica, primary)
         assert drain.wait() == 0
         old.kill9()
         writer.wait_for_more()
@@ -106,18 +99,8 @@ def test_valkey_leaves_no_replica_behind_and_saves_the_new_roles(start_agent, se
 
 def test_a_valkey_replica_leaves_the_replica_that_it_follows_alone(start_agent, serve):
     top, middle, leaf = free_ports(3)
-    for port, follows in [(top, []), (middle, ["127.0.0.1", top]), (leaf, ["127.0.0.1", middle])]:
-        options = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--dbfilename",
-            f"{port}.rdb",
-            "--repl-diskless-sync-delay",
-            0,
-        ]
-        serve(port, tools.program("valkey-server"), *options, *(["--replicaof", *follows] if follows else []))
+    for port, follows in [(top, None), (middle, top), (leaf, middle)]:
+        start_valkey(serve, port, follows)
     start_agent(example("recipes/valkey.toml", {"6379": leaf}), PATH).cli("drain", check=True)
     assert f"master_port:{top}" in output("valkey-cli", "-p", middle, "info", "replication")
 
