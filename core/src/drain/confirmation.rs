@@ -12,7 +12,7 @@ use crate::protocol::StepState;
 /// A gate that has posted this recently needs no challenge, unless its request has stood in the fleet's queue.
 pub(super) const RECENT: Duration = Duration::from_secs(5);
 /// How long a confirmation counts. Gates share one mailbox, so two that are both there confirm some seconds apart.
-const CONFIRMATION_LASTS: Duration = Duration::from_secs(15);
+const CONFIRMATION_LASTS: Duration = Duration::from_secs(10);
 /// How often a gate in the queue is challenged, so that gates that have left delay nobody.
 const CHALLENGE_PERIOD: Duration = Duration::from_secs(60);
 const GATE_LEFT: &str = "the gate left before its drain began";

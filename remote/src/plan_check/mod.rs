@@ -11,6 +11,7 @@ mod gates;
 mod machines;
 mod objects;
 mod overlap;
+mod ownership;
 mod providers;
 mod restarts;
 mod rules;

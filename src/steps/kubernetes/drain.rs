@@ -103,7 +103,7 @@ impl<'a> Drain<'a> {
             ),
             Some(_) => PastBudget::Later,
         };
-        EvictionPolicy { grace_period: self.settings.grace_period, past_budget, dry_run: false }
+        EvictionPolicy { grace_period: self.settings.grace_period, past_budget, dry_run: false, only_as_listed: false }
     }
 }
 

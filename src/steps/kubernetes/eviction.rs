@@ -32,6 +32,8 @@ pub struct EvictionPolicy {
     pub past_budget: PastBudget,
     /// Only asks whether the eviction would be allowed.
     pub dry_run: bool,
+    /// Leaves a pod that has changed since it was listed. One that the kubelet has ended meanwhile passes any budget.
+    pub only_as_listed: bool,
 }
 
 /// When a pod that its disruption budget protects is deleted instead.
@@ -67,7 +69,10 @@ async fn try_evict(cluster: &Cluster<'_>, pod: &Pod, policy: EvictionPolicy) -> 
     let path = ["api", "v1", "namespaces", namespace, "pods", name];
     // The precondition on the uid protects a successor of the same name.
     let options = json!({
-        "preconditions": { "uid": pod.metadata.uid },
+        "preconditions": {
+            "uid": pod.metadata.uid,
+            "resourceVersion": policy.only_as_listed.then_some(&pod.metadata.resource_version),
+        },
         "gracePeriodSeconds": policy.grace_period.map(|period| period.0.as_secs()),
     });
     let eviction = json!({
@@ -78,6 +83,9 @@ async fn try_evict(cluster: &Cluster<'_>, pod: &Pod, policy: EvictionPolicy) -> 
     });
     let query = Vec::from_iter(policy.dry_run.then_some(("dryRun", "All")));
     let reply = cluster.call(Method::POST, &[&path[..], &["eviction"]].concat(), &query, &eviction).await?;
+    if reply.status == StatusCode::CONFLICT && policy.only_as_listed {
+        return Ok(EvictionResult::Blocked("has just changed".into()));
+    }
     if reply.status.is_success() || matches!(reply.status, StatusCode::NOT_FOUND | StatusCode::CONFLICT) {
         return Ok(EvictionResult::Accepted);
     }

@@ -95,13 +95,14 @@ impl Pods {
         for pod in pods.iter().filter(|pod| !pod.terminating()) {
             match self.leaving.entry(pod.metadata.uid.clone()).or_default() {
                 Some(last) if !policy.overrides_budget(pod) => retries.push((last.round, pod)),
-                _ => urgent.push(pod),
+                _ => urgent.push((pod, policy)),
             }
         }
         retries.sort_by_key(|(round, _)| *round);
-        let chosen = urgent.into_iter().chain(retries.into_iter().take(CONCURRENCY).map(|(_, pod)| pod));
+        let for_retry = EvictionPolicy { only_as_listed: true, ..policy };
+        let chosen = urgent.into_iter().chain(retries.into_iter().take(CONCURRENCY).map(|(_, pod)| (pod, for_retry)));
         let mut results = stream::iter(chosen)
-            .map(async |pod| (pod, eviction::evict(cluster, pod, policy).await))
+            .map(async |(pod, policy)| (pod, eviction::evict(cluster, pod, policy).await))
             .buffer_unordered(CONCURRENCY);
         let mut progress = false;
         while let Some((pod, result)) = results.next().await {

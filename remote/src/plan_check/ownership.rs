@@ -1,0 +1,175 @@
+//! Which of a plan's resources are one machine's own, and which its drain needs.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::document::{Plan, ResourceChange};
+use super::gates::{Form, Gate};
+use super::machines::{Machine, Resource, Work};
+use super::objects::{self, Action, Object, split_keys};
+
+pub struct Sorter<'a> {
+    plan: &'a Plan,
+    gates: &'a [Gate<'a>],
+    /// The resources that change, by their instance keys.
+    by_keys: HashMap<String, Vec<&'a Resource>>,
+    resources: &'a [Resource],
+    /// The blocks that each block depends on.
+    dependencies: HashMap<&'a str, BTreeSet<&'a str>>,
+    /// The blocks of all that the plan manages.
+    blocks: BTreeSet<String>,
+    /// The blocks of gates and of their servers.
+    gated_blocks: BTreeSet<&'a str>,
+    /// The keys of each block's instances in the state, and of those that are a gate's server.
+    keys: HashMap<&'a str, BTreeSet<String>>,
+    server_keys: HashMap<&'a str, BTreeSet<String>>,
+    /// Each block whose instances each name just the server of their own key, as volume attachments do, with the block of
+    /// those servers.
+    attached_to: HashMap<&'a str, Option<&'a str>>,
+}
+
+fn attached_to<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> HashMap<&'a str, Option<&'a str>> {
+    let servers: HashMap<_, _> = gates.iter().filter_map(|it| Some((it.server?.text("id")?, it.server?))).collect();
+    let mut blocks = HashMap::new();
+    for object in objects {
+        let ids = ["instance_id", "server_id", "virtual_machine_id"].into_iter().filter_map(|name| object.text(name));
+        let ids = ids.chain(object.state.values.triggers_replace.strings.iter().map(|id| &**id));
+        let named: Vec<&Object> = ids.filter_map(|id| servers.get(id).copied()).collect();
+        let has_own_key = |server: &&Object| split_keys(&server.state.address).1 == split_keys(&object.state.address).1;
+        let block = named.first().filter(|_| named.iter().all(has_own_key)).map(|server| server.block.as_str());
+        let of_all = blocks.entry(object.block.as_str()).or_insert(block);
+        of_all.take_if(|others| Some(*others) != block);
+    }
+    blocks
+}
+
+fn keys_by_block<'a>(objects: impl Iterator<Item = &'a Object<'a>>) -> HashMap<&'a str, BTreeSet<String>> {
+    let mut keys = HashMap::<_, BTreeSet<_>>::new();
+    for object in objects {
+        keys.entry(object.block.as_str()).or_default().insert(split_keys(&object.state.address).1);
+    }
+    keys
+}
+
+impl<'a> Sorter<'a> {
+    pub fn new(plan: &'a Plan, objects: &'a [Object<'a>], gates: &'a [Gate<'a>], resources: &'a [Resource]) -> Self {
+        let mut by_keys = HashMap::<_, Vec<_>>::new();
+        for resource in resources {
+            by_keys.entry(split_keys(&resource.address).1).or_default().push(resource);
+        }
+        let mut dependencies = HashMap::<_, BTreeSet<_>>::new();
+        for object in objects {
+            dependencies
+                .entry(object.block.as_str())
+                .or_default()
+                .extend(object.state.depends_on.iter().map(String::as_str));
+        }
+        let gated = gates.iter().flat_map(|gate| [Some(gate.object), gate.server]).flatten();
+        Self {
+            plan,
+            gates,
+            by_keys,
+            resources,
+            dependencies,
+            blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
+            gated_blocks: gated.map(|it| it.block.as_str()).collect(),
+            keys: keys_by_block(objects.iter()),
+            attached_to: attached_to(objects, gates),
+            server_keys: keys_by_block(gates.iter().map(|gate| gate.server.unwrap_or(gate.object))),
+        }
+    }
+
+    pub fn drained(&self, gate: &Gate) -> Machine {
+        let subject = gate.server.unwrap_or(gate.object);
+        let work = match subject.action {
+            _ if subject.state.deposed_key.is_some() => Work::Finish,
+            Action::Deleted => Work::Remove,
+            _ => Work::Replace,
+        };
+        Machine {
+            name: gate.server.and_then(|server| server.text("name")).map(str::to_owned),
+            gate_name: Some(gate.object.text("name").unwrap_or(gate.machine).to_owned()),
+            has_module_gate: gate.form == Form::Module,
+            ..self.machine(work, &gate.object.state.address, gate.server.map(|server| &*server.state.address))
+        }
+    }
+
+    /// The machine of a gate that is yet to be created, or whose module has yet to probe.
+    pub fn added(&self, gate: &ResourceChange) -> Option<Machine> {
+        let is_probed_again =
+            || self.rest_of_module(&gate.address).next().is_some() && gate.change.actions == ["no-op"];
+        if gate.change.actions != ["create"] && !is_probed_again() {
+            return None;
+        }
+        // Its server is not known yet, but will be in the same block as those of the gates beside it.
+        let (block, keys) = split_keys(&gate.address);
+        let sibling = self.gates.iter().filter(|other| other.object.block == block).find_map(|other| other.server);
+        let is_server = |it: &&ResourceChange| {
+            sibling.is_some_and(|sibling| split_keys(&it.address) == (sibling.block.clone(), keys.clone()))
+        };
+        let server = self.plan.resource_changes.iter().find(is_server);
+        let referred_to = self.plan.configuration.root_module.referred_to_by_gate(&block);
+        Some(Machine {
+            server_blocks: referred_to.into_iter().filter(|it| self.blocks.contains(it)).collect(),
+            ..self.machine(Work::Add, &gate.address, server.map(|server| &*server.address))
+        })
+    }
+
+    fn machine(&self, work: Work, gate: &str, server: Option<&str>) -> Machine {
+        let address = server.unwrap_or(gate);
+        let anchors = BTreeSet::from([address.to_owned(), gate.to_owned()]);
+        let ((block, keys), (gate_block, _)) = (split_keys(address), split_keys(gate));
+        let depends = |from: &str, on: &str| self.dependencies.get(from).is_some_and(|all| all.contains(on));
+        let is_ungated = |it: &&&Resource| !self.gated_blocks.contains(it.block.as_str());
+        let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten().copied();
+        let named = self.plan.configuration.root_module.named_in_depends_on(&gate_block);
+        let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
+        // The state does not show which of a deleted block's dependencies it named.
+        let is_deleted = self.gates.iter().any(|it| it.object.block == gate_block && it.object.config.is_none());
+        let is_needed = |other: &&str| {
+            let is_for_gate_alone = !self.gated_blocks.contains(other) && !depends(&block, other);
+            *other != block && (is_for_gate_alone || is_deleted || objects::is_within(other, &named))
+        };
+        let needed = of_gate.filter(is_needed);
+        let lacks_a_machine = |other: &str| {
+            let keys = self.server_keys.get(block.as_str()).zip(self.keys.get(other));
+            keys.is_some_and(|(of_servers, of_other)| !of_servers.is_subset(of_other))
+        };
+        let in_common = needed.clone().filter(|it| {
+            self.gated_blocks.contains(it) || (lacks_a_machine(it) && self.attached_to.get(it) != Some(&Some(&*block)))
+        });
+        let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
+        let is_tied = |it: &&&Resource| {
+            (depends(&it.block, &block) || depends(&gate_block, &it.block)) && !in_common.contains(&it.block)
+        };
+        let with_keys = |keys: &str| self.by_keys.get(keys).into_iter().flatten().filter(is_ungated);
+
+        let mut own: Vec<&Resource> = self.resources.iter().filter(|it| anchors.contains(&it.address)).collect();
+        own.extend(self.rest_of_module(gate));
+        own.extend(with_keys(&keys).filter(is_tied).filter(|_| !keys.is_empty()));
+        let shared = with_keys("").filter(|it| depends(&it.block, &block) && !own.contains(it));
+        Machine {
+            address: address.to_owned(),
+            name: None,
+            gate_name: None,
+            work,
+            has_module_gate: false,
+            shared: shared.map(|it| it.address.clone()).collect(),
+            needed_to_drain: needed.map(str::to_owned).collect(),
+            in_common,
+            server_blocks: BTreeSet::new(),
+            own: own.into_iter().cloned().collect(),
+            anchors,
+        }
+    }
+
+    /// The other resources of the gate module that `gate` is in, as far as they change.
+    fn rest_of_module(&self, gate: &str) -> impl Iterator<Item = &'a Resource> {
+        let module = gate.strip_suffix("terraform_data.gate").filter(|module| !module.is_empty());
+        let is_part = move |rest: &str| {
+            ["locate", "place", "probe"].iter().any(|name| rest == format!("terraform_data.{name}[0]"))
+        };
+        self.resources
+            .iter()
+            .filter(move |it| module.and_then(|module| it.address.strip_prefix(module)).is_some_and(is_part))
+    }
+}
