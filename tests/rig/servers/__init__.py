@@ -31,10 +31,12 @@ def call(
         return json.loads(text) if text and reply.headers.get_content_type() == "application/json" else text
 
 
-def forward(url: str, request: Request, headers: Mapping[str, str] | None = None) -> Reply:
+def forward(
+    url: str, request: Request, headers: Mapping[str, str] | None = None, tls: ssl.SSLContext | None = None
+) -> Reply:
     """Passes a request with a JSON reply on to the server at `url`, as a proxy does."""
     try:
         headers = {"Content-Type": "application/json", **(headers or {})}
-        return Reply.json(call(request.method, url + request.target, request.body or None, headers))
+        return Reply.json(call(request.method, url + request.target, request.body or None, headers, tls))
     except urllib.error.HTTPError as error:
         return Reply(error.code, error.read())

@@ -40,7 +40,7 @@ class Kubernetes:
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         admin = self.authority.issue(common_name="admin", organization="system:masters")
-        self._tls = self.authority.client_context(admin)
+        self.tls = self.authority.client_context(admin)
         self._local = threading.local()
         self._kubeconfigs = 0
         self.admin = self.kubeconfig(certificate(admin))
@@ -91,7 +91,7 @@ class Kubernetes:
 
     def _start_kubelets(self, stack: ExitStack) -> None:
         """Confirms the end of each terminating pod, as its kubelet would."""
-        watch = http.client.HTTPSConnection("127.0.0.1", self.port, context=self._tls)
+        watch = http.client.HTTPSConnection("127.0.0.1", self.port, context=self.tls)
         watch.request("GET", "/api/v1/pods?watch=true&timeoutSeconds=86400&labelSelector=!slow-to-end")
         events = watch.getresponse()
         if events.status != 200:
@@ -114,7 +114,7 @@ class Kubernetes:
         idle, self._local.used = time.monotonic() - getattr(self._local, "used", -math.inf), time.monotonic()
         if idle > 30:
             self._local.connection = http.client.HTTPSConnection(
-                "127.0.0.1", self.port, context=self._tls, timeout=TIMEOUT
+                "127.0.0.1", self.port, context=self.tls, timeout=TIMEOUT
             )
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         self._local.connection.request(method, path, None if body is None else json.dumps(body), {"Content-Type": kind})

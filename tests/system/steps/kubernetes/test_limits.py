@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from rig.http import Server
 from rig.last_step import run, step, wait_for_detail
+from rig.servers import forward
 from rig.servers.kubernetes import SLOW
 from rig.wait import until
 from standins.aws_imds import Imds
@@ -145,6 +147,21 @@ def test_a_pod_that_the_kubelet_ended_past_its_budget_was_not_evicted(start_agen
     wait_for_detail(agent, "blocked by budget")
     cluster.api("PATCH", f"{site.core}/pods/web-1/status", {"status": {"phase": "Failed", "reason": "Terminated"}})
     assert f"own shutdown ended {site.name}/web-1" in agent.wait_for_state("failed")["steps"][0]["detail"]
+
+
+def test_nor_was_one_that_it_ended_between_the_list_and_the_eviction(lameduck, cluster, site, cleanup):
+    site.add_pod("web-1", WEB)
+    site.add_budget("web-pdb", "web", 1)
+    ended = {"status": {"phase": "Failed", "reason": "Terminated"}}
+
+    def relay(request):
+        if request.path.endswith("/eviction") and [it.path for it in front.requests].count(request.path) == 2:
+            cluster.api("PATCH", f"{site.core}/pods/web-1/status", ended)
+        return forward(cluster.url, request, {"Content-Type": request.headers.get("Content-Type", "")}, cluster.tls)
+
+    front = cleanup.enter_context(Server(relay))
+    state, detail = run(lameduck, config(site), env={"KUBECONFIG": str(cluster.kubeconfig({}, server=front.url))})
+    assert state == "failed" and f"own shutdown ended {site.name}/web-1" in detail
 
 
 @pytest.mark.parametrize(("more", "level"), [("", "problem"), (', delete_after = "5m"', "ok")])
