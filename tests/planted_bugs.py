@@ -51,8 +51,8 @@ BUGS = [
     Bug(
         "steps start for a gate that left while it was queued",
         WHOLE,
-        "drain/confirmation.rs",
-        "if «request.is_open() && may_have_left» {",
+        "drain/request.rs",
+        "|gate| «gate.confirm_by.is_some()»",
         "false",
     ),
     Bug(
