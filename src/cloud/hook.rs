@@ -22,8 +22,8 @@ pub enum NextCall {
 
 /// Calls `act` for as long as the run needs the lifecycle hook of the events of `source` extended or completed.
 ///
-/// `act` is told whether its call is the first for an event. `part` is its name in `status`. It follows the run's state, not its changes, so a restarted agent carries on by
-/// itself.
+/// `act` is told whether its call is the first for an event. `part` is its name in `status`. It follows the run's
+/// state, not its changes, so a restarted agent carries on by itself.
 pub async fn serve(
     sources: &Sources,
     source: &str,
