@@ -64,9 +64,9 @@ pub fn worst_case<'a>(plan: &'a Plan, objects: &'a [Object<'a>], gates: &'a [Gat
     }
     let (open, brief): (Vec<&Loss>, Vec<&Loss>) = losses.iter().partition(|loss| loss.span == Span::Open);
 
-    let draining = overlap::at_once(brief.iter().filter_map(|loss| loss.gate), plan, options);
+    let draining = overlap::at_once(brief.iter().filter_map(|loss| loss.gate), &providers, options);
     let undrained = brief.iter().filter(|loss| loss.gate.is_none()).count();
-    let kept = overlap::at_once(brief.iter().filter_map(|loss| loss.gate).filter(is_kept), plan, options);
+    let kept = overlap::at_once(brief.iter().filter_map(|loss| loss.gate).filter(is_kept), &providers, options);
     let going_at_once = (draining + undrained).min(options.parallelism().saturating_add(kept));
 
     // Under a new key or name, a replacement looks like a removal and an unrelated new machine, in no set order.

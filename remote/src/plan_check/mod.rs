@@ -101,7 +101,8 @@ pub fn review(plan: &Plan, options: &Options) -> Review {
     let objects = objects::from_plan(plan);
     let gates = gates::find(plan, &objects, options);
     let running: Vec<_> = gates.iter().filter(|gate| gate.skip.is_none()).collect();
-    let at_once = overlap::at_once(running.iter().copied(), plan, options).min(options.parallelism());
+    let at_once =
+        overlap::at_once(running.iter().copied(), &providers::Providers::of(plan), options).min(options.parallelism());
     let outage = availability::worst_case(plan, &objects, &gates, options);
 
     let mut findings: Vec<_> = gates.iter().flat_map(|gate| rules::for_gate(gate, options)).collect();

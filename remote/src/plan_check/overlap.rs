@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::Options;
-use super::document::Plan;
 use super::gates::Gate;
 use super::objects::Object;
 use super::providers::{Process, Providers};
 
 /// The most of `gates` that Terraform and the provider let run together, whatever `-parallelism` is.
-pub fn at_once<'a>(gates: impl IntoIterator<Item = &'a Gate<'a>>, plan: &'a Plan, options: &Options) -> usize {
-    let providers = Providers::of(plan);
+pub fn at_once<'a>(
+    gates: impl IntoIterator<Item = &'a Gate<'a>>,
+    providers: &Providers<'a>,
+    options: &Options,
+) -> usize {
     let mut groups = HashMap::<(Process, Option<&str>), Group>::new();
     let mut blocks = BTreeMap::<&str, Vec<&Object>>::new();
     for gate in gates {
-        match limit_of(gate, &providers, options) {
+        match limit_of(gate, providers, options) {
             Some((limit, process)) => {
                 let group = groups.entry((process, gate.argument("group").as_str())).or_default();
                 group.gates += 1;
