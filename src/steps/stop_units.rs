@@ -11,7 +11,7 @@ use super::{Context, StepKind, service};
 use crate::host::placeholders::Place;
 use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
 #[cfg(target_os = "linux")]
-use crate::systemd::{Manager, Unit, UnitResults};
+use crate::systemd::{KILLED, Manager, Unit, UnitResults};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -127,7 +127,10 @@ impl StopUnits {
                 let state = member.state().await?;
                 // A stop would wipe the result of one that was killed and waits for its restart.
                 let before = match state.as_str() {
-                    "activating" => member.result().await?.filter(|result| result == "timeout"),
+                    "activating" => member
+                        .stop_result()
+                        .await?
+                        .filter(|result| ["timeout", "oom-kill", KILLED].contains(&result.as_str())),
                     _ => None,
                 };
                 if before.is_some() || member.loses_its_result().await? {
@@ -296,6 +299,9 @@ async fn judge_results(
             Some("timeout") => bail!(
                 "systemd killed {name}, which did not stop in time; raise its TimeoutStopSec=, \
                  or accept this with `{reset}`"
+            ),
+            Some(KILLED) => bail!(
+                "{name} was killed, perhaps by its container engine; give it more time, or accept this with `{reset}`"
             ),
             Some(result @ ("watchdog" | "oom-kill")) => bail!("{name} was killed while it stopped ({result})"),
             None | Some("success") => stopped.push(name.clone()),

@@ -39,7 +39,7 @@ pub use {
     lock::{Inherited, inherit},
     manager::Manager,
     results::UnitResults,
-    unit::Unit,
+    unit::{KILLED, Unit},
 };
 
 pub const AGENT_UNIT: &str = "lameduck.service";

@@ -10,6 +10,7 @@ use anyhow::Result;
 use lameduck_remote::retry;
 use zbus::{Message, Variant};
 
+use super::unit::{KILLED, is_kill};
 use super::{Manager, Unit};
 
 const SUCCESS: &str = "success";
@@ -37,7 +38,7 @@ impl UnitResults {
 
     /// The result of a unit that is down. Returns `None` if the unit shows no failure and no signal gave its result.
     pub async fn of(&self, unit: &Unit) -> Result<Option<String>> {
-        let failure = unit.result().await?.filter(|result| result != SUCCESS);
+        let failure = unit.stop_result().await?.filter(|result| result != SUCCESS);
         Ok(failure.or_else(|| self.0.borrow().get(&unit.object.path).cloned()))
     }
 
@@ -46,9 +47,17 @@ impl UnitResults {
         if let Ok((_, changed, _)) = body.deserialize::<(&str, HashMap<&str, Variant<'_>>, Vec<&str>)>()
             && let (Some(path), Some(Variant::Str(result))) = (header.path(), changed.get("Result"))
         {
+            let result = match (result.as_str(), changed.get("ExecMainCode"), changed.get("ExecMainStatus")) {
+                ("exit-code" | "signal", Some(Variant::I32(code)), Some(Variant::I32(status)))
+                    if is_kill(*code, *status) =>
+                {
+                    KILLED
+                }
+                (result, ..) => result,
+            };
             let mut results = self.0.borrow_mut();
             // A query about an unloaded unit loads a blank one, whose success must not replace a failure.
-            if results.get(path.as_str()).is_none_or(|known| known == SUCCESS) {
+            if result == KILLED || results.get(path.as_str()).is_none_or(|known| known == SUCCESS) {
                 results.insert(path.to_string(), result.to_string());
             }
         }

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
+use nix::libc;
 use zbus::OwnedObjectPath;
 
 use super::bus;
 use super::bus::Object;
 
 const POLL: Duration = Duration::from_millis(50);
+/// The result of a service whose main process SIGKILL has ended. systemd has no word for that.
+pub const KILLED: &str = "killed";
 
 pub struct Unit {
     pub name: String,
@@ -130,8 +133,10 @@ impl Unit {
         }
     }
 
-    /// Like `result`, for a unit that has been stopped. systemd keeps only the first failure, so a bad exit code hides a
-    /// later `timeout`. The time that the stop took still shows it.
+    /// Like `result`, for a unit that has been stopped, with [`KILLED`] if something other than systemd has killed it.
+    ///
+    /// systemd keeps only the first failure, so a bad exit code hides a later `timeout`. The time that the stop took
+    /// still shows it.
     pub async fn stop_result(&self) -> Result<Option<String>> {
         let result = self.result().await?;
         if !matches!(result.as_deref(), Some("exit-code" | "signal" | "core-dump")) {
@@ -140,7 +145,19 @@ impl Unit {
         let (began, ended) = (self.began_to_stop_at().await?, self.went_down_at().await?);
         let took = Duration::from_micros(if began == 0 { 0 } else { ended.saturating_sub(began) });
         let ran_out = self.stop_timeout().await?.is_some_and(|limit| !limit.is_zero() && took >= limit);
-        Ok(if ran_out { Some("timeout".to_owned()) } else { result })
+        if ran_out {
+            return Ok(Some("timeout".to_owned()));
+        }
+        Ok(if self.was_killed().await? { Some(KILLED.to_owned()) } else { result })
+    }
+
+    async fn was_killed(&self) -> Result<bool> {
+        if !self.name.ends_with(".service") {
+            return Ok(false);
+        }
+        let service = self.type_interface();
+        let (code, status) = (service.get("ExecMainCode").await?, service.get("ExecMainStatus").await?);
+        Ok(is_kill(code, status) && service.get::<i32>("KillSignal").await? != libc::SIGKILL)
     }
 
     /// Whether systemd unloads it even after a failure, and its result with it.
@@ -200,4 +217,9 @@ impl Unit {
         let initial = letters.next().unwrap_or_default().to_ascii_uppercase();
         Object { interface: format!("org.freedesktop.systemd1.{initial}{}", letters.as_str()), ..self.object.clone() }
     }
+}
+
+/// Whether `ExecMainCode` and `ExecMainStatus` show a SIGKILL. A shell or a container's client passes one on as exit code 137.
+pub(super) fn is_kill(code: i32, status: i32) -> bool {
+    [(libc::CLD_KILLED, libc::SIGKILL), (libc::CLD_EXITED, 128 + libc::SIGKILL)].contains(&(code, status))
 }

@@ -38,6 +38,12 @@ def test_a_runner_finishes_its_job_and_is_started_again(guest, recipe, unit, gra
         guest.run(f"rm /run/job-ends && sleep 2 && systemctl stop --no-block {unit} && sleep 2")
         guest.run("lameduck drain --no-wait && sleep 3 && touch /run/job-ends && lameduck drain")
         assert guest.evidence.texts() == ["quitting", "job ended"] * 2
+        guest.run(f"lameduck undrain && systemctl start {unit}")
+
+    # Killed in mid-job, it fails this drain and the next.
+    kill = f"sleep 5; systemctl kill --kill-who=main --signal=KILL {unit}"
+    said = guest.run(f"rm /run/job-ends; sleep 2; ({kill}) & ! lameduck drain 2>&1 && ! lameduck drain 2>&1").stdout
+    assert "did not end cleanly (signal)" in said and f"{unit}.service was killed" in said
 
 
 def test_init_names_a_second_runner_and_a_wrapper_is_not_signalled(guest):

@@ -235,3 +235,17 @@ def test_a_unit_that_waits_to_start_counts_as_running_and_a_rehearsal_spares_a_t
     guest.write("/etc/lameduck/config.toml", '[[step]]\nname = "units"\nstop_units = ["fleeting"]')
     guest.run("systemd-run --unit=fleeting sleep 9999 && systemctl reload lameduck")
     assert "is transient" in guest.run("! lameduck rehearse 2>&1 && systemctl is-active fleeting").stdout
+
+
+@pytest.mark.parametrize("collect", ["inactive", "inactive-or-failed"])
+@pytest.mark.parametrize(("end", "is_kill"), [("kill -9 $$", True), ("exit 137", True), ("exit 143", False)])
+def test_a_kill_that_systemd_did_not_send_fails_the_step(guest, end, is_kill, collect):
+    files = {
+        "/opt/app": f"#!/bin/sh\ntrap '{end}' TERM\ntouch /run/ready\nsleep infinity &\nwait\n",
+        "/etc/systemd/system/app.service": f"[Unit]\nCollectMode={collect}\n[Service]\nExecStart=/opt/app\n",
+    }
+    guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]\n', files)
+    guest.run("systemctl start app && until [ -e /run/ready ]; do sleep 0.1; done")
+    for _ in range(2):
+        drain = guest.run("lameduck drain 2>&1", check=False)
+        assert (drain.returncode, "app.service was killed" in drain.stdout) == (int(is_kill), is_kill)
