@@ -11,25 +11,30 @@ use lameduck_core::protocol::Report;
 use super::control::{Connection, ControlRequest, Refused, Update};
 use super::{Agent, InstanceLock};
 use crate::host::clock;
+use crate::shutdown::stop_phase;
 
 /// How long an agent may keep the instance lock without replying. Its watchdog should end it sooner.
 const UNANSWERED_LIMIT: Duration = Duration::from_secs(60);
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
 /// Drains for `notice`, and returns the last report once the shutdown may go on.
-pub async fn drain_for_shutdown(config_path: &Path, notice: Notice) -> Result<Arc<Report>> {
+pub async fn drain_for_shutdown(config_path: &Path, mut notice: Notice) -> Result<Arc<Report>> {
     let mut last_reply_at = clock::now();
     loop {
         if let Some(lock) = InstanceLock::take()? {
             tracing::warn!("the agent is not running, so the guard drains");
             return drain_alone(lock, config_path, notice).await;
         }
-        let error = match drain_through_agent(&notice, || last_reply_at = clock::now()).await {
-            Ok(report) => return Ok(report),
-            Err(error) => error,
-        };
-        if error.is::<Refused>() || clock::now() > last_reply_at + UNANSWERED_LIMIT {
-            bail!("{error:#}");
+        let ended = drain_through_agent(&notice, || last_reply_at = clock::now()).await;
+        // Another shutdown may have taken the place of the first.
+        let kind = stop_phase::current_kind().await.unwrap_or(notice.kind);
+        let is_same = std::mem::replace(&mut notice.kind, kind) == kind;
+        match ended {
+            Ok(report) if is_same => return Ok(report),
+            Err(error) if error.is::<Refused>() || clock::now() > last_reply_at + UNANSWERED_LIMIT => {
+                bail!("{error:#}")
+            }
+            Ok(_) | Err(_) => {}
         }
         tokio::time::sleep(LOCK_POLL).await;
     }
@@ -47,6 +52,5 @@ async fn drain_through_agent(notice: &Notice, mut on_update: impl FnMut()) -> Re
 
 async fn drain_alone(lock: InstanceLock, config_path: &Path, notice: Notice) -> Result<Arc<Report>> {
     let agent = Agent::start(lock, config_path, true).await?;
-    agent.handle.runner.notice(notice).await?;
-    agent.handle.runner.until(|snapshot| snapshot.settled).await?.report.context("the run left no report")
+    stop_phase::hold(&agent.handle.runner, notice).await?.report.context("the run left no report")
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::OptionFuture;
-use lameduck_core::drain::{Cause, Notice, Refusal};
+use lameduck_core::drain::{Cause, Notice, Refusal, Snapshot};
 use lameduck_core::protocol::Kind;
 use tokio::sync::watch;
 
@@ -37,7 +37,7 @@ pub async fn release_when_settled(lock: &DelayLock, runner: &Handle) -> Result<(
 
 /// Keeps the lock and follows logind, reconnecting after each error. Never returns.
 pub async fn serve(lock: &DelayLock, agent: &AgentHandle, hooks: &watch::Sender<HookStates>) -> Result<()> {
-    let shutting_down = agent.runner.snapshot().notices().any(|notice| notice.trigger == TRIGGER);
+    let shutting_down = is_in_run(&agent.runner.snapshot());
     let mut delay =
         ShutdownDelay { lock, agent, hooks, shutting_down, buttons: Buttons::default(), limit: None, shortfall: None };
     let mut backoff = reconnect_backoff();
@@ -56,6 +56,10 @@ pub async fn serve(lock: &DelayLock, agent: &AgentHandle, hooks: &watch::Sender<
         }
         backoff.pause_after(&error).await;
     }
+}
+
+fn is_in_run(snapshot: &Snapshot) -> bool {
+    snapshot.notices().any(|notice| notice.trigger == TRIGGER)
 }
 
 struct ShutdownDelay<'a> {
@@ -126,11 +130,16 @@ impl ShutdownDelay<'_> {
             if let Some(new) = logind.take_lock().await? {
                 self.lock.hold(new);
             }
-        } else if !self.shutting_down {
+        } else if !self.shutting_down || self.is_left_waiting().await {
             self.begin(logind, None).await?;
         }
         self.show_lock();
         Ok(())
+    }
+
+    /// Whether logind waits for a run that has dropped its shutdown for another, which has been cancelled since.
+    async fn is_left_waiting(&self) -> bool {
+        self.lock.is_held() && !is_in_run(&self.agent.runner.snapshot()) && !stop_phase::is_under_way().await
     }
 
     fn show_lock(&self) {

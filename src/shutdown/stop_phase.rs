@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use lameduck_core::drain::{Cause, Notice, Refusal, Snapshot};
+use lameduck_core::protocol::Kind;
 
 use crate::host::clock;
 use crate::runner::Handle;
@@ -16,6 +17,8 @@ const TRIGGER: &str = "guard";
 pub(super) const POLL: Duration = Duration::from_secs(1);
 /// How long a stopping agent waits to learn whether the whole machine is shutting down.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same for a shutdown that is known already, whose drain may be out of time.
+const RECHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Builds the notice for the shutdown under way. Returns `None` unless the stop phase has begun.
 pub async fn notice() -> Result<Option<Notice>> {
@@ -28,6 +31,12 @@ pub async fn notice() -> Result<Option<Notice>> {
     // A limit that cannot be read is ignored, so that the drain still runs.
     notice.limit = [shutdown_limit, guard_limit].into_iter().flatten().flatten().min().map(|limit| began + limit);
     Ok(Some(notice))
+}
+
+/// The kind of the shutdown under way, if there is one and PID 1 says so at once.
+pub async fn current_kind() -> Option<Kind> {
+    let shutdown = tokio::time::timeout(RECHECK_TIMEOUT, async { Manager::connect().await?.shutdown().await }).await;
+    Some(shutdown.ok()?.ok()??.kind)
 }
 
 /// Follows the guard's shutdown, which `systemctl cancel` can end and another can replace. Returns only if the runner has
@@ -47,16 +56,8 @@ pub async fn follow(runner: &Handle) -> Result<()> {
 
 async fn reconcile(runner: &Handle) -> Result<()> {
     let (manager, before) = (Manager::connect().await?, runner.snapshot());
-    let Some(known) = before.notices().filter(|it| it.trigger == TRIGGER).max_by_key(|it| it.kind) else {
-        return Ok(());
-    };
     if let Some(shutdown) = manager.shutdown().await? {
-        // systemd does not run the guard again for a shutdown that takes the place of another.
-        let current = Notice { kind: shutdown.kind, ..known.clone() };
-        if current.kind > known.kind || current.replaces_shutdown(known) {
-            runner.notice(current).await?;
-        }
-        return Ok(());
+        return follow_kind(runner, shutdown.kind).await.map(drop);
     }
     // The drain goes on to its end, since the services may stop all the same, and another shutdown would find no guard.
     let guard = manager.unit(GUARD_UNIT).await?;
@@ -70,13 +71,49 @@ async fn reconcile(runner: &Handle) -> Result<()> {
     Ok(())
 }
 
+/// Tells the runner if a shutdown of `kind` has taken the place of the one that it knows, and returns whether so.
+/// systemd does not run the guard again for that.
+async fn follow_kind(runner: &Handle, kind: Kind) -> Result<bool> {
+    let Some(known) = known_notice(&runner.snapshot()).cloned() else { return Ok(false) };
+    let current = Notice { kind, ..known.clone() };
+    let has_changed = is_news(&current, &known);
+    if has_changed {
+        runner.notice(current).await?;
+    }
+    Ok(has_changed)
+}
+
+/// Drains for `notice` and for any shutdown that takes its place, in a process that does not [`follow`] already.
+pub async fn hold(runner: &Handle, notice: Notice) -> Result<Snapshot> {
+    runner.notice(notice).await?;
+    loop {
+        let settled = tokio::time::timeout(POLL, runner.until(|snapshot| snapshot.settled)).await;
+        let has_changed = match current_kind().await {
+            Some(kind) => follow_kind(runner, kind).await?,
+            None => false,
+        };
+        if let (Ok(snapshot), false) = (settled, has_changed) {
+            return snapshot;
+        }
+    }
+}
+
+fn known_notice(snapshot: &Snapshot) -> Option<&Notice> {
+    snapshot.notices().filter(|it| it.trigger == TRIGGER).max_by_key(|it| it.kind)
+}
+
+/// Whether the `current` shutdown wants other steps than the one that the run knows.
+fn is_news(current: &Notice, known: &Notice) -> bool {
+    current.kind > known.kind || current.replaces_shutdown(known)
+}
+
 async fn is_delayed_by_logind() -> bool {
     let Ok(Some(logind)) = Logind::connect().await else { return false };
     logind.is_shutting_down().await.unwrap_or(true)
 }
 
 pub(super) fn is_in_run(snapshot: &Snapshot) -> bool {
-    snapshot.notices().any(|notice| notice.trigger == TRIGGER)
+    known_notice(snapshot).is_some()
 }
 
 /// If PID 1 does not answer, the stop phase counts as under way: the machine stays drained, and the next poll asks again.
@@ -88,24 +125,24 @@ pub(super) async fn is_under_way() -> bool {
 /// Drains before the agent stops, if its stop is part of a shutdown that the guard has not held.
 ///
 /// That can happen early in a boot: there is no guard until the boot has finished, and no lock in the agent's first
-/// moments.
+/// moments. Nor is there one for a shutdown that takes the place of one that it has let go.
 pub async fn stand_in_for_guard(runner: &Handle) -> Result<()> {
-    if !notify::is_supervised() || runner.snapshot().has_settled_for(TRIGGER) {
+    if !notify::is_supervised() {
         return Ok(());
     }
     let Ok(Ok(Some(notice))) = tokio::time::timeout(QUERY_TIMEOUT, notice()).await else { return Ok(()) };
+    let snapshot = runner.snapshot();
+    if snapshot.settled && known_notice(&snapshot).is_some_and(|known| !is_news(&notice, known)) {
+        return Ok(());
+    }
     tracing::warn!("the guard has not held this shutdown, so the agent drains before it stops");
-    let drain = async {
-        runner.notice(notice).await?;
-        runner.until(|snapshot| snapshot.settled).await.map(drop)
-    };
     tokio::select! {
-        ended = drain => match ended {
+        ended = hold(runner, notice) => match ended {
             Err(refusal) if refusal.is::<Refusal>() => {
                 tracing::error!("{refusal}");
                 Ok(())
             }
-            ended => ended,
+            ended => ended.map(drop),
         },
         never = notify::extend_stop_timeout() => never,
     }

@@ -28,7 +28,8 @@ impl Run {
     }
 
     pub(super) fn admit(&mut self, notice: Notice, now: Moment) {
-        if self.header.requests.iter().any(|earlier| notice.replaces_shutdown(&earlier.notice)) {
+        let replaces_shutdown = self.header.requests.iter().any(|earlier| notice.replaces_shutdown(&earlier.notice));
+        if replaces_shutdown {
             self.remove_requests(|request| request.is_shutdown());
         }
         let request = self.request_for(notice, now);
@@ -41,6 +42,9 @@ impl Run {
             Some(index) => self.repeat(index, &request, now),
             None if request.own_shutdown => self.record_own_shutdown(request, now),
             None => self.open(request, now),
+        }
+        if replaces_shutdown {
+            self.count_as_down();
         }
     }
 

@@ -193,12 +193,9 @@ impl Header {
         let is_reboot = |it: &Request| it.goes_regardless() && it.notice.kind == Kind::Reboot && !it.notice.is_past;
         let newest_shutdown = self.requests.iter().rfind(|it| it.is_shutdown());
         let is_in_doubt = newest_shutdown.is_some_and(|it| it.kind() == Some(Kind::Unknown));
-        match request.kind().filter(|_| request.is_drained()) {
-            Some(Kind::Stop) => is_in_doubt || self.requests.iter().any(is_reboot),
-            // No boot undoes it, but services start again.
-            Some(Kind::Terminate) => self.requests.iter().any(|it| it.is_shutdown() && is_reboot(it)),
-            _ => false,
-        }
+        // No boot undoes a `terminate`, but the services start again.
+        let wants_machine_out = request.is_drained() && request.kind() >= Some(Kind::Stop);
+        wants_machine_out && (is_in_doubt || self.requests.iter().any(is_reboot))
     }
 
     /// What reports and answers show of it, apart from the passing of time.

@@ -159,11 +159,14 @@ impl Notice {
             && (&self.skip_step, self.recurrence) == (&other.skip_step, other.recurrence)
     }
 
-    /// Whether it shows that the `earlier` shutdown was cancelled: one hook sees a reboot in place of a stop, or the reverse.
+    /// Whether it shows that the `earlier` shutdown is not what happens: it is a reboot in place of a stop, or the reverse.
+    ///
+    /// The stop phase outranks logind's delay, which has yet to begin anything.
     pub fn replaces_shutdown(&self, earlier: &Self) -> bool {
         let kinds = [self.kind, earlier.kind];
         let is_other_way = kinds.contains(&Kind::Reboot) && kinds.iter().any(|kind| *kind >= Kind::Stop);
-        self.cause.is_shutdown() && self.cause == earlier.cause && is_other_way
+        let outranks = self.cause == earlier.cause || self.cause == Cause::StopPhase;
+        self.cause.is_shutdown() && earlier.cause.is_shutdown() && outranks && is_other_way
     }
 
     pub fn wants(&self, step: &StepRules) -> bool {

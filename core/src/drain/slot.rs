@@ -176,7 +176,7 @@ impl Run {
 
     /// Takes back a slot that was given up for good, when the machine turns out to be in the fleet after all.
     pub(super) fn count_as_down(&mut self) {
-        let is_draining = matches!(self.header.phase, Phase::Draining { .. });
+        let is_draining = matches!(self.header.phase, Phase::Rechecking | Phase::Draining { .. });
         let has_none = matches!(self.header.slot.desired, DesiredSlot::None | DesiredSlot::Release);
         if self.plan.fleet.is_some()
             && is_draining
@@ -185,7 +185,9 @@ impl Run {
             && !self.header.is_drained_for_good()
         {
             self.header.slot.set_desired(DesiredSlot::Force);
-            self.header.phase = Phase::DRAINING;
+            if let Phase::Draining { releasing_since } = &mut self.header.phase {
+                *releasing_since = None;
+            }
         }
     }
 

@@ -65,6 +65,31 @@ def test_a_power_off_in_place_of_the_guards_reboot_gets_its_own_steps(guest, add
     assert guest.evidence.texts() == ["mark guard", "only for stop", "app stopped"]
 
 
+def test_a_guard_with_no_agent_runs_the_steps_of_a_power_off_in_place_of_its_reboot(guest):
+    guest.install_lameduck(STEPS + only_for("stop"))
+    replace = "systemctl cancel; systemctl start --no-block poweroff.target; sleep 1; touch /run/go"
+    shut_down(guest, "systemctl stop lameduck; systemctl reboot", replace)
+    guest.wait_off()
+    assert guest.evidence.texts() == ["mark guard", "only for stop"]
+
+
+def test_a_power_off_that_logind_cannot_name_gets_its_steps_after_the_guards_reboot(start_guest):
+    guest = start_guest(247)
+    guest.install_lameduck(STEPS + only_for("stop"))
+    shut_down(guest, "systemctl start reboot.target", "systemctl cancel; systemctl poweroff; sleep 5; touch /run/go")
+    guest.wait_off()
+    assert guest.evidence.texts() == ["mark guard", "only for stop"]
+
+
+def test_a_guard_whose_agent_crashes_drains_for_the_shutdown_that_has_replaced_its_own(guest):
+    guest.install_lameduck(f"poweroff_is_final = true\n{STEPS}{only_for('terminate')}")
+    replace = "systemctl cancel; systemctl start --no-block reboot.target; sleep 3"
+    crash = "kill -9 $(systemctl show --property MainPID --value lameduck)"
+    shut_down(guest, "systemctl start poweroff.target", f"{replace}; {crash}; touch /run/go")
+    guest.wait_rebooted(120)
+    assert "only for terminate" not in guest.evidence.texts()
+
+
 def test_a_step_that_starts_a_unit_under_the_guard_does_not_undo_the_drain(guest, add_service):
     add_service(guest, "app")
     guest.write("/etc/systemd/system/job.service", "[Service]\nType=oneshot\nExecStart=/bin/true\n")
@@ -78,7 +103,9 @@ def test_a_step_that_starts_a_unit_under_the_guard_does_not_undo_the_drain(guest
     ("first", "second"),
     [
         ("shutdown -h +0", "shutdown -c; systemctl reboot"),
+        ("shutdown -h +0", "shutdown -c; systemctl start --no-block reboot.target"),
         ("systemctl start poweroff.target", "systemctl cancel; systemctl start --no-block reboot.target"),
+        ("systemctl stop lameduck; poweroff", "systemctl cancel; systemctl start --no-block reboot.target"),
     ],
 )
 def test_a_reboot_in_place_of_a_final_power_off_runs_no_terminate_step(start_guest, first, second):

@@ -173,3 +173,16 @@ fn a_gate_that_answers_a_challenge_as_its_wait_ends_is_told_so() {
     world.notice(gate("", "2", Stop));
     assert_eq!(world.answers(), [("1 2".into(), AnswerState::TimedOut)]);
 }
+
+#[test]
+fn a_reboot_in_place_of_a_final_power_off_counts_as_down() {
+    let fleet = Some(SlotRules { longest_wait: seconds(3600), release_when_drained: false });
+    let mut world = World::new(Plan { fleet, poweroff_is_final: true, ..plan(vec![step("a", &[])]) });
+    world.notice(Notice::new("guard", Cause::StopPhase, Stop));
+    world.slot_update(SlotUpdate::Taken);
+    world.finish(true);
+    world.slot_update(SlotUpdate::Released);
+    assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::None));
+    world.notice(Notice::new("guard", Cause::StopPhase, Reboot));
+    assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::Force));
+}

@@ -184,18 +184,20 @@ fn a_reboot_does_not_put_a_machine_back_to_work_behind_a_gate() {
     world.send(Event::Delivered);
     assert_eq!((world.answers(), world.run().power()), (vec![("1".into(), Drained)], None));
 
-    // A later stop settles a doubt, and calls off no reboot.
+    // A stop phase says what becomes of logind's shutdown, and calls off no reboot of a cloud.
     let unknown = crate::protocol::Kind::Unknown;
-    for (cause, kind, named) in
-        [(Cause::ShutdownDelay, Reboot, ""), (Cause::Held, Reboot, ""), (Cause::ShutdownDelay, unknown, "1")]
-    {
-        let mut world = World::new(chain());
-        world.notice_within("other", cause, kind, 1000);
-        world.notice(gate("g", "1", Stop));
-        world.finish_all();
-        assert_eq!(world.answers(), [(String::new(), Drained)]);
-        world.notice_within("guard", Cause::StopPhase, Stop, 1000);
-        assert_eq!(world.answers(), [(named.into(), Drained)]);
+    let reboots =
+        [(Cause::ShutdownDelay, Reboot, "1"), (Cause::Held, Reboot, ""), (Cause::ShutdownDelay, unknown, "1")];
+    for (cause, kind, named) in reboots {
+        for wanted in [Stop, Terminate] {
+            let mut world = World::new(chain());
+            world.notice_within("other", cause, kind, 1000);
+            world.notice(gate("g", "1", wanted));
+            world.finish_all();
+            assert_eq!(world.answers(), [(String::new(), Drained)]);
+            world.notice_within("guard", Cause::StopPhase, Stop, 1000);
+            assert_eq!(world.answers(), [(named.into(), Drained)]);
+        }
     }
 
     let mut world = World::new(chain());
