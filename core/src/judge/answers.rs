@@ -163,7 +163,7 @@ impl Judge {
         self.schedule.deadline = now.saturating_add(limit);
     }
 
-    fn start_afresh(&mut self, was_queued: bool, now: Duration) {
+    pub(super) fn start_afresh(&mut self, was_queued: bool, now: Duration) {
         self.ask(Action::Drain, now, self.settings.ack_timeout);
         self.machine.record_at = None;
         let is_free = was_queued && now < *self.fresh_starts.queue_deadline.get_or_insert(self.schedule.deadline);

@@ -60,10 +60,9 @@ impl Judge {
     /// Whether `report` lets this gate pass. One that names only other askers has to show that this gate's steps ran.
     pub(super) fn is_pass(&self, report: &Answer) -> bool {
         let Settings { kind, teardown, ref skip_step, .. } = self.settings;
-        if self.is_named_in(report) {
-            report.is_drained_for(kind)
-        } else {
-            report.covers(kind, teardown, skip_step.as_deref())
+        match self.requests.newest_in(report) {
+            Some(index) => index >= self.view.first_since_start && report.is_drained_for(kind),
+            None => report.covers(kind, teardown, skip_step.as_deref()),
         }
     }
 

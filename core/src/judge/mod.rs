@@ -138,6 +138,8 @@ struct View {
     read_at: Option<Duration>,
     /// The newest report for this gate, with the index of the newest request that it names.
     own: Option<(usize, Answer)>,
+    /// Reports for requests before this index are from before the machine's last start, and pass nothing.
+    first_since_start: usize,
     /// Reports for requests before this index are from a run that has been lost.
     first_valid: usize,
     /// Of the last reports in the mailbox, the one for this gate, or else the very last.
@@ -159,6 +161,8 @@ struct Machine {
     first_observed: Option<Timestamp>,
     /// When the record was last read; cleared when it may have changed.
     record_at: Option<Duration>,
+    /// The last start that any record has shown.
+    started: Option<Timestamp>,
     console: Console,
     /// An earlier gate's request for a power-off lay in the mailbox, and nothing has contradicted it.
     was_asked_off: bool,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::traces::Occasion;
 use super::{
     Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, READ_CYCLE, Record,
@@ -18,7 +20,7 @@ impl Judge {
             if !(is_fresh && self.action() == Some(Action::Poweroff)) {
                 self.view.read_at = None;
             }
-            self.reread_record_unless_drained();
+            self.machine.record_at = None;
         }
         if observation.note != self.traces.note {
             // Another gate wrote it, and may know of a later start.
@@ -66,6 +68,11 @@ impl Judge {
         }
         let is_bare_metal = self.is_bare_metal();
         self.traces.record = record.unwrap_or(Record { is_bare_metal, ..Record::default() });
+        if let Some(start) = self.traces.record.started
+            && self.machine.started.replace(start).is_some_and(|known| known != start)
+        {
+            self.forget_reports_before(start, now);
+        }
         self.machine.record_at = Some(now);
         self.schedule.failed_record_reads = 0;
     }
@@ -80,16 +87,20 @@ impl Judge {
             Console::Present => self.machine.console = Console::Missing,
             Console::MissingWithoutReboot => {
                 self.machine.console = Console::GuestIsOff;
-                self.reread_record_unless_drained();
+                self.machine.record_at = None;
             }
             Console::Missing | Console::GuestIsOff => {}
         }
     }
 
-    /// The agent may have left a receipt, which matters only if this gate has not read `drained` itself.
-    fn reread_record_unless_drained(&mut self) {
-        if !self.report().is_some_and(|report| self.is_pass(report)) {
-            self.machine.record_at = None;
+    /// Forgets the reports that a start of the machine has outdated. The gate may not have seen it off.
+    fn forget_reports_before(&mut self, start: Timestamp, now: Duration) {
+        let had_passed = self.report().is_some_and(|report| self.is_pass(report));
+        self.view.first_since_start = self.requests.count_before(start);
+        (self.view.last, self.view.read_at) = (None, None);
+        if had_passed && self.view.own.take_if(|(index, _)| *index < self.view.first_since_start).is_some() {
+            self.view.first_valid = self.ids().len();
+            self.start_afresh(false, now);
         }
     }
 

@@ -9,6 +9,8 @@ use crate::protocol::{Action, Answer, Request, VERSION};
 pub struct Requests {
     /// Oldest first. The first also names the gate, as `by`.
     ids: Vec<String>,
+    /// When each was made, by the gate's clock.
+    made_at: Vec<Timestamp>,
     /// The agent ignores a request that is older than this.
     newest_at: Option<Timestamp>,
 }
@@ -21,6 +23,7 @@ impl Requests {
         self.newest_at = Some(at);
         let by = self.ids.first().unwrap_or(&id).clone();
         self.ids.push(id.clone());
+        self.made_at.push(now);
         let Settings { kind, teardown, skip_step, only_unfinished, .. } = settings.clone();
         Request {
             v: VERSION,
@@ -44,6 +47,11 @@ impl Requests {
 
     pub fn ids(&self) -> &[String] {
         &self.ids
+    }
+
+    /// How many requests were made before `time`.
+    pub fn count_before(&self, time: Timestamp) -> usize {
+        self.made_at.iter().rposition(|at| *at < time).map_or(0, |index| index + 1)
     }
 
     /// The index of the newest request that `answer` names.

@@ -18,9 +18,10 @@ pub fn is_since(written: Option<&str>, start: Option<Timestamp>) -> bool {
     matches!((written, start), (Some(written), Some(start)) if written >= start)
 }
 
-/// Whether `answer` is a `drained` from before the machine's last start. A gate that kept it could pass on it later.
-pub fn is_old_pass(answer: &Answer, written: Option<&str>, start: Option<Timestamp>) -> bool {
-    answer.state == AnswerState::Drained && written.is_some() && start.is_some() && !is_since(written, start)
+/// Whether `answer` is a `drained` that may be from before the machine's last start. A gate that kept it could pass on it
+/// later.
+pub fn may_be_old_pass(answer: &Answer, written: Option<&str>, start: Option<Timestamp>) -> bool {
+    answer.state == AnswerState::Drained && !is_since(written, start)
 }
 
 /// `answer`, without any sign of a shutdown that must be over by `now`. The cloud does not see a guest's own reboot.

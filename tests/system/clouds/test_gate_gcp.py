@@ -208,3 +208,14 @@ def test_a_report_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_run
         until(lambda: sum("getGuestAttributes" in request.path for request in compute.requests) >= 3)
         compute.power = lambda power=power: power
     assert waiting.wait() == 3
+
+
+def test_a_start_that_the_gate_did_not_see_voids_its_own_drained(start, compute, work, lameduck):
+    work.finish()
+    agent = start()
+    waiting = lameduck.spawn("gate", "gcp", "--instance", NAME, "--zone", ZONE, "--project", PROJECT)
+    agent.process.wait_for_log('"do":"poweroff"')
+    agent.kill9()
+    compute.started = datetime.now(UTC)
+    compute.power = lambda: "TERMINATED"
+    assert waiting.wait() == 3

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from rig.http import Reply
 from rig.wait import until
 from standins.openstack import Times
 
@@ -124,7 +125,10 @@ def test_ctrl_c_takes_back_a_post_that_lands_after_it(cloud, server, gate):
     assert "lameduck.request" not in server.metadata
 
 
-def test_a_report_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_stopping(cloud, server, protect, gate):
+@pytest.mark.parametrize("hides_starts", [False, True])
+def test_a_report_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_stopping(
+    cloud, server, protect, gate, hides_starts
+):
     cloud.has_console = False
     agent = protect(f'report = ["metadata"]\nagency = true\nauth_url = "{cloud.url}"')
     assert gate("--then", "hold").returncode == 0
@@ -133,6 +137,9 @@ def test_a_report_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_sto
     until(lambda: server.status == "SHUTOFF")
     time.sleep(1.5)
     server.start()
-    server.machine.press_power_button, server.times = lambda: None, Times(cut=4)
+    if hides_starts:
+        refusal = Reply.json({"forbidden": {"code": 403, "message": "Policy doesn't allow"}}, 403)
+        cloud.inject(refusal, times=None, when=lambda request: request.path.endswith("os-instance-actions"))
+    server.machine.press_power_button, server.times = lambda: None, Times(cut=6)
     server.stop()
     assert gate().returncode == 3

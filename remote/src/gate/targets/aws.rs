@@ -153,7 +153,7 @@ impl Description {
             !written::is_since(written_at, self.launch_time)
         } else {
             let is_ours = posted.iter().any(|(id, _)| answer.to.contains(id));
-            !is_ours && written::is_old_pass(&answer, written_at, self.launch_time)
+            !is_ours && written::may_be_old_pass(&answer, written_at, self.launch_time)
         };
         (!is_stale).then(|| written::without_old_shutdown(answer, written_at, Timestamp::now()))
     }

@@ -252,7 +252,7 @@ impl Mailbox for Instance<'_> {
             return Ok(Reading::Answers(Vec::new()));
         }
         let is_ours = |answer: &Answer| answer.to.iter().any(|id| self.posted.contains(id));
-        let is_current = |it: &Answer| is_ours(it) || !written::is_old_pass(it, written_at, self.record.started);
+        let is_current = |it: &Answer| is_ours(it) || !written::may_be_old_pass(it, written_at, self.record.started);
         let answers = lines::decode(&text).into_iter().filter(is_current);
         Ok(Reading::Answers(
             answers.map(|it| written::without_old_shutdown(it, written_at, Timestamp::now())).collect(),

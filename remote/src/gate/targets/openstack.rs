@@ -49,14 +49,14 @@ impl GateTarget for Openstack {
         ("openstack", vec![("server", Some(server)), ("cloud", cloud), ("region", region)])
     }
 
-    async fn open(&self, _: &Options, variables: &Variables) -> Result<impl Mailbox> {
+    async fn open(&self, options: &Options, variables: &Variables) -> Result<impl Mailbox> {
         // Nova answers 404 to a name, which would read as "already gone".
         let groups = self.server.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
         let digits = self.server.chars().all(|digit| digit.is_ascii_hexdigit() || digit == '-');
         ensure!(groups && digits, "{:?} is not a server id; `openstack server show NAME` gives it", self.server);
         let profile = Profile::of_operator(self.cloud.as_deref(), self.region.as_deref(), variables)?;
         let compute = Compute { client: Client::new(profile, variables)?, server: self.server.to_lowercase() };
-        Ok(ServerMailbox::new(compute))
+        Ok(ServerMailbox::new(compute, options.status))
     }
 }
 
@@ -74,6 +74,8 @@ struct ServerMailbox {
     seen: Option<(Server, Instant)>,
     /// The server's last start, as of the last record.
     started: Option<Timestamp>,
+    /// `--status` passes nothing, and does not look up the start of a server that is on.
+    is_status: bool,
     is_bare_metal: Option<bool>,
     posted: Vec<String>,
     last_post: Option<Instant>,
@@ -81,12 +83,13 @@ struct ServerMailbox {
 }
 
 impl ServerMailbox {
-    fn new(compute: Compute) -> Self {
+    fn new(compute: Compute, is_status: bool) -> Self {
         Self {
             compute,
             budget: CallBudget::new(Duration::from_secs(1)),
             seen: None,
             started: None,
+            is_status,
             is_bare_metal: None,
             posted: Vec::new(),
             last_post: None,
@@ -153,9 +156,10 @@ impl ServerMailbox {
             let is_current = written::is_since(self.meta(written::KEY), self.started);
             return Reading::Answers(answer.into_iter().filter(|it| is_current || self.is_ours(it)).collect());
         }
-        let is_old_pass = |it: &Answer| written::is_old_pass(it, self.meta(written::KEY), self.started);
+        let may_mislead =
+            |it: &Answer| !self.is_status && written::may_be_old_pass(it, self.meta(written::KEY), self.started);
         match answer {
-            Some(answer) if is_old_pass(&answer) && !self.is_ours(&answer) => Reading::Answers(Vec::new()),
+            Some(answer) if may_mislead(&answer) && !self.is_ours(&answer) => Reading::Answers(Vec::new()),
             Some(answer) => Reading::Answers(vec![answer]),
             None => Reading::Unavailable(
                 "the console cannot be read; allow it, or set `report = [\"metadata\"]` in the guest",
