@@ -58,7 +58,7 @@ pub struct Machine {
     pub shared: Vec<String>,
     /// The blocks that its gate names in `depends_on`, or depends on though its server does not. They have to outlive its drain.
     pub needed_to_drain: BTreeSet<String>,
-    /// Those of them of which no instance is its own: other servers, or a router with `count = 1`.
+    /// The blocks that its gate depends on, and of which no instance is its own: other servers, or a router with `count = 1`.
     pub in_common: BTreeSet<String>,
     /// For a new gate whose server is not known: the blocks that its `server_id` refers to, if it names any itself.
     pub server_blocks: BTreeSet<String>,

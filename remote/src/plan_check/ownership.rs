@@ -19,6 +19,8 @@ pub struct Sorter<'a> {
     blocks: BTreeSet<String>,
     /// The blocks of gates and of their servers.
     gated_blocks: BTreeSet<&'a str>,
+    /// The blocks that lose an instance for good.
+    shrinking_blocks: BTreeSet<&'a str>,
     /// The keys of each block's instances in the state, and of those that are a gate's server.
     keys: HashMap<&'a str, BTreeSet<String>>,
     server_keys: HashMap<&'a str, BTreeSet<String>>,
@@ -64,6 +66,7 @@ impl<'a> Sorter<'a> {
                 .extend(object.state.depends_on.iter().map(String::as_str));
         }
         let gated = gates.iter().flat_map(|gate| [Some(gate.object), gate.server]).flatten();
+        let is_gone_for_good = |it: &&Resource| it.is_destroyed && !it.is_created && !it.is_deposed;
         Self {
             plan,
             gates,
@@ -72,6 +75,7 @@ impl<'a> Sorter<'a> {
             dependencies,
             blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
             gated_blocks: gated.map(|it| it.block.as_str()).collect(),
+            shrinking_blocks: resources.iter().filter(is_gone_for_good).map(|it| it.block.as_str()).collect(),
             keys: keys_by_block(objects.iter()),
             attached_to: attached_to(objects, gates),
             server_keys: keys_by_block(gates.iter().map(|gate| gate.server.unwrap_or(gate.object))),
@@ -125,18 +129,19 @@ impl<'a> Sorter<'a> {
         let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
         // The state does not show which of a deleted block's dependencies it named.
         let is_deleted = self.gates.iter().any(|it| it.object.block == gate_block && it.object.config.is_none());
-        let is_needed = |other: &&str| {
-            let is_for_gate_alone = !self.gated_blocks.contains(other) && !depends(&block, other);
-            *other != block && (is_for_gate_alone || is_deleted || objects::is_within(other, &named))
-        };
-        let needed = of_gate.filter(is_needed);
         let lacks_a_machine = |other: &str| {
             let keys = self.server_keys.get(block.as_str()).zip(self.keys.get(other));
             keys.is_some_and(|(of_servers, of_other)| !of_servers.is_subset(of_other))
         };
-        let in_common = needed.clone().filter(|it| {
-            self.gated_blocks.contains(it) || (lacks_a_machine(it) && self.attached_to.get(it) != Some(&Some(&*block)))
-        });
+        let is_common = |other: &str| lacks_a_machine(other) && self.attached_to.get(other) != Some(&Some(&*block));
+        let is_needed = |other: &str| {
+            let is_for_gate_alone = !self.gated_blocks.contains(other) && !depends(&block, other);
+            // The new configuration cannot name what goes for good.
+            let is_given_up = is_common(other) && self.shrinking_blocks.contains(other);
+            other != block && (is_for_gate_alone || is_deleted || is_given_up || objects::is_within(other, &named))
+        };
+        let needed = of_gate.clone().filter(|it| is_needed(it));
+        let in_common = of_gate.filter(|it| if self.gated_blocks.contains(it) { is_needed(it) } else { is_common(it) });
         let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
         let is_tied = |it: &&&Resource| {
             (depends(&it.block, &block) || depends(&gate_block, &it.block)) && !in_common.contains(&it.block)

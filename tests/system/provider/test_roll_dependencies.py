@@ -2,11 +2,14 @@
 
 import pytest
 
+from rig import tools
+from standins.openstack import Cloud, HostMachine
 from system.provider.test_roll import MARK, roll, start_roll
 
 IMAGE = 'variable "image" { default = "v1" }\n'
 REPLACED, REMOVED = "triggers_replace = var.image", 'var.image == "v1" ? 1 : 0'
 NEEDS_ROUTER = "depends_on = [terraform_data.router]"
+NEEDS_OPENSTACK = 'terraform {\n required_providers {\n openstack = { source = "hashicorp/openstack" }\n }\n}\n'
 
 
 def block(name, count, more=""):
@@ -92,3 +95,64 @@ def test_a_pool_that_another_depends_on_is_replaced_first_and_allow_waives_the_r
     assert "give --allow terraform_data.router" in roll(site, "--surge", "0", code=1)
     roll(site, "--surge", "0", "--allow", "terraform_data.router")
     assert [mark for mark in site.steps() if mark.startswith("end")] == ["end db-0", "end web-0", "end web-1"]
+
+
+@pytest.mark.parametrize("case", ["block deleted", "count of none", "behind a route"])
+def test_a_router_that_the_servers_need_too_does_not_go_with_the_first(site, case):
+    needy = f"{REPLACED}\n{NEEDS_ROUTER}"
+    if case == "behind a route":
+        pools = block("route", 2, NEEDS_ROUTER) + pool("web", 2, "depends_on = [terraform_data.route]", needy)
+        deploy(site, block("router", REMOVED) + pools)
+    else:
+        deploy(site, block("router", 1) + pool("web", 2, NEEDS_ROUTER, needy))
+        site.configure(IMAGE + pool("web", 2) + (block("router", 0) if case == "count of none" else ""))
+    process = start_roll(site, "--yes", "--surge", "0")
+    if case == "behind a route":
+        assert process.wait(240) == 1 and site.steps() == []
+    else:
+        assert process.wait(240) == 0
+        assert process.log().index("router[0]: Destruction complete") > process.log().index("Applying the rest")
+
+
+def resizable_pool(name):
+    return f"""
+        resource "openstack_compute_instance_v2" "{name}" {{
+          count     = 2
+          name      = "{name}-${{count.index}}"
+          image_id  = "debian"
+          flavor_id = var.image == "v1" ? "small" : "large"
+          lifecycle {{ replace_triggered_by = [terraform_data.image] }}
+        }}
+        resource "lameduck_gate" "{name}" {{
+          count     = 2
+          server_id = openstack_compute_instance_v2.{name}[count.index].id
+          name      = "{name}-${{count.index}}"
+          mailbox   = "etcd"
+        }}
+    """
+
+
+def test_an_inventory_brings_no_other_pool_in_to_be_resized_in_place(site, mirror, cleanup, tmp_path):
+    cloud = cleanup.enter_context(Cloud())
+    for number in range(8):
+        cloud.add(HostMachine(tmp_path / f"console-{number}")).flavor = "small" if number < 4 else "large"
+    site.start("db-0", "db-1", "web-0", "web-1")
+    site.env |= cloud.variables()
+    site.write("main.tf", "")
+    site.write("cloud_override.tf", NEEDS_OPENSTACK)
+    inventory = "concat(openstack_compute_instance_v2.db[*].id, openstack_compute_instance_v2.web[*].id)"
+    shared = f"""
+        resource "terraform_data" "image" {{ input = var.image }}
+        resource "terraform_data" "inventory" {{ input = {inventory} }}
+    """
+    site.configure(IMAGE + shared + resizable_pool("db") + resizable_pool("web"))
+    site.run("init", f"-plugin-dir={mirror}", f"-plugin-dir={tools.terraform_plugins()}")
+    site.apply()
+    roll(site, "--surge", "0")
+    assert not [request for request in cloud.requests if b"resize" in request.body]
+    assert [mark for mark in site.steps() if mark.startswith("end")] == [
+        "end db-0",
+        "end db-1",
+        "end web-0",
+        "end web-1",
+    ]

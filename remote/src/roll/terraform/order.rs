@@ -34,14 +34,7 @@ impl Order {
                 "a `moved` block renames {address}, which Terraform cannot apply in parts; apply that by itself first"
             );
         }
-        if let [first, _, ..] = &changes.restarted[..] {
-            let count = changes.restarted.len();
-            bail!(
-                "the plan stops or rebuilds {count} gated servers in place, together and undrained; have them replaced, \
-                 as with -replace={}",
-                text::shell_word(first)
-            );
-        }
+        ensure_none_is_restarted(&changes, allow)?;
         if let Some(address) = changes.doubled.iter().find(|address| !plan_check::is_within(address, allow)) {
             bail!(
                 "{0} is half replaced, and Terraform would drain the old machine and its replacement together; finish \
@@ -109,6 +102,8 @@ impl Order {
             );
             bail!("Terraform would drain {} with it; {advice}", other.address);
         }
+        // A server that is pulled in as a dependency lacks its `-replace`, and its trigger may have fired already.
+        ensure_none_is_restarted(&now, &self.allow)?;
         self.check_new_gates(wave, &now)?;
         let targets = wave.targets();
         for resource in now.resources.iter().filter(|it| it.is_destroyed) {
@@ -169,6 +164,18 @@ impl Order {
             if resource.is_destroyed { "destroy" } else { "restart" }
         )
     }
+}
+
+/// Fails if a gated server is stopped or rebuilt in place, since no gate runs for that.
+fn ensure_none_is_restarted(changes: &Changes, allow: &[String]) -> Result<()> {
+    let Some(server) = changes.restarted.iter().find(|server| !plan_check::is_within(server, allow)) else {
+        return Ok(());
+    };
+    bail!(
+        "Terraform would stop or rebuild {0} in place, undrained; have it replaced with -replace={0}, before any server \
+         that depends on it, or give --allow {0}",
+        text::shell_word(server)
+    )
 }
 
 /// Fails if an instance of a module goes while another changes. `-target` for the one brings in the other's removal.
