@@ -27,8 +27,6 @@ use crate::host::clock;
 /// twice that.
 const TICKET_TTL: Duration = Duration::from_secs(15);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(4);
-/// How long a waiter holds back after an outage, or the loss of its ticket. A restored store has lost the slots too.
-const HOLDERS_HEAD_START: Duration = Duration::from_secs(5);
 
 /// Reads and writes one machine's slot and ticket.
 pub struct SlotClient<'a> {
@@ -166,7 +164,8 @@ impl<'a> SlotClient<'a> {
                 self.store.remove(&ticket).await?;
             }
             if self.is_queued.get() {
-                sleep(HOLDERS_HEAD_START).await;
+                // A restored store has lost the slots too, so their holders get time to find it and write them again.
+                sleep(self.store.longest_reconnect()).await;
             }
             let lease = self.store.grant(TICKET_TTL).await?;
             let value = json!({ "since": Timestamp::now() }).to_string().into_bytes();

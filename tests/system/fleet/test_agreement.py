@@ -11,6 +11,7 @@ import pytest
 
 from rig.agent import Agent
 from rig.http import Reply, Request, Server
+from rig.relay import Relay
 from rig.servers import call
 from rig.servers.consul import Consul
 from rig.servers.etcd import Etcd
@@ -56,6 +57,19 @@ def test_a_machine_that_is_down_writes_its_slot_again_after_a_restore(fleet: Fle
     a.cli("undrain", check=True)
     fleet.wait_for_start("b")
     assert fleet.slots() == ["b"]
+
+
+def test_a_waiter_leaves_a_holder_time_to_find_a_restored_store(fleet: Fleet, snapshot: Path) -> None:
+    fleet.store.save_snapshot(snapshot)
+    with Relay(fleet.store.port) as path:
+        fleet.holder("a", urls=[path.url])
+        fleet.waiter("b")
+        path.cut()
+        fleet.store.restore_snapshot(snapshot)
+        time.sleep(9)
+        path.heal()
+        fleet.wait_for_slots("a")
+        assert fleet.started() == ["a"]
 
 
 def test_it_does_so_at_its_start_and_past_the_limit(fleet: Fleet, snapshot: Path) -> None:

@@ -93,6 +93,11 @@ impl Store {
         }
     }
 
+    /// How long a client like this one can take to reach the store again, once that is back.
+    pub fn longest_reconnect(&self) -> Duration {
+        on_either!(self, client => client.servers.longest_reconnect())
+    }
+
     /// Names the product and the server in use.
     pub fn describe(&self) -> String {
         on_either!(self, client => client.servers.describe())

@@ -12,6 +12,8 @@ use crate::retry;
 
 /// How long to wait for one server before trying the next. A server that is electing or cut off does not reply.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the HTTP client leaves a silent connection before it probes it.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
 /// How often to go back to Consul's first address. That is usually the local agent, which takes load off the servers.
 const FAILBACK_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -35,6 +37,12 @@ impl Servers {
             Some(api) => format!("{} at {}", self.access.backend, api.address()),
             None => self.access.backend.to_string(),
         }
+    }
+
+    /// The time to notice that a connection is dead, and then to try every address.
+    pub fn longest_reconnect(&self) -> Duration {
+        let addresses = u32::try_from(self.access.addresses.len()).unwrap_or(u32::MAX);
+        TCP_KEEPALIVE.saturating_add(CALL_TIMEOUT.saturating_mul(addresses))
     }
 
     /// Makes a call that is safe to repeat.
