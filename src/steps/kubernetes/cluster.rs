@@ -159,7 +159,7 @@ impl<'a> Cluster<'a> {
         }}});
         let path = ["apis", "authorization.k8s.io", "v1", "selfsubjectaccessreviews"];
         let review: Value = self.success(self.call(Method::POST, &path, &[], &body).await?)?.json()?;
-        Ok(review["status"]["allowed"] == true)
+        is_allowed(&review["status"])
     }
 
     /// Fails unless the credentials [`may`](Self::may) do this.
@@ -196,5 +196,27 @@ impl<'a> Cluster<'a> {
             status if http::is_transient_status(status) => reply.error(),
             status => anyhow!("{address} answered {status}: {message}"),
         }
+    }
+}
+
+/// Reads the status of an access review. An authorizer that is down has refused nothing.
+fn is_allowed(status: &Value) -> Result<bool> {
+    let is_decided = status["allowed"] == true || status["denied"] == true;
+    match status["evaluationError"].as_str().filter(|error| !error.is_empty() && !is_decided) {
+        Some(error) => Err(retry::transient(anyhow!("the cluster cannot check the credentials' rights: {error}"))),
+        None => Ok(status["allowed"] == true),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_authorizer_that_is_down_gives_no_answer() {
+        let read = |status| is_allowed(&status).ok();
+        assert_eq!(read(json!({ "allowed": false })), Some(false));
+        assert_eq!(read(json!({ "allowed": false, "evaluationError": "connection refused" })), None);
+        assert_eq!(read(json!({ "allowed": true, "evaluationError": "connection refused" })), Some(true));
     }
 }

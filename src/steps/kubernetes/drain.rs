@@ -10,7 +10,8 @@ use super::cluster::Cluster;
 use super::eviction::{EvictionPolicy, PastBudget};
 use super::nodes::Selection;
 use super::objects::{Node, Pod};
-use super::pods::{CONCURRENCY, Pods, joined};
+use super::pods::{CONCURRENCY, Pods, joined, some_of};
+use super::record::Record;
 use super::{Kubernetes, cordon, nodes, volumes};
 
 /// The pause after a successful eviction. It is short, since many pods end at once.
@@ -60,14 +61,14 @@ impl<'a> Drain<'a> {
 
         let (chosen, others) = list_pods(self.settings, self.cluster, &self.nodes).await?;
         let (leaving, mut staying) = self.pods.partition(self.settings, chosen);
-        self.pods.note_kubelet_kills(&leaving, &self.nodes);
+        let kubelet_kills = self.kubelet_kills(&leaving).await?;
         let losses = self.settings.losses(&leaving);
         // As with kubectl, one such pod stops the drain before any is evicted.
         if let Some(losses) = losses.as_ref().filter(|_| !self.cluster.context.goes_regardless()) {
             bail!(losses.clone());
         }
         let refusal = leaving.iter().find_map(|pod| self.pods.refusal(pod)).map(|error| format!("{error:#}"));
-        let faults = joined([self.pods.kubelet_kills(), losses, refusal]);
+        let faults = joined([kubelet_kills, losses, refusal]);
         let (stuck, leaving): (Vec<Pod>, Vec<Pod>) =
             leaving.into_iter().partition(|pod| self.settings.would_lose(pod) || self.pods.refusal(pod).is_some());
         staying.extend(stuck.into_iter().chain(others));
@@ -76,6 +77,18 @@ impl<'a> Drain<'a> {
             (None, Some(faults)) => bail!(faults),
             (waiting_for, faults) => Ok(joined([waiting_for, faults])),
         }
+    }
+
+    /// Describes the pods that the kubelet has ended in any attempt, if there are any.
+    async fn kubelet_kills(&mut self, leaving: &[Pod]) -> Result<Option<String>> {
+        let ended = self.pods.ended_by_kubelet(leaving, &self.nodes);
+        let record = Record::update(self.cluster.context, |record| record.ended_by_kubelet.extend(ended)).await?;
+        Ok(some_of(record.ended_by_kubelet.iter()).map(|pods| {
+            format!(
+                "the kubelet's own shutdown ended {pods} whatever the budgets; `lameduck doctor` has the fix, and \
+                 `lameduck undrain` clears this"
+            )
+        }))
     }
 
     /// Evicts the pods that are `leaving`, and once there are none, waits for their volumes.
@@ -103,7 +116,7 @@ impl<'a> Drain<'a> {
             ),
             Some(_) => PastBudget::Later,
         };
-        EvictionPolicy { grace_period: self.settings.grace_period, past_budget, dry_run: false, only_as_listed: false }
+        EvictionPolicy { grace_period: self.settings.grace_period, past_budget, dry_run: false }
     }
 }
 

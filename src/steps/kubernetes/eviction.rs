@@ -32,8 +32,6 @@ pub struct EvictionPolicy {
     pub past_budget: PastBudget,
     /// Only asks whether the eviction would be allowed.
     pub dry_run: bool,
-    /// Leaves a pod that has changed since it was listed. One that the kubelet has ended meanwhile passes any budget.
-    pub only_as_listed: bool,
 }
 
 /// When a pod that its disruption budget protects is deleted instead.
@@ -65,14 +63,14 @@ pub async fn evict(cluster: &Cluster<'_>, pod: &Pod, policy: EvictionPolicy) -> 
 }
 
 async fn try_evict(cluster: &Cluster<'_>, pod: &Pod, policy: EvictionPolicy) -> Result<EvictionResult> {
+    if !policy.dry_run && has_been_ended_since_listed(cluster, pod).await? {
+        return Ok(EvictionResult::Blocked("is being ended by its kubelet".into()));
+    }
     let (name, namespace) = (pod.metadata.name.as_str(), pod.metadata.namespace.as_str());
     let path = ["api", "v1", "namespaces", namespace, "pods", name];
     // The precondition on the uid protects a successor of the same name.
     let options = json!({
-        "preconditions": {
-            "uid": pod.metadata.uid,
-            "resourceVersion": policy.only_as_listed.then_some(&pod.metadata.resource_version),
-        },
+        "preconditions": { "uid": pod.metadata.uid },
         "gracePeriodSeconds": policy.grace_period.map(|period| period.0.as_secs()),
     });
     let eviction = json!({
@@ -83,10 +81,10 @@ async fn try_evict(cluster: &Cluster<'_>, pod: &Pod, policy: EvictionPolicy) -> 
     });
     let query = Vec::from_iter(policy.dry_run.then_some(("dryRun", "All")));
     let reply = cluster.call(Method::POST, &[&path[..], &["eviction"]].concat(), &query, &eviction).await?;
-    if reply.status == StatusCode::CONFLICT && policy.only_as_listed {
+    if reply.status == StatusCode::CONFLICT {
         return Ok(EvictionResult::Blocked("has just changed".into()));
     }
-    if reply.status.is_success() || matches!(reply.status, StatusCode::NOT_FOUND | StatusCode::CONFLICT) {
+    if reply.status.is_success() || reply.status == StatusCode::NOT_FOUND {
         return Ok(EvictionResult::Accepted);
     }
     let body = ErrorBody::of(&reply);
@@ -113,6 +111,18 @@ async fn try_evict(cluster: &Cluster<'_>, pod: &Pod, policy: EvictionPolicy) -> 
         }
         None => return Err(cluster.error(&reply)),
     })
+}
+
+/// Whether the kubelet's shutdown has ended `pod` meanwhile. It would pass any budget, and count as evicted.
+///
+/// A precondition on its version cannot do this, since an eviction that fails one still uses up the budget.
+async fn has_been_ended_since_listed(cluster: &Cluster<'_>, pod: &Pod) -> Result<bool> {
+    if pod.finished() || pod.is_ended_by_shutdown() {
+        return Ok(false);
+    }
+    let path = ["api", "v1", "namespaces", &pod.metadata.namespace, "pods"];
+    let fields = format!("spec.nodeName={},metadata.name={}", pod.node(), pod.metadata.name);
+    Ok(cluster.list::<Pod>(&path, &[("fieldSelector", &fields)]).await?.iter().any(Pod::is_ended_by_shutdown))
 }
 
 async fn delete(cluster: &Cluster<'_>, path: &[&str], options: &Value) -> Result<EvictionResult> {

@@ -26,8 +26,6 @@ pub struct Pods {
     returning: Vec<(String, String)>,
     /// The pods, by uid, that were still running when they were first listed.
     seen_running: HashSet<String>,
-    /// The names of the pods that the kubelet's own shutdown ended before they could be evicted.
-    ended_by_kubelet: BTreeSet<String>,
 }
 
 struct LastEviction {
@@ -43,8 +41,9 @@ impl Pods {
         pods.into_iter().partition(|pod| !settings.skips(pod) && self.must_leave(pod))
     }
 
-    /// Notes the pods that the kubelet has ended for its node's shutdown, which respects no budget.
-    pub fn note_kubelet_kills(&mut self, leaving: &[Pod], nodes: &[Node]) {
+    /// The names of the pods that the kubelet has ended for its node's shutdown, which respects no budget.
+    pub fn ended_by_kubelet(&mut self, leaving: &[Pod], nodes: &[Node]) -> Vec<String> {
+        let mut ended = Vec::new();
         for pod in leaving {
             if !pod.finished() {
                 self.seen_running.insert(pod.metadata.uid.clone());
@@ -53,16 +52,10 @@ impl Pods {
                 || nodes.iter().any(|node| node.name() == pod.node() && pod.was_ended_in_shutdown_of(node));
             let was_removed = matches!(self.last_result(pod), Some(EvictionResult::Accepted | EvictionResult::Deleted));
             if pod.is_ended_by_shutdown() && is_recent && !was_removed && !pod.terminating() {
-                self.ended_by_kubelet.insert(pod.to_string());
+                ended.push(pod.to_string());
             }
         }
-    }
-
-    /// Describes the pods that the kubelet ended, if there are any.
-    pub fn kubelet_kills(&self) -> Option<String> {
-        some_of(self.ended_by_kubelet.iter()).map(|pods| {
-            format!("the kubelet's own shutdown ended {pods} whatever the budgets; `lameduck doctor` has the fix")
-        })
+        ended
     }
 
     /// Why the eviction of `pod` failed for good, if it did.
@@ -95,14 +88,13 @@ impl Pods {
         for pod in pods.iter().filter(|pod| !pod.terminating()) {
             match self.leaving.entry(pod.metadata.uid.clone()).or_default() {
                 Some(last) if !policy.overrides_budget(pod) => retries.push((last.round, pod)),
-                _ => urgent.push((pod, policy)),
+                _ => urgent.push(pod),
             }
         }
         retries.sort_by_key(|(round, _)| *round);
-        let for_retry = EvictionPolicy { only_as_listed: true, ..policy };
-        let chosen = urgent.into_iter().chain(retries.into_iter().take(CONCURRENCY).map(|(_, pod)| (pod, for_retry)));
+        let chosen = urgent.into_iter().chain(retries.into_iter().take(CONCURRENCY).map(|(_, pod)| pod));
         let mut results = stream::iter(chosen)
-            .map(async |(pod, policy)| (pod, eviction::evict(cluster, pod, policy).await))
+            .map(async |pod| (pod, eviction::evict(cluster, pod, policy).await))
             .buffer_unordered(CONCURRENCY);
         let mut progress = false;
         while let Some((pod, result)) = results.next().await {

@@ -45,8 +45,7 @@ pub async fn run(settings: &Kubernetes, cluster: &Cluster<'_>) -> Result<String>
 /// Tries each eviction as a dry run, and describes the first that would have to wait.
 async fn first_blocked(settings: &Kubernetes, cluster: &Cluster<'_>, pods: &[Pod]) -> Result<Option<String>> {
     let past_budget = if settings.delete_after.is_some() { PastBudget::Later } else { PastBudget::Never };
-    let policy =
-        EvictionPolicy { grace_period: settings.grace_period, past_budget, dry_run: true, only_as_listed: false };
+    let policy = EvictionPolicy { grace_period: settings.grace_period, past_budget, dry_run: true };
     let mut results =
         stream::iter(pods).map(async |pod| (pod, eviction::evict(cluster, pod, policy).await)).buffered(CONCURRENCY);
     let mut blocked = None;

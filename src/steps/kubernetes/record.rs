@@ -32,6 +32,8 @@ pub struct Record {
     pub done_in: String,
     /// The `Pod::placement` of each pod that stayed because its controller puts back every one that is evicted.
     pub returning: BTreeSet<String>,
+    /// The pods that the kubelet's own shutdown ended before they could be evicted.
+    pub ended_by_kubelet: BTreeSet<String>,
 }
 
 impl Record {

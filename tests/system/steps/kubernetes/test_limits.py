@@ -147,6 +147,9 @@ def test_a_pod_that_the_kubelet_ended_past_its_budget_was_not_evicted(start_agen
     wait_for_detail(agent, "blocked by budget")
     cluster.api("PATCH", f"{site.core}/pods/web-1/status", {"status": {"phase": "Failed", "reason": "Terminated"}})
     assert f"own shutdown ended {site.name}/web-1" in agent.wait_for_state("failed")["steps"][0]["detail"]
+    assert agent.cli("drain").returncode == 1
+    agent.cli("undrain", check=True)
+    agent.cli("drain", check=True)
 
 
 def test_nor_was_one_that_it_ended_between_the_list_and_the_eviction(lameduck, cluster, site, cleanup):
@@ -155,9 +158,10 @@ def test_nor_was_one_that_it_ended_between_the_list_and_the_eviction(lameduck, c
     ended = {"status": {"phase": "Failed", "reason": "Terminated"}}
 
     def relay(request):
-        if request.path.endswith("/eviction") and [it.path for it in front.requests].count(request.path) == 2:
+        reply = forward(cluster.url, request, {"Content-Type": request.headers.get("Content-Type", "")}, cluster.tls)
+        if request.path == "/api/v1/pods" and site.cordoned() and site.pods():
             cluster.api("PATCH", f"{site.core}/pods/web-1/status", ended)
-        return forward(cluster.url, request, {"Content-Type": request.headers.get("Content-Type", "")}, cluster.tls)
+        return reply
 
     front = cleanup.enter_context(Server(relay))
     state, detail = run(lameduck, config(site), env={"KUBECONFIG": str(cluster.kubeconfig({}, server=front.url))})
