@@ -72,6 +72,8 @@ pub struct State {
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Settings {
+    #[serde(default)]
+    image: String,
     labels: Option<BTreeMap<String, String>>,
 }
 
@@ -132,6 +134,11 @@ impl Inspected {
 
     pub fn is_running(&self) -> bool {
         matches!(self.state.status.as_str(), "running" | "paused" | "restarting" | "stopping")
+    }
+
+    /// The image, as it was named when the container was made.
+    pub fn image(&self) -> &str {
+        &self.config.image
     }
 
     pub fn label(&self, name: &str) -> Option<&str> {

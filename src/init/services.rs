@@ -130,6 +130,9 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
     listening
         .chain(FRONT.iter().flat_map(|known| known.in_other_units(survey)))
         .chain(without_step.map(|scheduler| format!("the containers of {scheduler}")))
+        .chain(survey.units_of_unknown_containers().into_iter().map(|unit| {
+            format!("{unit}, which runs a container; if it starts that again, stop it with `stop_units` instead")
+        }))
         .collect()
 }
 
@@ -221,8 +224,8 @@ fn containers(survey: &Survey) -> Vec<Section> {
             None => names.entry(*engine).or_default().push(container.name()),
         }
     }
-    let section = |service: String, remark: &str, action: String| Section {
-        text: format!("# Stops {service}{remark}.\n\n[[step]]\n{action}\n"),
+    let section = |service: String, action: String| Section {
+        text: format!("# Stops {service}, and fails if one has to be killed.\n\n[[step]]\n{action}\n"),
         service,
     };
     let mut sections: Vec<Section> = names
@@ -232,13 +235,12 @@ fn containers(survey: &Survey) -> Vec<Section> {
                 "name = \"stop-{engine}-containers\"\ncontainer = {{ name = {}, engine = \"{engine}\" }}",
                 json!(names)
             );
-            section(format!("{engine}'s containers"), ", and fails if one has to be killed", action)
+            section(format!("{engine}'s containers"), action)
         })
         .collect();
     if !units.is_empty() {
         sections.push(section(
             "the containers of units".to_owned(),
-            ". A kill by the engine goes unnoticed, so give their `stop` enough time",
             format!("name = \"stop-container-units\"\nstop_units = {}", json!(units)),
         ));
     }

@@ -40,6 +40,12 @@ impl Survey {
             blind_spots.push("only root can see which program has a port".to_owned());
         }
         programs.retain(|program| program.is_in_our_network);
+        for vault in programs.iter_mut().filter(|program| program.name == "vault") {
+            // The same binary serves as a client, which has no part in the cluster.
+            if let Some(role) = vault.arguments().get(1).filter(|verb| ["agent", "proxy"].contains(&verb.as_str())) {
+                vault.name = format!("vault {role}");
+            }
+        }
         let dmi =
             DMI_FILES.map(|name| std::fs::read_to_string(format!("/sys/class/dmi/id/{name}")).unwrap_or_default());
         Ok(Self { programs, listeners, containers, cloud: Clouds::recognise(&dmi), blind_spots })
@@ -54,13 +60,21 @@ impl Survey {
         let runs_it = |program: &&Program| match container.label("PODMAN_SYSTEMD_UNIT") {
             // podman-compose sets the label whether there is such a unit or not.
             Some(unit) => program.unit.as_deref() == Some(unit),
-            None => {
-                program.name == "docker"
-                    && program.is_child_of_init()
-                    && container_run_by(&program.arguments()) == Some(container.name())
+            None if is_attached_client(program) && program.is_child_of_init() => {
+                let arguments = program.arguments();
+                let has_image = || arguments.iter().any(|it| it == container.image());
+                container_run_by(&arguments).map_or_else(has_image, |name| name == container.name())
             }
+            None => false,
         };
         self.programs.iter().filter(runs_it).find_map(|program| program.unit.as_deref())
+    }
+
+    /// The services that run containers, though it is not known which. They may start one again that is stopped.
+    pub fn units_of_unknown_containers(&self) -> BTreeSet<&str> {
+        let known: BTreeSet<_> = self.containers.iter().filter_map(|(_, container)| self.unit_of(container)).collect();
+        let units = self.programs.iter().filter(|it| is_attached_client(it)).filter_map(|it| it.unit.as_deref());
+        units.filter(|unit| !known.contains(unit)).collect()
     }
 
     /// The sockets on which programs of that name listen.
@@ -72,6 +86,12 @@ impl Survey {
     pub fn holders<'a>(&'a self, socket: &'a Socket) -> impl Iterator<Item = &'a Program> {
         self.programs.iter().filter(|program| program.sockets.contains(&socket.inode))
     }
+}
+
+/// Whether it is a client of Docker that lasts as long as the containers that it has started.
+fn is_attached_client(program: &Program) -> bool {
+    ["docker", "docker-compose"].contains(&program.name.as_str())
+        && program.arguments().iter().any(|it| ["run", "start", "up"].contains(&it.as_str()))
 }
 
 /// The container that a command line of `docker run` or `docker start` is about.

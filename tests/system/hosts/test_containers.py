@@ -101,6 +101,16 @@ def test_what_docker_hides_or_would_not_bring_back_is_no_pass(start_guest, tmp_p
     sh(f"systemctl stop slow && systemd-run --unit=worker docker run --rm --name worker {server}")
     until(lambda: "worker" in sh("docker ps"), 120, interval=1)
     assert 'stop_units = ["worker.service"]' in sh("lameduck init")
+    guest.write("/root/wrapper", f"docker run --rm --name wrapped {server}\nexit\n")
+    sh(f"docker tag {container_image.NAME} other && systemd-run --unit=wrapper sh /root/wrapper")
+    sh("systemd-run --unit=nameless docker run --rm other /busybox sleep 9999")
+    until(lambda: len(sh("docker ps --quiet").split()) == 4, 120, interval=1)
+    draft = sh("lameduck init")
+    assert 'stop_units = ["nameless.service","worker.service"]' in draft and "Not drained: wrapper.service" in draft
+    deaf = f"docker run --rm --name deaf {container_image.NAME} /busybox sleep 9999"
+    sh(f"systemd-run --unit=deaf --property ExecStop='/usr/bin/docker stop -t 1 deaf' {deaf}")
+    until(lambda: "deaf" in sh("docker ps"), 120, interval=1)
+    assert "deaf.service was killed" in failure(step('stop_units = ["deaf"]'))
 
     sh("docker swarm init --advertise-addr 10.0.2.15")
     sh(f"docker service create --quiet --no-resolve-image --name shop --publish 8081:80 {server}")

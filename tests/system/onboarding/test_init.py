@@ -57,6 +57,13 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
     assert guest.read("/etc/lameduck/config.toml") == "# mine"
 
 
+def test_vaults_agent_is_no_vault_server(guest):
+    guest.copy_in(binary.path(), "/usr/local/bin/lameduck")
+    guest.write("/opt/agent", "sleep infinity\nexit\n")
+    guest.run("cp /bin/dash /opt/vault && systemd-run --working-directory=/opt /opt/vault agent && sleep 1")
+    assert "vault" not in guest.run("pgrep -x vault >/dev/null && lameduck init 2>&1").stdout.lower()
+
+
 @pytest.mark.slow
 def test_a_server_on_another_loopback_address_is_asked_there(lameduck, tmp_path):
     script = f"""

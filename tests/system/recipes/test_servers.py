@@ -183,7 +183,9 @@ def test_the_active_vault_steps_down_and_leaves(start_agent, serve, lameduck, tm
     agent = start_agent(example("recipes/vault.toml", {"/etc/lameduck/vault.env": env_file}), PATH)
     assert agent.cli("drain", "--kind", "terminate", timeout=300).returncode == 1
     assert agent.status()["run"]["steps"][0]["detail"].endswith("VAULT_NODE is not among the peers")
-    env_file.write_text(env_file.read_text().replace("vault-0", "v0"))
+    env_file.write_text(env_file.read_text().replace("NODE=vault-0", "NODE=v2"))
+    assert "neither this host's name" in agent.cli("drain", "--kind", "terminate", timeout=300).stdout
+    env_file.write_text(env_file.read_text().replace("NODE=v2", "NODE=v0"))
     with Writer(lambda number: api("POST", f"kv/{number}", {"a": 1})) as writer:
         writer.wait_for_more()
         assert api("GET", "sys/leader", url=urls[0])["is_self"]
@@ -255,3 +257,13 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
     agent.cli("drain", "--no-wait", check=True)
     until(lambda: agent.status()["run"]["steps"][0]["seconds"] > 15, interval=1)
     connect(ports[0]).close()
+
+    # Nor can a queue that has got a member on the drained node.
+    agent.cli("undrain", check=True, timeout=300)
+    output("rabbitmqctl", "-n", nodes[1], "delete_queue", "jobs", **shared)
+    agent.cli("drain", check=True, timeout=300)
+    with connect(ports[1]) as connection:
+        connection.channel().queue_declare("late", durable=True, arguments={"x-queue-type": "quorum"})
+    agent.cli("drain", "--no-wait", check=True)
+    until(lambda: agent.status()["run"]["steps"][0]["seconds"] > 20, interval=1)
+    assert agent.status()["run"]["steps"][0]["state"] == "running"
