@@ -10,9 +10,11 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use drainer::Drainer;
 use findings::{Findings, Times};
+use futures_util::future::select_all;
 use lameduck_core::protocol::{Kind, Report, RunState};
 use lameduck_remote::net::http::Tls;
 use lameduck_remote::values::{ConfigPath, Period};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{Instant, sleep};
 use tracing::level_filters::LevelFilter;
 use url::Url;
@@ -20,7 +22,6 @@ use url::Url;
 use super::live::LiveView;
 use super::load::{self, Load};
 use super::{Exit, Global, Outcome, failed, no_verdict, usage};
-use crate::agent::Signals;
 use crate::config::Config;
 use crate::host::logging;
 use crate::host::trust::Trust;
@@ -28,6 +29,9 @@ use crate::host::trust::Trust;
 const POLL: Duration = Duration::from_millis(100);
 /// How long requests are sent before the drain, and after the undo.
 const MARGIN: Duration = Duration::from_secs(1);
+/// What a terminal or `kill` ends a process with. Each leads to the undo instead.
+const ENDING_SIGNALS: [SignalKind; 4] =
+    [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -60,7 +64,7 @@ pub async fn run(args: Args, global: Global) -> Outcome {
     let is_reboot = args.kind.as_deref().map_or(config.plan.poweroff_is_final, |kind| kind == "reboot");
     let kind = if is_reboot { Kind::Reboot } else { Kind::Stop };
     require_harmless(&config, kind, args.force).map_err(usage)?;
-    let mut signals = Signals::catch().map_err(failed)?;
+    let mut signals = ENDING_SIGNALS.into_iter().map(signal).collect::<Result<Vec<_>, _>>().map_err(failed)?;
     let mut drainer = Drainer::choose(&config).await.map_err(usage)?;
 
     let (tls, load_began) = (Tls { ca_file: args.ca_file.map(ConfigPath), ..Tls::default() }, Instant::now());
@@ -165,11 +169,9 @@ async fn follow(drainer: &Drainer, live: &mut LiveView, is_done: impl Fn(&Report
 }
 
 /// Returns `None` if a signal comes first.
-async fn until_signal<T>(signals: &mut Signals, work: impl Future<Output = T>) -> Option<T> {
+async fn until_signal<T>(signals: &mut [Signal], work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         result = work => Some(result),
-        _ = signals.interrupt.recv() => None,
-        _ = signals.terminate.recv() => None,
-        _ = signals.reload.recv() => None,
+        _ = select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))) => None,
     }
 }

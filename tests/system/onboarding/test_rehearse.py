@@ -105,7 +105,7 @@ def test_a_step_without_an_undo_needs_force_and_an_irreversible_one_never_runs(r
     assert (process.wait(), rehearsal.log()) == (0, ["leave reboot", "rejoin"]) and "stays done" in process.stdout()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGQUIT])
 def test_an_interrupt_undoes(rehearsal, number):
     process = rehearsal.start(second='sleep = "10m"')
     until(rehearsal.log)
