@@ -46,8 +46,10 @@ impl Judge {
             Some(Next::ReadAnswers)
         } else if self.has_void_traces() {
             Some(Next::Erase)
-        } else if self.schedule.post_at.is_some_and(|at| at <= now) {
-            self.action().map(Next::Post)
+        } else if let Some(due) = self.schedule.post_at.filter(|at| *at <= now) {
+            // An offer's note names the machine's last start, and a start may be why nobody has answered.
+            let needs_record = self.is_unanswered() && self.can_offer() && self.machine.record_at < Some(due);
+            if needs_record { Some(Next::ReadRecord) } else { self.action().map(Next::Post) }
         } else {
             None
         }

@@ -31,6 +31,8 @@ pub struct Observation {
     /// The request that lies in the mailbox, whoever posted it.
     pub request: Option<Request>,
     pub note: Option<Note>,
+    /// The machine's last start, if the same read shows it.
+    pub started: Option<Timestamp>,
     /// When it was read, by the gate's clock.
     pub at: Timestamp,
 }
@@ -38,7 +40,7 @@ pub struct Observation {
 impl Observation {
     /// A machine with an empty mailbox, which the cloud is leaving alone.
     pub fn new(power: PowerState, at: Timestamp) -> Self {
-        Self { power, activity: Activity::Running, request: None, note: None, at }
+        Self { power, activity: Activity::Running, request: None, note: None, started: None, at }
     }
 }
 

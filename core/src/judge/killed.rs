@@ -168,6 +168,7 @@ impl Server {
 
     fn observation(&self) -> Observation {
         Observation {
+            started: None,
             power: if self.noticed_off().is_some() { PowerState::Off } else { PowerState::On },
             activity: if matches!(self.guest, Guest::Rebooting { .. }) { Activity::Other } else { Activity::Running },
             request: self.request.clone(),

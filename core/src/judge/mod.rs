@@ -273,10 +273,19 @@ impl Judge {
             Phase::Done(_) => "finishing",
             _ if self.is_stopping() => "waiting for the machine to stop its services and power off",
             Phase::Asking { .. } if self.contact == Contact::None => "posting the request",
+            Phase::Asking { action: Action::Drain, .. } if self.may_be_withheld() => {
+                "waiting for the agent to answer, which it does only after a reboot that is under way or announced"
+            }
             Phase::Asking { .. } | Phase::PoweringOff => "waiting for the agent to answer",
             Phase::Draining => "waiting for the drain",
             Phase::Undoing => "waiting for the undo",
         }
+    }
+
+    /// Whether the agent has answered this gate before, and now says `drained` without naming it.
+    fn may_be_withheld(&self) -> bool {
+        let is_for_others = |last: &Answer| last.is_drained_for(self.settings.kind) && !self.is_named_in(last);
+        self.contact == Contact::Answered && self.view.last.as_ref().is_some_and(is_for_others)
     }
 
     /// How much longer the gate will wait if nothing changes.

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
-
 use super::traces::Occasion;
 use super::{
     Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, READ_CYCLE, Record,
@@ -20,6 +18,9 @@ impl Judge {
             if !(is_fresh && self.action() == Some(Action::Poweroff)) {
                 self.view.read_at = None;
             }
+            self.machine.record_at = None;
+        }
+        if observation.started.is_some() && observation.started != self.machine.started {
             self.machine.record_at = None;
         }
         if observation.note != self.traces.note {
@@ -69,9 +70,9 @@ impl Judge {
         let is_bare_metal = self.is_bare_metal();
         self.traces.record = record.unwrap_or(Record { is_bare_metal, ..Record::default() });
         if let Some(start) = self.traces.record.started
-            && self.machine.started.replace(start).is_some_and(|known| known != start)
+            && self.machine.started.replace(start) != Some(start)
         {
-            self.forget_reports_before(start, now);
+            self.forget_earlier_boot(self.requests.count_before(start), now);
         }
         self.machine.record_at = Some(now);
         self.schedule.failed_record_reads = 0;
@@ -93,13 +94,22 @@ impl Judge {
         }
     }
 
-    /// Forgets the reports that a start of the machine has outdated. The gate may not have seen it off.
-    fn forget_reports_before(&mut self, start: Timestamp, now: Duration) {
-        let had_passed = self.report().is_some_and(|report| self.is_pass(report));
-        self.view.first_since_start = self.requests.count_before(start);
+    /// The console shows a boot after the answers that this gate has read. No cloud records a guest's own reboot.
+    pub fn found_new_boot(&mut self, now: Duration) {
+        self.traces.void_note();
+        self.forget_earlier_boot(self.ids().len(), now);
+    }
+
+    /// Forgets what was read before a boot, and the reports for the `requests` that were made before it.
+    fn forget_earlier_boot(&mut self, requests: usize, now: Duration) {
         (self.view.last, self.view.read_at) = (None, None);
-        if had_passed && self.view.own.take_if(|(index, _)| *index < self.view.first_since_start).is_some() {
-            self.view.first_valid = self.ids().len();
+        if requests <= self.view.first_since_start || self.settings.goal != Goal::Drain {
+            return;
+        }
+        self.view.first_since_start = requests;
+        self.view.first_valid = self.view.first_valid.max(requests);
+        self.view.own.take_if(|(index, _)| *index < requests);
+        if self.view.own.is_none() {
             self.start_afresh(false, now);
         }
     }

@@ -249,3 +249,12 @@ fn a_teardowns_note_counts_for_others_only_if_the_agent_says_that_nothing_was_le
     };
     assert!(is_only_for_teardowns(None) && !is_only_for_teardowns(Some(0)));
 }
+
+#[test]
+fn a_gate_whose_pass_is_withheld_says_why_it_may_be_waiting() {
+    let mut gate = Gate::new(SETTINGS);
+    gate.answer_with(&[Draining]);
+    let withheld = gate.for_another(Drained);
+    assert_eq!(gate.show(&[withheld]), Next::Post(Action::Drain));
+    assert!(gate.judge.waiting_for().contains("after a reboot"));
+}

@@ -65,8 +65,12 @@ impl Traces {
             reports.iter().any(|report| report.covers(kind, claim.teardown, claim.skipped.as_deref()))
         };
         if self.claim(occasion).is_some_and(|claim| !is_upheld(&claim)) {
-            self.void.clone_from(&self.note);
+            self.void_note();
         }
+    }
+
+    pub fn void_note(&mut self) {
+        self.void.clone_from(&self.note);
     }
 
     pub fn wrote(&mut self, note: Note) {

@@ -14,8 +14,10 @@ const MARK: &str = "lameduck:";
 const LONGEST_JSON: usize = 600;
 /// How many lines of other output may come between the two halves of a torn line.
 const LONGEST_TEAR: usize = 8;
-/// Printed by firmware, the kernel or getty when a machine starts.
-const SIGNS_OF_BOOT: [&str; 5] = ["SeaBIOS", "BdsDxe: ", "Linux version ", "Cloud-init v. ", " login:"];
+/// Printed by firmware or the kernel when a machine starts.
+const EARLY_SIGNS_OF_BOOT: [&str; 3] = ["SeaBIOS", "BdsDxe: ", "Linux version "];
+/// Printed by cloud-init or getty, which may be after the agent's first answers.
+const LATE_SIGNS_OF_BOOT: [&str; 2] = ["Cloud-init v. ", " login:"];
 
 /// Part of a failed step's output. A gate of 0.1.0 takes it for a damaged answer, and passes over it.
 #[derive(Serialize, Deserialize)]
@@ -100,7 +102,29 @@ fn documents(text: &str) -> Vec<String> {
 
 /// The part of a console that follows the last sign of a boot. What came before no longer describes the machine.
 pub fn since_boot(console: &str) -> &str {
-    let is_boot = |line: &&str| !line.starts_with(MARK) && SIGNS_OF_BOOT.iter().any(|sign| line.contains(sign));
+    since_last_of(&LATE_SIGNS_OF_BOOT, since_last_of(&EARLY_SIGNS_OF_BOOT, console))
+}
+
+/// Notices a boot between two reads of a console.
+#[derive(Debug, Default)]
+pub struct BootWatch {
+    has_seen_answers: bool,
+}
+
+impl BootWatch {
+    /// Whether a boot has followed the answers of an earlier read, and no answer has followed the boot.
+    pub fn shows_new_boot(&mut self, console: &str) -> bool {
+        let this_boot = since_last_of(&EARLY_SIGNS_OF_BOOT, console);
+        if this_boot.lines().any(|line| line.starts_with(MARK)) {
+            self.has_seen_answers = true;
+            return false;
+        }
+        this_boot.len() < console.len() && std::mem::take(&mut self.has_seen_answers)
+    }
+}
+
+fn since_last_of<'a>(signs: &[&str], console: &'a str) -> &'a str {
+    let is_boot = |line: &&str| !line.starts_with(MARK) && signs.iter().any(|sign| line.contains(sign));
     let length: usize = console.split_inclusive('\n').rev().take_while(|line| !is_boot(line)).map(str::len).sum();
     &console[console.len() - length..]
 }

@@ -43,6 +43,8 @@ impl Default for MailboxProperties {
 pub enum Reading {
     /// All that can be read now, whoever they are for, in the order written: see `protocol::lines`.
     Answers(Vec<Answer>),
+    /// The machine has booted since the answers that were read before: see `lines::BootWatch`.
+    NewBoot,
     /// The console could be read before, and is now missing in the way that it is for a guest that is off.
     NoConsole,
     /// The cloud does not show the answers at present, for this reason. That is not the agent's silence.

@@ -265,6 +265,7 @@ impl Session<'_> {
                 state.has_read_answers = true;
                 state.error.clear();
             }
+            Reading::NewBoot => state.judge.found_new_boot(now),
             Reading::NoConsole => {
                 state.judge.found_no_console(now);
                 "the console has gone, though the cloud says that the machine is on".clone_into(&mut state.error);

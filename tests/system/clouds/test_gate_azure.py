@@ -201,3 +201,16 @@ def test_a_machine_that_no_longer_takes_requests_still_reports_its_undo(start, g
     agent.reconfigure(agent.config.read_text().replace("[azure]", "[azure]\ngate = false"))
     agent.cli("undrain", check=True)
     until(lambda: '"restored"' in manager.console.read_text())
+
+
+def test_a_boot_on_the_console_voids_the_gates_own_drained(start, manager, work, lameduck):
+    work.finish()
+    agent = start()
+    waiting = lameduck.spawn("gate", "azure", "--instance", manager.id)
+    until(lambda: "poweroff" in manager.tags.get("lameduck.request", ""))
+    agent.kill9()
+    with manager.console.open("a") as console:
+        console.write("[    0.000000] Linux version 6.1.0\n")
+    until(lambda: "poweroff" not in manager.tags["lameduck.request"])
+    manager.power = "stopped"
+    assert waiting.wait() == 3

@@ -219,3 +219,19 @@ def test_a_start_that_the_gate_did_not_see_voids_its_own_drained(start, compute,
     compute.started = datetime.now(UTC)
     compute.power = lambda: "TERMINATED"
     assert waiting.wait() == 3
+
+
+def test_nor_does_a_gate_that_holds_pass_on_a_report_from_before_a_start(start, compute, work, lameduck, gce):
+    agent = start()
+    place = ["--instance", NAME, "--zone", ZONE, "--project", PROJECT]
+    waiting = lameduck.spawn("gate", "gcp", *place, "--then", "hold", "--timeout", "15s")
+    waiting.wait_for_log("draining")
+    compute.power = lambda: "STAGING"
+    work.finish()
+    until(lambda: '"drained"' in str(gce.guest_attributes))
+    agent.kill9()
+    compute.started = datetime.now(UTC)
+    compute.requests.clear()
+    until(lambda: sum(request.path.endswith(NAME) for request in compute.requests) >= 2)
+    compute.power = lambda: "RUNNING"
+    assert waiting.wait() != 0

@@ -143,3 +143,11 @@ def test_a_report_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_sto
     server.machine.press_power_button, server.times = lambda: None, Times(cut=6)
     server.stop()
     assert gate().returncode == 3
+
+
+def test_a_short_drain_counts_that_follows_a_reboot_during_the_wait(server, protect, gate):
+    waiting = gate(spawn=True)
+    until(lambda: "lameduck.request" in server.metadata)
+    server.record_action("reboot")
+    protect()
+    assert waiting.wait(90) == 0

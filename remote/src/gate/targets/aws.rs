@@ -89,6 +89,7 @@ impl GateTarget for Aws {
             started: None,
             name_tag: None,
             posted: Vec::new(),
+            boots: lines::BootWatch::default(),
         })
     }
 }
@@ -105,6 +106,7 @@ struct Instance<'a> {
     name_tag: Option<String>,
     /// The ids and texts of the requests that may be in the tag now.
     posted: Vec<(String, String)>,
+    boots: lines::BootWatch,
 }
 
 #[derive(Deserialize)]
@@ -178,12 +180,12 @@ impl Instance<'_> {
         Ok(reservation.instances_set.member.into_iter().next())
     }
 
-    async fn console(&self) -> Result<Vec<Answer>> {
+    async fn console(&self) -> Result<String> {
         self.budget.spend().await;
         let parameters = [("InstanceId", self.target.instance.as_str()), ("Latest", "true")];
         let read = self.api.read::<ConsoleOutput>("GetConsoleOutput", &parameters, "GetConsoleOutputResponse").await;
         if has_code(&read, NOT_FOUND) {
-            return Ok(Vec::new());
+            return Ok(String::new());
         }
         ensure!(
             !has_code(&read, "UnsupportedOperation"),
@@ -191,7 +193,7 @@ impl Instance<'_> {
         );
         let encoded: String = read?.output.split_whitespace().collect();
         let bytes = BASE64_STANDARD.decode(encoded).context("the console output is not base64")?;
-        Ok(lines::decode(lines::since_boot(&String::from_utf8_lossy(&bytes))))
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     async fn tag(&self, action: &str, key: &str, value: Option<&str>) -> Result<()> {
@@ -234,7 +236,10 @@ impl Mailbox for Instance<'_> {
 
     async fn answers(&mut self) -> Result<Reading> {
         Ok(Reading::Answers(match self.target.reports {
-            Reports::Console => self.console().await?,
+            Reports::Console => match self.console().await? {
+                text if self.boots.shows_new_boot(&text) => return Ok(Reading::NewBoot),
+                text => lines::decode(lines::since_boot(&text)),
+            },
             Reports::Tag => Vec::from_iter(self.describe().await?.and_then(|instance| instance.answer(&self.posted))),
         }))
     }
@@ -254,7 +259,7 @@ impl Mailbox for Instance<'_> {
         };
         let request = instance.tag(Request::KEY).and_then(|text| Request::decode(text).ok());
         let note = instance.tag(Note::KEY).and_then(Note::decode);
-        Ok(Observation { power, activity, request, note, at: Timestamp::now() })
+        Ok(Observation { power, activity, request, note, started: self.started, at: Timestamp::now() })
     }
 
     fn cloud_name(&self) -> Option<String> {

@@ -63,6 +63,7 @@ impl GateTarget for Azure {
             name: None,
             is_off: false,
             has_posted: false,
+            boots: lines::BootWatch::default(),
             log_url: None,
             log: None,
         })
@@ -78,6 +79,7 @@ struct MachineMailbox {
     name: Option<String>,
     is_off: bool,
     has_posted: bool,
+    boots: lines::BootWatch,
     log_url: Option<Url>,
     /// The version of the serial log that was last read, and its answers.
     log: Option<(String, Vec<Answer>)>,
@@ -158,8 +160,12 @@ impl Mailbox for MachineMailbox {
             }
             status if status.is_success() => {
                 // The log is written in pages, which are filled up with zeros.
-                let answers = lines::decode(lines::since_boot(&reply.text().replace('\0', "")));
+                let text = reply.text().replace('\0', "");
+                let answers = lines::decode(lines::since_boot(&text));
                 self.log = Some((reply.header(ETAG.as_str()).unwrap_or_default().to_owned(), answers));
+                if self.boots.shows_new_boot(&text) {
+                    return Ok(Reading::NewBoot);
+                }
             }
             // The body would quote the address's signature.
             _ => return Err(reply.error_without_body().context("cannot read the serial log")),
@@ -186,7 +192,7 @@ impl Mailbox for MachineMailbox {
         self.name = seen.name().map(str::to_owned);
         let request = seen.values.get(Request::KEY).and_then(|text| Request::decode(text).ok());
         let note = seen.values.get(Note::KEY).and_then(|text| Note::decode(text));
-        Ok(Observation { power, activity, request, note, at: Timestamp::now() })
+        Ok(Observation { power, activity, request, note, started: None, at: Timestamp::now() })
     }
 
     async fn write_note(&mut self, note: &Note) -> Result<()> {

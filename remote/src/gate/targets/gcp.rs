@@ -288,7 +288,7 @@ impl Mailbox for Instance<'_> {
         self.is_off = power == PowerState::Off;
         self.record = Record { started, stopped, ..Record::default() };
         let note = instance.metadata.get(NOTE_KEY).and_then(Note::decode);
-        Ok(Observation { power, activity, request: instance.metadata.request(), note, at: Timestamp::now() })
+        Ok(Observation { power, activity, request: instance.metadata.request(), note, started, at: Timestamp::now() })
     }
 
     async fn record(&mut self) -> Result<Record> {

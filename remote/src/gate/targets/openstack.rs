@@ -80,6 +80,7 @@ struct ServerMailbox {
     posted: Vec<String>,
     last_post: Option<Instant>,
     console: ConsoleAccess,
+    boots: lines::BootWatch,
 }
 
 impl ServerMailbox {
@@ -94,6 +95,7 @@ impl ServerMailbox {
             posted: Vec::new(),
             last_post: None,
             console: ConsoleAccess::Unproven,
+            boots: lines::BootWatch::default(),
         }
     }
 
@@ -210,6 +212,7 @@ impl Mailbox for ServerMailbox {
         let length = if self.is_off() { ALL_LINES } else { RECENT_LINES };
         let console = self.api().await.console(length).await?;
         Ok(match console {
+            Console::Text(text) if self.boots.shows_new_boot(&text) => Reading::NewBoot,
             Console::Text(text) => {
                 self.console = ConsoleAccess::Works;
                 Reading::Answers(self.answers_on(&text))
@@ -244,6 +247,7 @@ impl Mailbox for ServerMailbox {
             activity: server.activity(),
             request: self.request(),
             note: self.meta(Note::KEY).and_then(Note::decode),
+            started: None,
             at: Timestamp::now(),
         })
     }
