@@ -74,6 +74,12 @@ impl Attributes {
         STORE_VARIABLES.iter().find_map(|name| self.input.get(name).as_str())
     }
 
+    /// On an `after_unknown`: whether the whole of that attribute is unknown.
+    pub fn marks(&self, name: &str) -> bool {
+        let digest_of_true = DigestOf(&[]).deserialize(Value::Bool(true)).ok().flatten();
+        self.get(name) == true || self.get(name).as_u64() == digest_of_true
+    }
+
     /// On a gate's `after_unknown`: whether its server's id is unknown.
     pub fn marks_server_id(&self) -> bool {
         self.get("server_id") == true || self.triggers_replace.get(MODULE_MARKER) == true

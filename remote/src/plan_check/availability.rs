@@ -111,7 +111,8 @@ fn through_gate<'a>(gate: &'a Gate<'a>) -> Option<Loss<'a>> {
 
 pub fn is_stopped_in_place(server: &Object) -> bool {
     let Some(change) = server.change else { return false };
-    let differs = |name: &&str| server.state.values.get(name) != change.after.get(name);
+    let differs =
+        |name: &&str| server.state.values.get(name) != change.after.get(name) || change.after_unknown.marks(name);
     change.actions == ["update"] && IMAGE.iter().chain(RESTARTING.iter().map(|(name, _)| name)).any(differs)
 }
 

@@ -127,8 +127,10 @@ impl<'a> Sorter<'a> {
         let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten().copied();
         let named = self.plan.configuration.root_module.named_in_depends_on(&gate_block);
         let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
-        // The state does not show which of a deleted block's dependencies it named.
+        // The plan does not show what a deleted block named, nor what a variable or an output stands for.
+        let is_value = |name: &String| !self.blocks.iter().any(|it| objects::is_within(it, std::slice::from_ref(name)));
         let is_deleted = self.gates.iter().any(|it| it.object.block == gate_block && it.object.config.is_none());
+        let may_name_all = is_deleted || named.iter().any(is_value);
         let lacks_a_machine = |other: &str| {
             let keys = self.server_keys.get(block.as_str()).zip(self.keys.get(other));
             keys.is_some_and(|(of_servers, of_other)| !of_servers.is_subset(of_other))
@@ -137,8 +139,9 @@ impl<'a> Sorter<'a> {
         let is_needed = |other: &str| {
             let is_for_gate_alone = !self.gated_blocks.contains(other) && !depends(&block, other);
             // The new configuration cannot name what goes for good.
-            let is_given_up = is_common(other) && self.shrinking_blocks.contains(other);
-            other != block && (is_for_gate_alone || is_deleted || is_given_up || objects::is_within(other, &named))
+            let is_given_up =
+                self.shrinking_blocks.contains(other) && (self.gated_blocks.contains(other) || is_common(other));
+            other != block && (is_for_gate_alone || may_name_all || is_given_up || objects::is_within(other, &named))
         };
         let needed = of_gate.clone().filter(|it| is_needed(it));
         let in_common = of_gate.filter(|it| if self.gated_blocks.contains(it) { is_needed(it) } else { is_common(it) });

@@ -95,10 +95,11 @@ fn an_error_quotes_nothing_from_the_plan() {
 
 #[test]
 fn only_some_changes_in_place_stop_a_server() {
-    let unavailable = |before: Value, after: Value| {
+    let unavailable = |before: Value, after: Value, unknown: Value| {
         let (address, kind) = ("google_compute_instance.a", "google_compute_instance");
         let server = json!({"address": address, "mode": "managed", "type": kind, "values": before});
-        let change = json!({"address": address, "type": kind, "change": {"actions": ["update"], "after": after}});
+        let update = json!({"actions": ["update"], "after": after, "after_unknown": unknown});
+        let change = json!({"address": address, "type": kind, "change": update});
         let plan = json!({
             "format_version": "1.2", "planned_values": {}, "resource_changes": [change],
             "prior_state": {"values": {"root_module": {"resources": [server]}}},
@@ -117,6 +118,10 @@ fn only_some_changes_in_place_stop_a_server() {
         ("network_interface", interface("a", "1"), interface("b", "1"), true),
         ("network_interface", interface("a", "1"), interface("a", "2"), false),
     ] {
-        assert_eq!(unavailable(json!({ name: before }), json!({ name: after })), usize::from(stops), "{name}: {after}");
+        let count = unavailable(json!({ name: before }), json!({ name: after }), json!({ name: [{}] }));
+        assert_eq!(count, usize::from(stops), "{name}: {after}");
+    }
+    for name in ["user_data", "image_id"] {
+        assert_eq!(unavailable(json!({}), json!({}), json!({ name: true })), 1, "{name}");
     }
 }

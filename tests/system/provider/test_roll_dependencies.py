@@ -156,3 +156,16 @@ def test_an_inventory_brings_no_other_pool_in_to_be_resized_in_place(site, mirro
         "end web-0",
         "end web-1",
     ]
+
+
+def test_a_router_that_a_gate_names_through_an_output_is_needed(site):
+    site.module("net", IMAGE + block("router", 1, REPLACED) + 'output "id" { value = terraform_data.router[0].id }')
+    needs, net = "depends_on = [module.net.id]", 'module "net" {\nsource = "./net"\nimage = var.image\n}\n'
+    deploy(site, net + pool("web", 2, needs, f"{REPLACED}\n{needs}"))
+    assert "before terraform_data.web[1] has drained" in roll(site, "--surge", "0", code=1)
+
+
+def test_a_pool_of_the_same_size_whose_block_is_deleted_is_still_needed(site):
+    deploy(site, pool("db", 1, "", "") + pool("web", 1, "depends_on = [terraform_data.db]", ""))
+    site.configure(IMAGE + pool("web", 0, "", ""))
+    assert "before terraform_data.web[0] has drained" in roll(site, "--surge", "0", code=1)
