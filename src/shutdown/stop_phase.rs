@@ -59,6 +59,13 @@ async fn reconcile(runner: &Handle) -> Result<()> {
     if let Some(shutdown) = manager.shutdown().await? {
         return follow_kind(runner, shutdown.kind).await.map(drop);
     }
+    // The shutdown is cancelled, so one that logind has announced since is what comes instead.
+    let newest = before.notices().filter(|it| it.cause.is_shutdown()).last();
+    if let Some(next) = newest.filter(|it| it.cause == Cause::ShutdownDelay)
+        && follow_kind(runner, next.kind).await?
+    {
+        return Ok(());
+    }
     // The drain goes on to its end, since the services may stop all the same, and another shutdown would find no guard.
     let guard = manager.unit(GUARD_UNIT).await?;
     let is_at_rest = before.settled && guard.state().await? != "deactivating" && !manager.has_stop_jobs().await?;

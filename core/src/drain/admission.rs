@@ -30,7 +30,8 @@ impl Run {
     pub(super) fn admit(&mut self, notice: Notice, now: Moment) {
         let replaces_shutdown = self.header.requests.iter().any(|earlier| notice.replaces_shutdown(&earlier.notice));
         if replaces_shutdown {
-            self.remove_requests(|request| request.is_shutdown());
+            let kind = self.plan.kind_for(notice.kind);
+            self.remove_requests(|request| request.is_shutdown() && request.notice.kind != kind);
         }
         let request = self.request_for(notice, now);
         if let Some(id) = &request.notice.request {

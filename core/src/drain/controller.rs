@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::cloud_events::Tracker;
-use super::header::Outcome;
+use super::header::{Outcome, Phase};
 use super::revision::Source;
 use super::{Event, JobAction, Moment, Notice, Now, Plan, Poll, Refusal, Run};
 use crate::protocol::RunState;
@@ -47,7 +47,7 @@ impl<S> RunWithSteps<S> {
     }
 }
 
-impl<S: Clone> Controller<S> {
+impl<S: Clone + PartialEq> Controller<S> {
     /// `steps` has the definition of each step of `plan`.
     pub fn new(plan: Plan, steps: Arc<[S]>, new_run_id: fn() -> String) -> Self {
         Self {
@@ -133,6 +133,7 @@ impl<S: Clone> Controller<S> {
 
     fn send(&mut self, event: Event, now: Now) -> Result<Vec<JobAction>, Refusal> {
         let mut actions = Vec::new();
+        let needs_new_run = matches!(event, Event::Notice(_)) && self.needs_new_run();
         match (&event, &mut self.current) {
             (Event::Notice(notice), current) if !self.has_config => {
                 let goes_on = |current: &RunWithSteps<S>| current.is_draining() || notice.cause.is_shutdown();
@@ -141,9 +142,7 @@ impl<S: Clone> Controller<S> {
                 }
             }
             (_, Some(_)) if !self.has_config => {}
-            (Event::Notice(notice), current)
-                if !current.as_ref().is_some_and(|current| current.run.can_be_joined()) =>
-            {
+            (Event::Notice(notice), _) if needs_new_run => {
                 actions = self.begin_run(notice, now);
             }
             (_, Some(current)) => {
@@ -163,6 +162,14 @@ impl<S: Clone> Controller<S> {
             self.cloud_events.dismiss_announced();
         }
         Ok(actions)
+    }
+
+    /// Whether a notice would begin a run. One that is being called off has jobs, so it cannot take up a new config.
+    fn needs_new_run(&self) -> bool {
+        let Some(RunWithSteps { run, steps }) = &self.current else { return true };
+        let is_called_off = matches!(run.header.phase, Phase::Undoing | Phase::Aborting);
+        let is_outdated = || run.plan != self.plan || *steps != self.steps;
+        !run.can_be_joined() || (is_called_off && is_outdated())
     }
 
     /// Replaces the run. Returns the actions that end the old one's jobs, such as an undo from after a boot.

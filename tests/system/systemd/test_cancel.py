@@ -105,6 +105,7 @@ def test_a_step_that_starts_a_unit_under_the_guard_does_not_undo_the_drain(guest
         ("shutdown -h +0", "shutdown -c; systemctl reboot"),
         ("shutdown -h +0", "shutdown -c; systemctl start --no-block reboot.target"),
         ("systemctl start poweroff.target", "systemctl cancel; systemctl start --no-block reboot.target"),
+        ("systemctl start poweroff.target", "systemctl cancel; systemctl reboot"),
         ("systemctl stop lameduck; poweroff", "systemctl cancel; systemctl start --no-block reboot.target"),
     ],
 )

@@ -60,3 +60,16 @@ fn a_dropped_step_is_still_undone_after_a_boot_and_a_new_notice() {
     world.finish_all();
     assert_eq!(world.started, ["-c", "-b", "-a"]);
 }
+
+#[test]
+fn a_request_that_interrupts_an_undo_gets_the_current_config() {
+    let mut world = World::new(chain());
+    world.notice(asked(Stop));
+    world.finish_all();
+    world.cancel().unwrap();
+    world.reconfigure(plan(vec![step("a", &[]), step("new", &[0])]));
+    world.started.clear();
+    world.notice(asked(Stop));
+    world.finish_all();
+    assert_eq!((world.state(), &world.started[..]), (RunState::Drained, &["a".to_owned(), "new".to_owned()][..]));
+}
