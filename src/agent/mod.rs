@@ -86,6 +86,7 @@ impl Agent {
         let drain_config = config.for_drain();
         let trial_config = if hurried { None } else { Some(&*drain_config) };
         let saved = saver.open(trial_config).await;
+        let has_history = !saver.has_lost_a_run();
         let (mut runner, runner_handle) = Runner::new(drain_config.clone(), Some(saver));
         if let Some((work, since)) = saved {
             runner.resume(work, since).await;
@@ -97,6 +98,7 @@ impl Agent {
             health,
             config: drain_config.subscribe(),
             state_dir: Some(paths::state_dir()),
+            has_history,
         };
         let mut parts = Parts::new(handle.clone());
         parts.follow_config(&config, true).await;

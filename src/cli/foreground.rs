@@ -29,6 +29,7 @@ impl Foreground {
             health: health.clone(),
             config: drain_config.subscribe(),
             state_dir: None,
+            has_history: false,
         };
         let mut parts = Parts::new(agent);
         parts.follow_config(config, false).await;

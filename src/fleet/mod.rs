@@ -54,7 +54,7 @@ async fn run_member(settings: &Settings, agent: &AgentHandle) -> Result<()> {
         name: name.clone(),
         slots: settings.slots,
         expire_after: settings.expire_after.map(|span| span.0),
-        has_history: agent.state_dir.is_some(),
+        has_history: agent.has_history,
     };
     let slot_client = SlotClient::new(&group, owner, &machine);
     let sync = StoreSync { group: &group, settings, agent };

@@ -19,4 +19,6 @@ pub struct AgentHandle {
     /// The folder for what must survive a crash. It is `None` under `lameduck run`, which then takes no requests from
     /// gates.
     pub state_dir: Option<PathBuf>,
+    /// Whether the runner knows the machine's earlier runs, so that a fleet slot that none of them holds is a leftover.
+    pub has_history: bool,
 }

@@ -11,6 +11,8 @@ use crate::runner::{RunWithSteps, state_file};
 
 /// The file extension under which a run is set aside if it is unclear whose it is.
 const UNCLAIMED: &str = "unclaimed";
+/// The same for a run that cannot be read.
+const UNREADABLE: &str = "unreadable";
 /// The operator renames such a file to this to confirm that the run is this machine's.
 const CLAIMED: &str = "run.claimed";
 
@@ -28,7 +30,7 @@ pub fn own_run(path: &Path, state_dir: &Path, current: &HostIdentity) -> Result<
     let (work, identity) = match state_file::read(path) {
         Ok(saved) => saved,
         Err(error) => {
-            let aside = path.with_extension("unreadable");
+            let aside = path.with_extension(UNREADABLE);
             let _ = std::fs::rename(path, &aside);
             bail!("{error:#}; kept as {}, and nothing of it is resumed or undone", aside.display())
         }
@@ -66,6 +68,14 @@ pub fn from_disk(state_dir: &Path, current: &HostIdentity) -> Result<Option<Save
 pub fn warning(state_dir: &Path) -> Option<String> {
     if state_dir.join(CLAIMED).exists() {
         return Some(format!("{CLAIMED} is not undone yet; run `lameduck undrain`, then restart the agent"));
+    }
+    let path = state_dir.join(state_file::NAME).with_extension(UNREADABLE);
+    if path.exists() {
+        return Some(format!(
+            "a saved run could not be read, so it is not undone and keeps any fleet slot. Once the machine is back in \
+             service, delete {} and restart the agent",
+            path.display()
+        ));
     }
     let is_unclaimed = |path: &PathBuf| path.extension().is_some_and(|ending| ending == UNCLAIMED);
     let path = state_dir.read_dir().ok()?.flatten().map(|entry| entry.path()).find(is_unclaimed)?;

@@ -4,7 +4,7 @@
 mod copies;
 mod load;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -47,6 +47,7 @@ pub struct Saver {
     shared: Rc<Shared>,
     /// The task that passes the outcome of each retry to `Shared::apply_outcome`.
     outcome_task: JoinHandle<()>,
+    has_lost_a_run: Cell<bool>,
 }
 
 /// Which run the file's first line describes.
@@ -86,7 +87,17 @@ impl Saver {
             }
         });
         let (disk, history_writes) = (Arc::new(FileCopy::new(&folders.state)), WriteQueue::new(folders.state.clone()));
-        Self { folders, identity, header: None, disk, run_writes, history_writes, shared, outcome_task }
+        Self {
+            folders,
+            identity,
+            header: None,
+            disk,
+            run_writes,
+            history_writes,
+            shared,
+            outcome_task,
+            has_lost_a_run: Cell::new(false),
+        }
     }
 
     /// Ends the processes that an earlier agent left, and loads this machine's saved run. The event says whether the
@@ -97,7 +108,9 @@ impl Saver {
         #[cfg(target_os = "linux")]
         process::end_orphans(&self.folders.fallback).await;
         let wait = if trial_config.is_some() { OPEN_WAIT } else { HURRIED_OPEN_WAIT };
-        let saved = self.load(wait).await.inspect_err(|error| self.shared.health.failing(error)).ok()?;
+        let saved = self.load(wait).await.inspect_err(|error| self.shared.health.failing(error));
+        self.has_lost_a_run.set(saved.is_err() || self.shared.warning.borrow().is_some());
+        let saved = saved.ok()?;
         let is_draining = saved.as_ref().is_some_and(|saved| saved.work.is_draining());
         if !is_draining && let Some(config) = trial_config {
             self.trial_save(config).await;
@@ -106,6 +119,11 @@ impl Saver {
         let since =
             if identity.is_same_boot(&self.identity) { Event::Restarted } else { Event::Booted(Timestamp::now()) };
         Some((work, since))
+    }
+
+    /// Whether `open` has found a run that it could not take up, so that the machine may be out of service unknown to us.
+    pub fn has_lost_a_run(&self) -> bool {
+        self.has_lost_a_run.get()
     }
 
     async fn load(&self, wait: Duration) -> Result<Option<Saved>> {

@@ -197,3 +197,18 @@ def test_a_waiter_lets_a_holder_write_its_slot_first_after_a_restore(fleet: Flee
     holder.process.signal(signal.SIGCONT)
     until(lambda: any(key.startswith("queue/b") for key in fleet.stored()) or len(fleet.started()) > 1)
     assert fleet.started() == ["a"]
+
+
+def test_a_machine_whose_saved_run_is_damaged_keeps_its_slot_until_that_is_deleted(fleet: Fleet) -> None:
+    a = drained(fleet, "a")
+    a.stop()
+    saved = a.lameduck.state_dir / "run.jsonl"
+    saved.write_text("")
+    a.start()
+    a.restart()
+    assert_waits_for(fleet, "a", fleet.agent("b"))
+    time.sleep(2)
+    assert fleet.slots() == ["a"] and "run.unreadable" in a.cli("status").stdout
+    saved.with_suffix(".unreadable").unlink()
+    a.restart()
+    fleet.wait_for_start("b")
