@@ -62,8 +62,13 @@ impl Survey {
             Some(unit) => program.unit.as_deref() == Some(unit),
             None if is_attached_client(program) && program.is_child_of_init() => {
                 let arguments = program.arguments();
-                let has_image = || arguments.iter().any(|it| it == container.image());
-                container_run_by(&arguments).map_or_else(has_image, |name| name == container.name())
+                // A client with no name for its container is known by its image, if no other container could be meant.
+                let is_only_match = || {
+                    let mut matches =
+                        self.containers.iter().filter(|(_, it)| arguments.iter().any(|word| word == it.image()));
+                    matches.next().is_some_and(|(_, only)| only.name() == container.name()) && matches.next().is_none()
+                };
+                container_run_by(&arguments).map_or_else(is_only_match, |name| name == container.name())
             }
             None => false,
         };

@@ -167,9 +167,15 @@ impl AwsTargetGroup {
         api.perform(action, &parameters).await
     }
 
+    /// The step with the `arn` that its record is about, which a correction may have changed since.
+    fn as_recorded(&self, context: &Context) -> Self {
+        let recorded = context.subject().and_then(|subject| Some(subject.rsplit_once(" in ")?.1.to_owned()));
+        Self { arn: recorded.unwrap_or_else(|| self.arn.clone()), ..self.clone() }
+    }
+
     /// Looks for a wrong `port` or `target` when the machine is not registered. Its absence alone is normal after Auto
     /// Scaling or an earlier run. Returns the registrations that a second look shows after all.
-    async fn check_absent(&self, api: &Api, ids: &[String]) -> Result<Vec<Registration>> {
+    async fn look_again(&self, api: &Api, ids: &[String]) -> Result<Vec<Registration>> {
         let all = self.describe_health(api, None).await?;
         if let (Some(port), Some(other)) =
             (self.port, all.iter().find(|registration| registration.target.is_among(ids)))
@@ -217,10 +223,15 @@ impl StepKind for AwsTargetGroup {
         let api = self.api(context).await?;
         let ids = context.retry(async || self.ids(context).await).await?;
         let mut found = context.retry(async || self.registrations(&api, &ids).await).await?;
-        let mut deregistered: Vec<Target> = context.recall()?.unwrap_or_default();
         let subject = format!("{} {:?} in {}", self.target.as_deref().unwrap_or_default(), self.port, self.arn);
+        // The record has room for one group.
+        if self.as_recorded(context).arn != self.arn {
+            self.undo(context).await?;
+            context.remember_about(&subject, &Vec::<Target>::new()).await?;
+        }
+        let mut deregistered: Vec<Target> = context.recall()?.unwrap_or_default();
         if found.is_empty() && context.recall_about::<Vec<Target>>(&subject)?.is_none_or(|targets| targets.is_empty()) {
-            found = context.retry(async || self.check_absent(&api, &ids).await).await?;
+            found = context.retry(async || self.look_again(&api, &ids).await).await?;
             if found.is_empty() {
                 context.detail(format!("{} was not registered with {}", ids.join(" or "), self.name()));
                 return Ok(());
@@ -263,8 +274,9 @@ impl StepKind for AwsTargetGroup {
         else {
             return Ok(());
         };
-        let api = self.api(context).await?;
-        context.retry(async || self.change_targets(&api, "RegisterTargets", &deregistered).await).await
+        let recorded = self.as_recorded(context);
+        let api = recorded.api(context).await?;
+        context.retry(async || recorded.change_targets(&api, "RegisterTargets", &deregistered).await).await
     }
 
     async fn probe(&self, context: &Context) -> Result<Option<String>> {

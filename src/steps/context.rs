@@ -202,10 +202,14 @@ impl Context {
         memo.map(serde_json::from_value).transpose().context("cannot read the step's undo record")
     }
 
+    /// What the last record is about, if it names that.
+    pub fn subject(&self) -> Option<String> {
+        Some(WithSubject::deserialize(self.memo.borrow().as_ref()?).ok()?.subject)
+    }
+
     /// Like `recall`, but without a record that is about another subject. One from 0.1.0 names none, and counts.
     pub fn recall_about<T: DeserializeOwned>(&self, subject: &str) -> Result<Option<T>> {
-        let named = self.memo.borrow().as_ref().and_then(|memo| WithSubject::deserialize(memo).ok());
-        if named.is_some_and(|named| named.subject != subject) { Ok(None) } else { self.recall() }
+        if self.subject().is_some_and(|named| named != subject) { Ok(None) } else { self.recall() }
     }
 
     /// Repeats `call` while its errors are transient, showing each as the detail.

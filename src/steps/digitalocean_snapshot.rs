@@ -270,7 +270,7 @@ impl StepKind for DigitaloceanSnapshot {
             }
         };
         context.remember(&record).await?;
-        if self.droplet.is_none() && record.action.is_none() {
+        if record.action.is_none() {
             // A snapshot contains only what has reached the disk.
             context.detail("writing cached data to disk");
             let sync = std::process::Command::new("sync");

@@ -14,6 +14,9 @@ use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
 use crate::systemd::{KILLED, Manager, Unit, UnitResults};
 
 const POLL: Duration = Duration::from_millis(100);
+/// The results of a unit that did not get to finish its work.
+#[cfg(target_os = "linux")]
+const KILLS: [&str; 4] = ["timeout", "watchdog", "oom-kill", KILLED];
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
@@ -94,15 +97,10 @@ impl StopUnits {
     /// The units that have failed since the drain began. An earlier step may stop one, and so may the shutdown.
     #[cfg(target_os = "linux")]
     async fn failed_in_the_drain(&self, context: &Context, manager: &Manager) -> Result<Vec<String>> {
-        let (guard, mut failed) = (manager.unit(GUARD_UNIT).await?, Vec::new());
-        let shutdown_began =
-            if guard.state().await? == "deactivating" { guard.began_to_stop_at().await? } else { u64::MAX };
+        let mut failed = Vec::new();
         for name in self.names() {
             for unit in manager.units_stopped_with(&name).await? {
-                if unit.state().await? == "failed"
-                    && (unit.went_down_time().await? >= context.attempt.run_started
-                        || unit.went_down_at().await? >= shutdown_began)
-                {
+                if unit.state().await? == "failed" && went_down_in_the_drain(&unit, context, manager).await? {
                     failed.push(unit.name);
                 }
             }
@@ -127,10 +125,9 @@ impl StopUnits {
                 let state = member.state().await?;
                 // A stop would wipe the result of one that was killed and waits for its restart.
                 let before = match state.as_str() {
-                    "activating" => member
-                        .stop_result()
-                        .await?
-                        .filter(|result| ["timeout", "oom-kill", KILLED].contains(&result.as_str())),
+                    "activating" if went_down_in_the_drain(member, context, manager).await? => {
+                        member.stop_result().await?.filter(|result| KILLS.contains(&result.as_str()))
+                    }
                     _ => None,
                 };
                 if before.is_some() || member.loses_its_result().await? {
@@ -246,6 +243,14 @@ impl StepKind for StopUnits {
     }
 }
 
+#[cfg(target_os = "linux")]
+async fn went_down_in_the_drain(unit: &Unit, context: &Context, manager: &Manager) -> Result<bool> {
+    let guard = manager.unit(GUARD_UNIT).await?;
+    let is_in_shutdown =
+        guard.state().await? == "deactivating" && unit.went_down_at().await? >= guard.began_to_stop_at().await?;
+    Ok(is_in_shutdown || unit.went_down_time().await? >= context.attempt.run_started)
+}
+
 fn is_lameduck_unit(name: &str) -> bool {
     [AGENT_UNIT, GUARD_UNIT].contains(&name)
 }
@@ -303,7 +308,9 @@ async fn judge_results(
             Some(KILLED) => bail!(
                 "{name} was killed, perhaps by its container engine; give it more time, or accept this with `{reset}`"
             ),
-            Some(result @ ("watchdog" | "oom-kill")) => bail!("{name} was killed while it stopped ({result})"),
+            Some(result) if KILLS.contains(&result) => {
+                bail!("{name} was killed ({result}); accept this with `{reset}`")
+            }
             None | Some("success") => stopped.push(name.clone()),
             Some(result) => stopped.push(format!("{name} ({result})")),
         }

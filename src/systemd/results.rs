@@ -39,7 +39,9 @@ impl UnitResults {
     /// The result of a unit that is down. Returns `None` if the unit shows no failure and no signal gave its result.
     pub async fn of(&self, unit: &Unit) -> Result<Option<String>> {
         let failure = unit.stop_result().await?.filter(|result| result != SUCCESS);
-        Ok(failure.or_else(|| self.0.borrow().get(&unit.object.path).cloned()))
+        let result = failure.or_else(|| self.0.borrow().get(&unit.object.path).cloned());
+        let is_meant = result.as_deref() == Some(KILLED) && unit.is_stopped_by_kill().await?;
+        Ok(if is_meant { Some("signal".to_owned()) } else { result })
     }
 
     fn record(&self, signal: &Message) {

@@ -157,7 +157,11 @@ impl Unit {
         }
         let service = self.type_interface();
         let (code, status) = (service.get("ExecMainCode").await?, service.get("ExecMainStatus").await?);
-        Ok(is_kill(code, status) && service.get::<i32>("KillSignal").await? != libc::SIGKILL)
+        Ok(is_kill(code, status) && !self.is_stopped_by_kill().await?)
+    }
+
+    pub(super) async fn is_stopped_by_kill(&self) -> Result<bool> {
+        Ok(self.type_interface().get::<i32>("KillSignal").await? == libc::SIGKILL)
     }
 
     /// Whether systemd unloads it even after a failure, and its result with it.

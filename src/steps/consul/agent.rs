@@ -22,12 +22,24 @@ pub struct Check {
     #[serde(rename = "CheckID")]
     id: String,
     pub notes: String,
+    #[serde(default, rename = "ServiceID")]
+    service_id: String,
+    #[serde(default)]
+    r#type: String,
 }
 
 #[derive(Deserialize)]
 struct Service {
     #[serde(rename = "Service")]
     name: String,
+    #[serde(rename = "Proxy")]
+    proxy: Option<Proxy>,
+}
+
+#[derive(Deserialize)]
+struct Proxy {
+    #[serde(default, rename = "DestinationServiceID")]
+    destination: String,
 }
 
 /// Services, by their ID.
@@ -66,6 +78,18 @@ impl<'a> Agent<'a> {
 
     pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
         Ok(matching(self.api.get(&["v1", "agent", "services"]).await?, service))
+    }
+
+    /// The IDs of the proxies that would keep the services with `ids` in the mesh. One with an alias check follows its
+    /// service by itself.
+    pub async fn independent_proxies(&self, ids: &[String]) -> Result<Vec<String>> {
+        let (mut proxies, checks) =
+            (self.api.get::<Services>(&["v1", "agent", "services"]).await?, self.checks().await?);
+        proxies.retain(|id, service| {
+            service.proxy.as_ref().is_some_and(|proxy| ids.contains(&proxy.destination))
+                && !checks.values().any(|check| check.service_id == *id && check.r#type == "alias")
+        });
+        Ok(proxies.into_keys().collect())
     }
 
     /// Fails if the token may not read `service`. The list of services would silently leave it out.

@@ -80,7 +80,8 @@ impl Consul {
         if ids.is_empty() {
             agent.require_visible(service).await?;
         }
-        Ok(ids.into_iter().map(Some).collect())
+        let proxies = agent.independent_proxies(&ids).await?;
+        Ok(ids.into_iter().chain(proxies).map(Some).collect())
     }
 
     fn missing(&self, agent: &Agent<'_>) -> anyhow::Error {

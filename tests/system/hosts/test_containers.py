@@ -107,6 +107,8 @@ def test_what_docker_hides_or_would_not_bring_back_is_no_pass(start_guest, tmp_p
     until(lambda: len(sh("docker ps --quiet").split()) == 4, 120, interval=1)
     draft = sh("lameduck init")
     assert 'stop_units = ["nameless.service","worker.service"]' in draft and "Not drained: wrapper.service" in draft
+    draft = sh("docker run --detach --name twin other /busybox sleep 9999 && lameduck init")
+    assert '"twin"' in draft and "Not drained: nameless.service" in draft
     deaf = f"docker run --rm --name deaf {container_image.NAME} /busybox sleep 9999"
     sh(f"systemd-run --unit=deaf --property ExecStop='/usr/bin/docker stop -t 1 deaf' {deaf}")
     until(lambda: "deaf" in sh("docker ps"), 120, interval=1)

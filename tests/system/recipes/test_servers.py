@@ -243,7 +243,10 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
         with pytest.raises(pika.exceptions.AMQPConnectionError):
             connect(ports[0])
         writer.wait_for_more()
+        with connect(ports[1]) as connection:
+            connection.channel().queue_declare("log", durable=True, arguments={"x-queue-type": "stream"})
         agent.cli("drain", check=True, timeout=120)
+        output("rabbitmqctl", "-n", nodes[1], "delete_queue", "log", **shared)
         agent.cli("undrain", check=True, timeout=300)
         connect(ports[0]).close()
 
@@ -265,5 +268,4 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
     with connect(ports[1]) as connection:
         connection.channel().queue_declare("late", durable=True, arguments={"x-queue-type": "quorum"})
     agent.cli("drain", "--no-wait", check=True)
-    until(lambda: agent.status()["run"]["steps"][0]["seconds"] > 20, interval=1)
-    assert agent.status()["run"]["steps"][0]["state"] == "running"
+    until(lambda: agent.status()["run"]["steps"][0].get("detail") == "late needs this node", interval=1)

@@ -165,3 +165,12 @@ def test_one_stale_list_is_not_taken_for_an_empty_group(start_agent, balancer):
     balancer.inject(Reply(200, f"<DescribeTargetHealthResponse>{result}</DescribeTargetHealthResponse>"))
     start_agent(config(balancer)).cli("drain", "--no-wait", check=True)
     until(lambda: balancer.targets[INSTANCE, 80] == "draining")
+
+
+def test_the_undo_goes_to_the_group_that_was_left_even_after_a_correction(start_agent, balancer):
+    agent = start_agent(config(balancer) + 'timeout = "2s"\n')
+    assert agent.cli("drain").returncode != 0
+    balancer.finish_draining()
+    agent.reconfigure(config(balancer, arn=TARGET_GROUP.replace("/web/", "/other/")))
+    agent.cli("undrain", check=True)
+    assert balancer.targets[INSTANCE, 80] == "initial"

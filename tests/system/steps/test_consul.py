@@ -268,3 +268,14 @@ def test_the_undo_reads_back_that_the_flag_is_gone(start_agent, consul, node, en
     front.inject(Reply(404), when=lambda it: it.query.get("enable") == "false")
     agent.cli("undrain", check=True)
     assert "_node_maintenance" not in node.api("GET", "/v1/agent/checks")
+
+
+def test_maintenance_takes_a_service_out_of_the_mesh_too(lameduck, consul, node, env):
+    own_check = {"Checks": [{"Name": "up", "TTL": "10m", "Status": "passing"}]}
+    for name, sidecar in [("web-mesh", own_check), ("web-aliased", {})]:
+        node.api("PUT", "/v1/agent/service/register", {"Name": name, "Port": 1, "Connect": {"SidecarService": sidecar}})
+    until(lambda: consul.api("GET", "/v1/health/connect/web-mesh?passing"))
+    for name in ("web-mesh", "web-aliased"):
+        assert run(lameduck, step(f'consul = {{ service = "{name}" }}'), env=env)[0] == "done"
+    assert consul.api("GET", "/v1/health/connect/web-mesh?passing") == []
+    assert set(flags(consul, node)) == {"web-mesh", "web-mesh-sidecar-proxy", "web-aliased"}

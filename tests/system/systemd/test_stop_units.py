@@ -249,3 +249,12 @@ def test_a_kill_that_systemd_did_not_send_fails_the_step(guest, end, is_kill, co
     for _ in range(2):
         drain = guest.run("lameduck drain 2>&1", check=False)
         assert (drain.returncode, "app.service was killed" in drain.stdout) == (int(is_kill), is_kill)
+
+
+def test_a_unit_that_waits_for_its_restart_fails_only_for_a_kill_in_the_drain(guest):
+    service = "[Service]\nExecStart=/bin/sleep infinity\nRestart=always\nRestartSec=120\nWatchdogSec=20\n"
+    ask = "until systemctl show app | grep -qx SubState=auto-restart; do sleep 0.2; done"
+    steps = f'[[step]]\nname = "ask"\nrun = "{ask}"\n[[step]]\nname = "units"\nstop_units = ["app"]\n'
+    guest.install_lameduck(steps, {"/etc/systemd/system/app.service": service})
+    guest.run("systemctl start app && systemctl kill -s KILL app && sleep 1 && lameduck drain && lameduck undrain")
+    assert "app.service was killed (watchdog)" in guest.run("! lameduck drain 2>&1", timeout=90).stdout
