@@ -74,7 +74,7 @@ BUGS = [
         "a request lends its kind to a later one",
         WHOLE,
         "drain/admission.rs",
-        "«self.plan.kind_for(notice.kind)»",
+        "notice.kind = «self.plan.kind_for(notice.kind)»",
         "self.plan.kind_for(notice.kind).max(self.header.summary.kind)",
     ),
     Bug(

@@ -45,7 +45,7 @@ impl Run {
             None => self.open(request, now),
         }
         if replaces_shutdown {
-            self.count_as_down();
+            self.take_back_slot();
         }
     }
 

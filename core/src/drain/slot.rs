@@ -174,16 +174,18 @@ impl Run {
         }
     }
 
-    /// Takes back a slot that was given up for good, when the machine turns out to be in the fleet after all.
+    /// Takes back a slot that was given up for good, when a machine that is draining turns out to be in the fleet after
+    /// all. One that only checks its work has to queue instead.
     pub(super) fn count_as_down(&mut self) {
-        let is_draining = matches!(self.header.phase, Phase::Rechecking | Phase::Draining { .. });
+        if matches!(self.header.phase, Phase::Draining { .. }) {
+            self.take_back_slot();
+        }
+    }
+
+    /// Forces a slot if the machine is down without one, and will be back.
+    pub(super) fn take_back_slot(&mut self) {
         let has_none = matches!(self.header.slot.desired, DesiredSlot::None | DesiredSlot::Release);
-        if self.plan.fleet.is_some()
-            && is_draining
-            && has_none
-            && self.has_begun()
-            && !self.header.is_drained_for_good()
-        {
+        if self.plan.fleet.is_some() && has_none && self.has_begun() && !self.header.is_drained_for_good() {
             self.header.slot.set_desired(DesiredSlot::Force);
             if let Phase::Draining { releasing_since } = &mut self.header.phase {
                 *releasing_since = None;

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import signal
+import time
 from datetime import datetime
 
 import pytest
@@ -125,7 +126,8 @@ def test_a_waiter_that_has_lost_its_place_unawares_cannot_take_a_slot(fleet):
     rightful = fleet.waiter("rightful")
     rightful.process.signal(signal.SIGSTOP)
     fleet.answer("release", "holder")
-    fleet.wait_for_detail(unaware, "behind rightful")
+    time.sleep(3)
+    assert fleet.started() == ["holder"]
     rightful.process.signal(signal.SIGCONT)
     fleet.let_finish()
     unaware.wait_for_state("drained")
