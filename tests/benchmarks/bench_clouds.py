@@ -41,6 +41,17 @@ def stand_in(name: str, cleanup) -> Cloud:
 CLOUDS = ["aws", "azure", "gcp"]
 
 
+def wait_for_next_poll(cloud: Cloud) -> None:
+    """Passes over the first two polls, whose pauses are short ones."""
+    path = {"aws": "instance-action", "azure": "scheduledevents", "gcp": "shutdown-details"}[cloud.name]
+
+    def polls() -> int:
+        return sum(path in seen.path for seen in cloud.server.requests)
+
+    before = max(polls(), 2)
+    until(lambda: polls() > before, interval=0.002)
+
+
 def open_files(pid: int) -> int:
     return len(list(Path(f"/proc/{pid}/fd").iterdir()))
 
@@ -59,9 +70,7 @@ def test_notice_to_first_step(name, cleanup, start_agent, record):
     for sample in range(SAMPLES):
         cloud, target = stand_in(name, cleanup), cleanup.enter_context(Server())
         agent = start_agent(cloud.config() + f'[[step]]\nname = "first"\nhttp = {{ url = "{target.url}" }}')
-        polled = {"aws": "instance-action", "azure": "scheduledevents", "gcp": "shutdown-details"}[name]
-        # The pause after the first poll is a short one.
-        until(lambda: sum(polled in seen.path for seen in cloud.server.requests) >= 2, interval=0.002)  # noqa: B023
+        wait_for_next_poll(cloud)
         time.sleep(random.random() if sample else 0.005)
         given = time.monotonic()
         cloud.give_notice()

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from rig.http import Server
+from rig.wait import until
 from standins.otc_scaling import OtcScaling
 
 SAMPLES = 3
@@ -11,9 +12,9 @@ IDLE_SECONDS = 20
 
 
 def polling(cloud, start_agent, steps=""):
-    """Returns just after the agent's first poll."""
+    """Returns just after the agent's third poll. The pauses before that are short ones."""
     agent = start_agent(f'[otc_scaling]\nmetadata_url = "{cloud.url}"\nendpoint_url = "{cloud.url}"\n{steps}')
-    cloud.wait_for_request(lambda request: "scaling_instance_hook" in request.path)
+    until(lambda: sum("scaling_instance_hook" in request.path for request in cloud.requests) >= 3, interval=0.002)
     time.sleep(0.005)
     return agent
 
