@@ -52,11 +52,11 @@ struct CatalogNode {
 }
 
 /// The IDs of the services with that ID or name. Consul's own lookup by name ignores case.
-fn matching(services: Services, wanted: &str) -> Vec<String> {
+fn matching(services: &Services, wanted: &str) -> Vec<String> {
     services
-        .into_iter()
-        .filter(|(id, service)| id == wanted || service.name.eq_ignore_ascii_case(wanted))
-        .map(|(id, _)| id)
+        .iter()
+        .filter(|(id, service)| *id == wanted || service.name.eq_ignore_ascii_case(wanted))
+        .map(|(id, _)| id.clone())
         .collect()
 }
 
@@ -76,20 +76,24 @@ impl<'a> Agent<'a> {
         Ok(Self { api, node })
     }
 
-    pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
-        Ok(matching(self.api.get(&["v1", "agent", "services"]).await?, service))
+    async fn services(&self) -> Result<Services> {
+        self.api.get(&["v1", "agent", "services"]).await
     }
 
-    /// The IDs of the proxies that would keep the services with `ids` in the mesh. One with an alias check follows its
-    /// service by itself.
-    pub async fn independent_proxies(&self, ids: &[String]) -> Result<Vec<String>> {
-        let (mut proxies, checks) =
-            (self.api.get::<Services>(&["v1", "agent", "services"]).await?, self.checks().await?);
-        proxies.retain(|id, service| {
-            service.proxy.as_ref().is_some_and(|proxy| ids.contains(&proxy.destination))
+    pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
+        Ok(matching(&self.services().await?, service))
+    }
+
+    /// Like `service_ids`, followed by the proxies that would keep those services in the mesh. One with an alias check
+    /// follows its service by itself.
+    pub async fn service_and_proxy_ids(&self, service: &str) -> Result<Vec<String>> {
+        let (mut services, checks) = (self.services().await?, self.checks().await?);
+        let ids = matching(&services, service);
+        services.retain(|id, other| {
+            other.proxy.as_ref().is_some_and(|proxy| ids.contains(&proxy.destination))
                 && !checks.values().any(|check| check.service_id == *id && check.r#type == "alias")
         });
-        Ok(proxies.into_keys().collect())
+        Ok(ids.into_iter().chain(services.into_keys()).collect())
     }
 
     /// Fails if the token may not read `service`. The list of services would silently leave it out.
@@ -109,7 +113,7 @@ impl<'a> Agent<'a> {
         let node = node.with_context(|| {
             format!("the catalog does not show {self}; let the token read the node, and check that it has joined")
         })?;
-        Ok(!matching(node.services.unwrap_or_default(), service).is_empty())
+        Ok(!matching(&node.services.unwrap_or_default(), service).is_empty())
     }
 
     /// The agent's health checks, by their ID.

@@ -76,12 +76,11 @@ impl Consul {
     /// The maintenance flags that the step is about. The list is empty if the agent does not have the service.
     async fn flags(&self, agent: &Agent<'_>) -> Result<Vec<Option<String>>> {
         let Some(service) = &self.service else { return Ok(vec![None]) };
-        let ids = agent.service_ids(service).await?;
+        let ids = agent.service_and_proxy_ids(service).await?;
         if ids.is_empty() {
             agent.require_visible(service).await?;
         }
-        let proxies = agent.independent_proxies(&ids).await?;
-        Ok(ids.into_iter().chain(proxies).map(Some).collect())
+        Ok(ids.into_iter().map(Some).collect())
     }
 
     fn missing(&self, agent: &Agent<'_>) -> anyhow::Error {
