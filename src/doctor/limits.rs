@@ -76,15 +76,15 @@ pub async fn gather(config: &Config, machine: &Machine, installed: bool) -> Vec<
 async fn of_logind(logind: &Logind) -> Result<Limit> {
     let span = logind.limit().await.context("cannot read logind's limit")?;
     let (source, fix) = match limit::settings(Path::new("/")).pop() {
-        Some(last) if last.limit == span && last.file != Path::new(limit::DROP_IN) => {
+        Some(last) if last.limit == span && !last.is_ours() => {
             let file = last.file.display().to_string();
-            let fix = match last.file.file_name() >= Path::new(limit::DROP_IN).file_name() {
+            let fix = match last.file.file_name() >= Path::new(limit::LAST_DROP_IN).file_name() {
                 true => format!("remove InhibitDelayMaxSec from {file}, then run `systemctl reload lameduck`"),
                 false => RAISE_FIX.to_owned(),
             };
             (file, fix)
         }
-        Some(last) if last.limit == span => (limit::DROP_IN.to_owned(), RAISE_FIX.to_owned()),
+        Some(last) if last.limit == span => (last.file.display().to_string(), RAISE_FIX.to_owned()),
         Some(last) => (format!("logind has not read {} yet", last.file.display()), RAISE_FIX.to_owned()),
         None => ("logind's default".to_owned(), RAISE_FIX.to_owned()),
     };

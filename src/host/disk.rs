@@ -10,6 +10,15 @@ pub fn rename(from: &Path, to: &Path) -> Result<()> {
     std::fs::rename(from, to).with_context(|| format!("cannot rename {} to {}", from.display(), to.display()))
 }
 
+/// Removes a file, and returns whether there was one.
+pub fn remove(path: &Path) -> Result<bool> {
+    match std::fs::remove_file(path) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(error).with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
 /// Replaces `path` in one step, creating its folder if need be.
 #[cfg_attr(windows, expect(unused_variables, reason = "Windows has no modes"))]
 pub fn write_atomically(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {

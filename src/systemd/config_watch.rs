@@ -1,5 +1,4 @@
-//! Notices changes to logind's config. The agent's drop-in would otherwise hide a higher limit that is set later, as
-//! by the kubelet.
+//! Notices changes to logind's config. A limit that is set later may undercut the agent's, or be hidden by it.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;

@@ -88,8 +88,8 @@ impl Root {
     pub fn uninstall(&self) -> Result<Vec<PathBuf>> {
         let units = [WANTS_FOLDER, UNIT_FOLDER].map(|folder| UNITS.map(|(name, _)| Path::new(folder).join(name)));
         let binary = self.installed_copy().unwrap_or_else(|| BINARY.to_owned());
-        let all =
-            units.into_iter().flatten().chain([PRESET.0, limit::DROP_IN, &binary, SPARE_BINARY].map(PathBuf::from));
+        let files = [PRESET.0, &binary, SPARE_BINARY].into_iter().chain(limit::DROP_INS);
+        let all = units.into_iter().flatten().chain(files.map(PathBuf::from));
         let all = all.chain(container_drop_ins().map(|(path, _)| path.into()));
         // Removing even a missing file fails on a read-only file system.
         let all = all.filter(|path| self.join(path).symlink_metadata().is_ok());
@@ -187,11 +187,7 @@ pub(super) fn file_identity(path: &str) -> Option<(u64, u64)> {
 
 /// Removes a file, and returns its path if it existed.
 fn remove(path: PathBuf) -> Result<Option<PathBuf>> {
-    match std::fs::remove_file(&path) {
-        Ok(()) => Ok(Some(path)),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error).with_context(|| format!("cannot remove {}", path.display())),
-    }
+    Ok(disk::remove(&path)?.then_some(path))
 }
 
 /// Formats the program and its config for a unit's `Exec…=` line.

@@ -15,9 +15,12 @@ use super::install::SELINUX_LABEL;
 use super::logind::{Logind, NO_LIMIT};
 use crate::host::disk;
 
-/// The file in which the agent sets the limit. Its name must sort last, even after a package's `unattended-upgrades-…`.
-/// It is in /run so that it leaves no trace in an image.
-pub const DROP_IN: &str = "/run/systemd/logind.conf.d/zz-lameduck.conf";
+/// The file in which the agent sets the limit. Its name sorts first, so that it hides no higher limit that is set later:
+/// the kubelet reads its own back at once. It is in /run so that it leaves no trace in an image.
+const FIRST_DROP_IN: &str = "/run/systemd/logind.conf.d/00-lameduck.conf";
+/// The file that it uses instead to override a lower limit. Its name sorts last, even after `unattended-upgrades-…`.
+pub const LAST_DROP_IN: &str = "/run/systemd/logind.conf.d/zz-lameduck.conf";
+pub const DROP_INS: [&str; 2] = [FIRST_DROP_IN, LAST_DROP_IN];
 /// The folders of logind's config. Of two files with one name, the one in the later folder counts.
 pub(super) const FOLDERS: [&str; 4] = ["usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd"];
 /// The time after a run's deadline for ending steps and sending the last report.
@@ -29,6 +32,16 @@ const RELOAD_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Setting {
     pub file: PathBuf,
     pub limit: Duration,
+}
+
+impl Setting {
+    pub fn is_ours(&self) -> bool {
+        DROP_INS.map(Path::new).contains(&self.file.as_path())
+    }
+
+    fn is_drop_in(&self) -> bool {
+        self.file.parent().is_some_and(|folder| folder.ends_with("logind.conf.d"))
+    }
 }
 
 /// The lowest limit that cuts no run short. It leaves out the wait for a fleet slot, which a shutdown skips.
@@ -57,17 +70,20 @@ fn limit_in(text: &str) -> Option<Duration> {
 
 /// Makes logind's limit at least `needed`, and never less than it would be without lameduck.
 pub async fn raise(logind: &Logind, needed: Duration) -> Result<()> {
-    let ours = Path::new(DROP_IN);
-    let other = settings(Path::new("/")).into_iter().rfind(|setting| setting.file != ours);
+    let other = settings(Path::new("/")).into_iter().rfind(|setting| !setting.is_ours());
+    let must_override = other.as_ref().is_some_and(|other| other.is_drop_in() && other.limit < needed);
+    let [ours, unused] =
+        if must_override { [LAST_DROP_IN, FIRST_DROP_IN] } else { [FIRST_DROP_IN, LAST_DROP_IN] }.map(Path::new);
     let wanted = other.map_or(needed, |setting| setting.limit.max(needed));
     let text = format!("# Written by the lameduck agent.\n[Login]\nInhibitDelayMaxSec={}\n", wanted.as_secs());
     if files::read_text(ours).ok().as_ref() != Some(&text) {
         disk::write_atomically(ours, text.as_bytes(), 0o644)?;
     }
     if let Err(error) = label_as_config(ours) {
-        tracing::warn!("cannot give {DROP_IN} the SELinux label of /etc/systemd: {error}");
+        tracing::warn!("cannot give {} the SELinux label of /etc/systemd: {error}", ours.display());
     }
-    let last = settings(Path::new("/")).pop().context("another zz-lameduck.conf hides the agent's")?;
+    disk::remove(unused)?;
+    let last = settings(Path::new("/")).pop().context("a file of the same name hides the agent's")?;
     if logind.limit().await? != last.limit {
         reload_logind(&Manager::connect().await?).await?;
         let read_back = async {

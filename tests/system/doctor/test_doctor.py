@@ -125,7 +125,7 @@ def test_a_healthy_machine_passes_and_each_planted_fault_is_found(guest, receive
         ("whole shutdown", 1800, False),
         ("app.service", 45, False),
     ]
-    assert healthy["limits"][1]["source"].endswith("/zz-lameduck.conf")
+    assert healthy["limits"][1]["source"].endswith("/00-lameduck.conf")
     until(lambda: "\nlameduck_protected 1\n" in guest.read("/run/lameduck.prom"), what="the metrics", interval=1)
 
     for plant, mend, *finding in FAULTS:

@@ -49,8 +49,15 @@ def test_a_higher_limit_that_is_set_later_is_not_hidden(guest):
 
     guest.install_lameduck(f'timeout = "90s"\n{STEP}')
     wait_for_limit(120)
-    for seconds, expected in [(150, 150), (30, 120)]:
-        guest.write("/etc/systemd/logind.conf.d/99-kubelet.conf", f"[Login]\nInhibitDelayMaxSec={seconds}\n")
+    # The kubelet reads its limit back at once, so a higher one must take effect with no help from the agent.
+    kubelet = "/etc/systemd/logind.conf.d/99-kubelet.conf"
+    guest.run("systemctl kill -s STOP lameduck")
+    guest.write(kubelet, "[Login]\nInhibitDelayMaxSec=140\n")
+    guest.run("systemctl kill -s HUP systemd-logind")
+    wait_for_limit(140)
+    guest.run("systemctl kill -s CONT lameduck")
+    for seconds, expected in [(30, 120), (150, 150)]:
+        guest.write(kubelet, f"[Login]\nInhibitDelayMaxSec={seconds}\n")
         wait_for_limit(expected)
 
 

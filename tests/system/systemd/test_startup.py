@@ -84,7 +84,7 @@ def test_a_shutdown_that_began_before_the_lock_was_taken_gets_the_whole_step(gue
     guest.press_power_button()
     logind = "busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager"
     guest.run(f"until {logind} PreparingForShutdown | grep -q true; do sleep 0.2; done")
-    guest.run("rm /etc/systemd/logind.conf.d/zzz.conf /run/systemd/logind.conf.d/zz-lameduck.conf")
+    guest.run("rm /etc/systemd/logind.conf.d/zzz.conf /run/systemd/logind.conf.d/*-lameduck.conf")
     guest.run("systemctl kill -s HUP systemd-logind")
     guest.run(f"until {logind} InhibitDelayMaxUSec | grep -qx 't 5000000'; do sleep 0.2; done")
 
