@@ -13,7 +13,7 @@ pub enum Closing {
     /// The machine may yet power off, or the note is as good as it can be.
     Leave,
     Write(Note),
-    /// The machine stays on, so the note and the receipt go.
+    /// The machine stays on or the note is void, so the note and the receipt go.
     Erase,
 }
 
@@ -101,6 +101,7 @@ impl Judge {
             }
             Verdict::Drained(_) | Verdict::Restored(_) | Verdict::Silent if may_erase => Closing::Erase,
             Verdict::Failed(_) if may_erase && !self.is_stopping() => Closing::Erase,
+            _ if may_erase && self.traces.is_contradicted() => Closing::Erase,
             _ => Closing::Leave,
         }
     }

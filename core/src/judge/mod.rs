@@ -161,6 +161,8 @@ struct Machine {
     first_observed: Option<Timestamp>,
     /// When the record was last read; cleared when it may have changed.
     record_at: Option<Duration>,
+    /// How many requests had been made by the last read of the record.
+    requests_at_record: usize,
     /// The last start that any record has shown.
     started: Option<Timestamp>,
     console: Console,

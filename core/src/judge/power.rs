@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::traces::Occasion;
 use super::{
     Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, READ_CYCLE, Record,
@@ -72,10 +74,20 @@ impl Judge {
         if let Some(start) = self.traces.record.started
             && self.machine.started.replace(start) != Some(start)
         {
-            self.forget_earlier_boot(self.requests.count_before(start), now);
+            self.forget_earlier_boot(self.requests_before(start), now);
         }
+        self.machine.requests_at_record = self.ids().len();
         self.machine.record_at = Some(now);
         self.schedule.failed_record_reads = 0;
+    }
+
+    /// How many requests may be from before a `start` that is news. A machine that is on can be asked again, so all of
+    /// them count. Only for one that is off must the gate compare its clock with the cloud's.
+    fn requests_before(&self, start: Timestamp) -> usize {
+        match self.power() {
+            Some(PowerState::Off) => self.requests.count_before(start).max(self.machine.requests_at_record),
+            _ => self.ids().len(),
+        }
     }
 
     /// The console, which this gate has read before, is missing in the way that it is for a guest that is off.
@@ -94,7 +106,7 @@ impl Judge {
         }
     }
 
-    /// The console shows a boot after the answers that this gate has read. No cloud records a guest's own reboot.
+    /// The console shows a boot after the agent's last answer. No cloud records a guest's own reboot.
     pub fn found_new_boot(&mut self, now: Duration) {
         self.traces.void_note();
         self.forget_earlier_boot(self.ids().len(), now);

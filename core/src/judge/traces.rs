@@ -28,7 +28,7 @@ pub struct Occasion {
 impl Traces {
     /// The note, unless it is void: contradicted, from before a start, or too old to explain a power-off.
     pub fn valid_note(&self, occasion: Occasion) -> Option<&Note> {
-        let note = self.note.as_ref().filter(|note| Some(*note) != self.void.as_ref())?;
+        let note = self.note.as_ref().filter(|_| !self.is_contradicted())?;
         let has_restarted = matches!((note.start, self.record.started), (Some(then), Some(now)) if then != now);
         let is_refuted = self.receipt().is_some_and(|receipt| receipt.state != AnswerState::Drained);
         let end = if occasion.is_off { self.record.stopped.unwrap_or(occasion.now) } else { occasion.now };
@@ -36,6 +36,10 @@ impl Traces {
         let was_seen_off = occasion.is_off && note.stage == NoteStage::Off;
         let is_in_time = was_seen_off || age <= occasion.longest_stop;
         (is_in_time && !has_restarted && !is_refuted).then_some(note)
+    }
+
+    pub fn is_contradicted(&self) -> bool {
+        self.note.is_some() && self.note == self.void
     }
 
     pub fn receipt(&self) -> Option<&Answer> {

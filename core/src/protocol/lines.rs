@@ -14,8 +14,8 @@ const MARK: &str = "lameduck:";
 const LONGEST_JSON: usize = 600;
 /// How many lines of other output may come between the two halves of a torn line.
 const LONGEST_TEAR: usize = 8;
-/// Printed by firmware or the kernel when a machine starts.
-const EARLY_SIGNS_OF_BOOT: [&str; 3] = ["SeaBIOS", "BdsDxe: ", "Linux version "];
+/// Printed only when a machine starts: by firmware, GRUB, the kernel, or cloud-init's first stages.
+const EARLY_SIGNS_OF_BOOT: [&str; 5] = ["SeaBIOS", "BdsDxe: ", "Booting `", "Linux version ", " running 'init"];
 /// Printed by cloud-init or getty, which may be after the agent's first answers.
 const LATE_SIGNS_OF_BOOT: [&str; 2] = ["Cloud-init v. ", " login:"];
 
@@ -100,27 +100,43 @@ fn documents(text: &str) -> Vec<String> {
     (0..lines.len()).filter_map(|index| first_document(&lines[index..])).collect()
 }
 
-/// The part of a console that follows the last sign of a boot. What came before no longer describes the machine.
-pub fn since_boot(console: &str) -> &str {
-    since_last_of(&LATE_SIGNS_OF_BOOT, since_last_of(&EARLY_SIGNS_OF_BOOT, console))
+/// The part of a console that follows the last sign of a boot that may also come while the machine runs.
+pub fn since_late_sign(console: &str) -> &str {
+    since_last_of(&LATE_SIGNS_OF_BOOT, console)
 }
 
-/// Notices a boot between two reads of a console.
+/// Notices that a machine has started again since its agent's last answer on the console.
 #[derive(Debug, Default)]
 pub struct BootWatch {
-    has_seen_answers: bool,
+    /// The last answer of any read, which a long boot may push out of the later ones.
+    last_answer: Option<String>,
+    has_told_boot: bool,
 }
 
 impl BootWatch {
-    /// Whether a boot has followed the answers of an earlier read, and no answer has followed the boot.
-    pub fn shows_new_boot(&mut self, console: &str) -> bool {
+    /// The part of `console` that follows the last boot. Returns `None`, once, for a boot that no answer has followed.
+    pub fn this_boot<'a>(&mut self, console: &'a str) -> Option<&'a str> {
         let this_boot = since_last_of(&EARLY_SIGNS_OF_BOOT, console);
-        if this_boot.lines().any(|line| line.starts_with(MARK)) {
-            self.has_seen_answers = true;
-            return false;
+        if let Some(last) = last_answer(console).filter(|last| Some(*last) != self.last_answer.as_deref()) {
+            (self.last_answer, self.has_told_boot) = (Some(last.to_owned()), false);
         }
-        this_boot.len() < console.len() && std::mem::take(&mut self.has_seen_answers)
+        if last_answer(this_boot).is_some() {
+            self.has_told_boot = false;
+        } else if this_boot.len() < console.len() && self.last_answer.is_some() && !self.has_told_boot {
+            self.has_told_boot = true;
+            return None;
+        }
+        Some(this_boot)
     }
+
+    /// Whether other output has pushed every answer out of `console`, and perhaps the start of a boot too.
+    pub fn has_lost_sight(&self, console: &str) -> bool {
+        self.last_answer.is_some() && last_answer(console).is_none()
+    }
+}
+
+fn last_answer(console: &str) -> Option<&str> {
+    console.lines().rfind(|line| line.starts_with(MARK))
 }
 
 fn since_last_of<'a>(signs: &[&str], console: &'a str) -> &'a str {
@@ -177,7 +193,7 @@ mod tests {
         assert!(decode(&(earlier.clone() + &encode(&sent)))[0].output[0].ends_with("🦆…"));
 
         let console = earlier + &encode_output(&sent) + &encode(&sent);
-        assert_eq!(decode(since_boot(&console)), sent);
+        assert_eq!(decode(since_late_sign(&console)), sent);
     }
 
     #[test]
@@ -192,7 +208,19 @@ mod tests {
     #[test]
     fn a_boot_ends_what_the_console_said_before() {
         let drained = encode(&[answer(AnswerState::Drained, "last login: never")]);
-        assert_eq!(decode(since_boot(&format!("web-1 login: {drained}Power down\n"))).len(), 1);
-        assert_eq!(decode(since_boot(&format!("{drained}[ 0.0] Linux version 6.1\nPower down"))), []);
+        assert_eq!(decode(since_late_sign(&format!("web-1 login: {drained}Power down\n"))).len(), 1);
+        assert_eq!(decode(since_late_sign(&format!("{drained}web-1 login: "))), []);
+        for sign in ["[ 0.0] Linux version 6.1", "  Booting `Linux'", "Cloud-init v. 24.1 running 'init-local' at"] {
+            let (mut watch, console) = (BootWatch::default(), format!("{drained}{sign}\nPower down"));
+            assert_eq!([watch.this_boot(&console), watch.this_boot(&console)], [None, Some("Power down")]);
+        }
+    }
+
+    #[test]
+    fn each_boot_is_told_once_even_if_the_answers_before_it_are_out_of_sight() {
+        let [first, second] = ["1", "2"].map(|detail| encode(&[answer(AnswerState::Drained, detail)]));
+        let (mut watch, boot) = (BootWatch::default(), "SeaBIOS\n");
+        let reads = [boot, &first, "noise\n", boot, boot, &format!("{boot}{second}{boot}")];
+        assert_eq!(reads.map(|it| watch.this_boot(it).is_none()), [false, false, false, true, false, true]);
     }
 }

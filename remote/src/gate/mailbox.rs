@@ -67,7 +67,7 @@ pub trait Mailbox {
     async fn post(&mut self, request: &Request, note: Option<&Note>) -> Result<()>;
 
     /// Once `observe` has said `Off`, the last answer decides the verdict. So leave out any that are known to be from
-    /// an earlier boot (`lines::since_boot`), and give none rather than `Reading::Unavailable`.
+    /// an earlier boot (`lines::BootWatch`), and give none rather than `Reading::Unavailable`.
     async fn answers(&mut self) -> Result<Reading>;
 
     /// Removes the request if its id is one of `ids`. Another gate's stays.

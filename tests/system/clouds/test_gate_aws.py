@@ -1,6 +1,7 @@
 """`gate aws`, with a real agent behind stand-ins for EC2 and its metadata service."""
 
 import json
+import signal
 
 import pytest
 
@@ -212,5 +213,38 @@ def test_a_tag_from_an_earlier_start_does_not_pass_a_machine_that_is_seen_stoppi
     ec2.launch_time, ec2.power, reads = iso(5), lambda: "stopping", len(ec2.calls("DescribeInstances"))
     gate = lameduck.spawn("gate", "aws", "--reports", "tag")
     until(lambda: len(ec2.calls("DescribeInstances")) > reads + 6)
+    ec2.power = lambda: "stopped"
+    assert gate.wait() == 3
+
+
+def ask_to_power_off(start, work, lameduck, keys=""):
+    """Returns a gate that has its `drained`, and whose agent has gone since."""
+    work.finish()
+    agent, gate = start(keys), lameduck.spawn("gate", "aws")
+    agent.process.wait_for_log('"do":"poweroff"')
+    agent.kill9()
+    return gate
+
+
+@pytest.mark.parametrize("is_read_while_on", [True, False])
+def test_a_quiet_boot_voids_the_pass_for_later_gates_too(start, ec2, work, lameduck, is_read_while_on):
+    gate = ask_to_power_off(start, work, lameduck)
+    if not is_read_while_on:
+        gate.signal(signal.SIGINT)
+        gate.wait()
+    before = ec2.console()
+    ec2.console = lambda: before + "[ 4.1] cloud-init[150]: Cloud-init v. 22.2.2 running 'init' at Thu\n"
+    if is_read_while_on:
+        until(lambda: "lameduck.note" not in ec2.tags)
+    ec2.power = lambda: "stopped"
+    assert (gate if is_read_while_on else lameduck.spawn("gate", "aws")).wait() == 3
+    assert "lameduck.note" not in ec2.tags
+
+
+def test_a_new_start_voids_the_pass_of_a_gate_whose_clock_is_ahead(start, ec2, work, lameduck):
+    lameduck.env["LAMEDUCK_REPORTS"] = "tag"
+    gate = ask_to_power_off(start, work, lameduck, "report_tag = true")
+    ec2.tags["lameduck.written"], ec2.launch_time = iso(-32), iso(-30)
+    until(lambda: "poweroff" not in ec2.tags[REQUEST])
     ec2.power = lambda: "stopped"
     assert gate.wait() == 3

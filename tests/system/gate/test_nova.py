@@ -98,3 +98,25 @@ def test_a_link_local_metadata_service_is_reached_through_its_zone(lameduck):
     argv = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LINK_LOCAL, *agent]
     done = subprocess.run(argv, env=lameduck.env, capture_output=True, text=True, timeout=120)
     assert "[fe80::1] /openstack/latest/meta_data.json" in done.stdout, done.stderr
+
+
+def test_a_drained_from_before_a_boot_passes_no_gate_that_has_yet_to_read_it(cloud, server, protect, gate):
+    agent = protect()
+    cloud.inject(Reply(503), times=None, when=lambda request: b"os-getConsoleOutput" in request.body)
+    waiting = gate("--then", "hold", "--ack-timeout", "10s", spawn=True)
+    until(lambda: '"drained"' in server.machine.console())
+    agent.kill9()
+    server.machine.print("[    0.000000] Linux version 6.1.0\n")
+    cloud.heal()
+    assert waiting.wait() == 3
+
+
+def test_a_boot_of_more_lines_than_one_read_voids_the_pass(server, protect, gate):
+    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
+    agent, waiting = protect(), gate(spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    agent.kill9()
+    server.machine.print("[    0.000000] Linux version 6.1.0\n" + "[    0.5] pci 0000:00:01.0: reg\n" * 600)
+    until(lambda: "poweroff" not in server.metadata["lameduck.request"])
+    server.machine.cut_power()
+    assert waiting.wait() == 3

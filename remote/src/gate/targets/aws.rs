@@ -236,10 +236,11 @@ impl Mailbox for Instance<'_> {
 
     async fn answers(&mut self) -> Result<Reading> {
         Ok(Reading::Answers(match self.target.reports {
-            Reports::Console => match self.console().await? {
-                text if self.boots.shows_new_boot(&text) => return Ok(Reading::NewBoot),
-                text => lines::decode(lines::since_boot(&text)),
-            },
+            Reports::Console => {
+                let text = self.console().await?;
+                let Some(this_boot) = self.boots.this_boot(&text) else { return Ok(Reading::NewBoot) };
+                lines::decode(lines::since_late_sign(this_boot))
+            }
             Reports::Tag => Vec::from_iter(self.describe().await?.and_then(|instance| instance.answer(&self.posted))),
         }))
     }

@@ -161,9 +161,10 @@ impl Mailbox for MachineMailbox {
             status if status.is_success() => {
                 // The log is written in pages, which are filled up with zeros.
                 let text = reply.text().replace('\0', "");
-                let answers = lines::decode(lines::since_boot(&text));
+                let this_boot = self.boots.this_boot(&text);
+                let answers = lines::decode(lines::since_late_sign(this_boot.unwrap_or_default()));
                 self.log = Some((reply.header(ETAG.as_str()).unwrap_or_default().to_owned(), answers));
-                if self.boots.shows_new_boot(&text) {
+                if this_boot.is_none() {
                     return Ok(Reading::NewBoot);
                 }
             }

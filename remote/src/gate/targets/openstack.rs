@@ -80,6 +80,8 @@ struct ServerMailbox {
     posted: Vec<String>,
     last_post: Option<Instant>,
     console: ConsoleAccess,
+    /// Other output has once filled all of `RECENT_LINES`.
+    is_console_noisy: bool,
     boots: lines::BootWatch,
 }
 
@@ -95,6 +97,7 @@ impl ServerMailbox {
             posted: Vec::new(),
             last_post: None,
             console: ConsoleAccess::Unproven,
+            is_console_noisy: false,
             boots: lines::BootWatch::default(),
         }
     }
@@ -136,14 +139,24 @@ impl ServerMailbox {
         answer.to.iter().any(|id| self.posted.contains(id))
     }
 
-    fn answers_on(&self, console: &str) -> Vec<Answer> {
-        let this_boot = lines::since_boot(console);
-        let mut answers = lines::decode(&console[..console.len() - this_boot.len()]);
+    async fn read_console(&mut self) -> Result<Console> {
+        if !self.is_off() && !self.is_console_noisy {
+            match self.api().await.console(RECENT_LINES).await? {
+                Console::Text(text) if self.boots.has_lost_sight(&text) => self.is_console_noisy = true,
+                recent => return Ok(recent),
+            }
+        }
+        self.api().await.console(ALL_LINES).await
+    }
+
+    fn answers_on(&self, this_boot: &str) -> Vec<Answer> {
+        let latest = lines::since_late_sign(this_boot);
+        let mut answers = lines::decode(&this_boot[..this_boot.len() - latest.len()]);
         // While the guest runs, a sign of a boot may be only a late login prompt. So earlier answers stay, apart from
         // those that would let the server go or make the gate wait.
         let is_harmless = |answer: &Answer| answer.state != AnswerState::Drained && !answer.is_stopping();
         answers.retain(|answer| !self.is_off() && (self.is_ours(answer) || is_harmless(answer)));
-        answers.extend(lines::decode(this_boot));
+        answers.extend(lines::decode(latest));
         // The console may show a later boot, so beside it the metadata counts only if it answers this very gate.
         if !answers.iter().any(|answer| self.is_ours(answer)) {
             answers.extend(self.short_answer().filter(|answer| self.is_ours(answer)));
@@ -209,13 +222,10 @@ impl Mailbox for ServerMailbox {
             self.read_server().await?;
             return Ok(self.answers_without_console());
         }
-        let length = if self.is_off() { ALL_LINES } else { RECENT_LINES };
-        let console = self.api().await.console(length).await?;
-        Ok(match console {
-            Console::Text(text) if self.boots.shows_new_boot(&text) => Reading::NewBoot,
+        Ok(match self.read_console().await? {
             Console::Text(text) => {
                 self.console = ConsoleAccess::Works;
-                Reading::Answers(self.answers_on(&text))
+                self.boots.this_boot(&text).map_or(Reading::NewBoot, |text| Reading::Answers(self.answers_on(text)))
             }
             Console::NotFound if self.console == ConsoleAccess::Works && !self.is_off() => Reading::NoConsole,
             Console::NotFound | Console::NotReady => self.answers_without_console(),
