@@ -127,8 +127,17 @@ impl<'a> Sorter<'a> {
         let of_gate = self.dependencies.get(gate_block.as_str()).into_iter().flatten().copied();
         let named = self.plan.configuration.root_module.named_in_depends_on(&gate_block);
         let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
-        // The plan does not show what a deleted block named, nor what a variable or an output stands for.
-        let is_value = |name: &String| !self.blocks.iter().any(|it| objects::is_within(it, std::slice::from_ref(name)));
+        // The plan does not show what a deleted block named, nor what a variable, an output or a data source stands for.
+        let is_value = |name: &String| {
+            name.split('.').rev().nth(2) == Some("data")
+                || !self.blocks.iter().any(|it| objects::is_within(it, std::slice::from_ref(name)))
+        };
+        // A named block needs what it is built on. One that is built on the server has all of the server's too.
+        let named_blocks = self.dependencies.iter().filter(|(it, _)| objects::is_within(it, &named));
+        let below_named: BTreeSet<&str> = named_blocks
+            .filter(|(it, _)| **it != block && !depends(it, &block))
+            .flat_map(|(_, below)| below.iter().copied())
+            .collect();
         let is_deleted = self.gates.iter().any(|it| it.object.block == gate_block && it.object.config.is_none());
         let may_name_all = is_deleted || named.iter().any(is_value);
         let lacks_a_machine = |other: &str| {
@@ -141,7 +150,8 @@ impl<'a> Sorter<'a> {
             // The new configuration cannot name what goes for good.
             let is_given_up =
                 self.shrinking_blocks.contains(other) && (self.gated_blocks.contains(other) || is_common(other));
-            other != block && (is_for_gate_alone || may_name_all || is_given_up || objects::is_within(other, &named))
+            let is_named = may_name_all || objects::is_within(other, &named) || below_named.contains(other);
+            other != block && (is_for_gate_alone || is_given_up || is_named)
         };
         let needed = of_gate.clone().filter(|it| is_needed(it));
         let in_common = of_gate.filter(|it| if self.gated_blocks.contains(it) { is_needed(it) } else { is_common(it) });

@@ -169,3 +169,20 @@ def test_a_pool_of_the_same_size_whose_block_is_deleted_is_still_needed(site):
     deploy(site, pool("db", 1, "", "") + pool("web", 1, "depends_on = [terraform_data.db]", ""))
     site.configure(IMAGE + pool("web", 0, "", ""))
     assert "before terraform_data.web[0] has drained" in roll(site, "--surge", "0", code=1)
+
+
+@pytest.mark.parametrize("named", ["terraform_data.route", "data.terraform_remote_state.route"])
+def test_what_a_named_block_is_built_on_outlives_the_drains(site, named):
+    site.write("empty.json", '{"version": 4, "serial": 1, "lineage": "x", "outputs": {}, "resources": []}')
+    routes = f"""
+        resource "terraform_data" "route" {{ input = terraform_data.router[0].id }}
+        data "terraform_remote_state" "route" {{
+          backend = "local"
+          config  = {{ path = "empty.json" }}
+          {NEEDS_ROUTER}
+        }}
+    """
+    servers = pool("web", 2, f"depends_on = [{named}]", f"{REPLACED}\n{NEEDS_ROUTER}")
+    deploy(site, block("router", 1, REPLACED) + routes + servers)
+    assert "terraform_data.router" in roll(site, "--surge", "0", code=1)
+    assert site.steps() == []
