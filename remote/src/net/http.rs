@@ -21,6 +21,8 @@ use crate::variables::Variables;
 use crate::{blocking, files, retry};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a connection is left silent before it is probed.
+pub const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
 /// The default limit on a whole request. A long poll sets its own with `RequestBuilder::timeout`.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const REPLY_LIMIT: usize = 1 << 20;
@@ -108,6 +110,7 @@ pub(super) fn builder_from(server: &Url, tls: tls::Settings, variables: &Variabl
         .dns_resolver(SystemResolver { override_host: None })
         .tls_backend_preconfigured(tls.into_config(variables)?)
         .connect_timeout(CONNECT_TIMEOUT)
+        .tcp_keepalive(TCP_KEEPALIVE)
         .timeout(REQUEST_TIMEOUT);
     Ok(if is_local(server) { builder.no_proxy() } else { proxy_and_roots::with_proxies(builder, variables) })
 }

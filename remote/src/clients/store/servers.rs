@@ -8,12 +8,11 @@ use anyhow::{Result, anyhow};
 
 use super::{Access, Backend};
 use crate::net::api::Api;
+use crate::net::http::TCP_KEEPALIVE;
 use crate::retry;
 
 /// How long to wait for one server before trying the next. A server that is electing or cut off does not reply.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long the HTTP client leaves a silent connection before it probes it.
-const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
 /// How often to go back to Consul's first address. That is usually the local agent, which takes load off the servers.
 const FAILBACK_INTERVAL: Duration = Duration::from_secs(60);
 
