@@ -1,10 +1,11 @@
 //! `aws_target_group`: leaves a load balancer's target group, and waits until its connections have drained.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Context as _, Result, ensure};
 use lameduck_remote::clients::aws::access::{Access, LOAD_BALANCING, check_region};
-use lameduck_remote::clients::aws::api::{Api, Members};
+use lameduck_remote::clients::aws::api::{Api, Members, Refusal};
 use lameduck_remote::clients::aws::imds::Imds;
 use lameduck_remote::variables::Variables;
 use schemars::JsonSchema;
@@ -30,7 +31,16 @@ pub struct AwsTargetGroup {
     endpoint_url: Option<Url>,
 }
 
-/// A target as the API names it. The undo record is a list of these.
+/// A target that the step has deregistered. The undo record is a list of these.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Deregistered {
+    /// The group's ARN, since a correction may change the step's. Release 0.1.0 recorded none.
+    group: Option<String>,
+    #[serde(flatten)]
+    target: Target,
+}
+
+/// A target as the API names it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Target {
@@ -167,10 +177,26 @@ impl AwsTargetGroup {
         api.perform(action, &parameters).await
     }
 
-    /// The step with the `arn` that its record is about, which a correction may have changed since.
-    fn as_recorded(&self, context: &Context) -> Self {
-        let recorded = context.subject().and_then(|subject| Some(subject.rsplit_once(" in ")?.1.to_owned()));
-        Self { arn: recorded.unwrap_or_else(|| self.arn.clone()), ..self.clone() }
+    /// The step's record, with the group of each target filled in.
+    fn recall(&self, context: &Context) -> Result<Vec<Deregistered>> {
+        let mut record: Vec<Deregistered> = context.recall()?.unwrap_or_default();
+        for entry in &mut record {
+            entry.group.get_or_insert_with(|| self.arn.clone());
+        }
+        Ok(record)
+    }
+
+    fn entry_for(&self, target: &Target) -> Deregistered {
+        Deregistered { group: Some(self.arn.clone()), target: target.clone() }
+    }
+
+    /// Registers `targets` again. A group that has been deleted needs no undo.
+    async fn register(&self, targets: &[Target], context: &Context) -> Result<()> {
+        let api = self.api(context).await?;
+        match context.retry(async || self.change_targets(&api, "RegisterTargets", targets).await).await {
+            Err(error) if Refusal::of(&error).is_some_and(|refusal| refusal.code == "TargetGroupNotFound") => Ok(()),
+            result => result,
+        }
     }
 
     /// Looks for a wrong `port` or `target` when the machine is not registered. Its absence alone is normal after Auto
@@ -224,13 +250,10 @@ impl StepKind for AwsTargetGroup {
         let ids = context.retry(async || self.ids(context).await).await?;
         let mut found = context.retry(async || self.registrations(&api, &ids).await).await?;
         let subject = format!("{} {:?} in {}", self.target.as_deref().unwrap_or_default(), self.port, self.arn);
-        // The record has room for one group.
-        if self.as_recorded(context).arn != self.arn {
-            self.undo(context).await?;
-            context.remember_about(&subject, &Vec::<Target>::new()).await?;
-        }
-        let mut deregistered: Vec<Target> = context.recall()?.unwrap_or_default();
-        if found.is_empty() && context.recall_about::<Vec<Target>>(&subject)?.is_none_or(|targets| targets.is_empty()) {
+        let mut deregistered = self.recall(context)?;
+        let has_left = context.recall_about::<Vec<Deregistered>>(&subject)?.is_some()
+            && deregistered.iter().any(|entry| entry.group.as_ref() == Some(&self.arn));
+        if found.is_empty() && !has_left {
             found = context.retry(async || self.look_again(&api, &ids).await).await?;
             if found.is_empty() {
                 context.detail(format!("{} was not registered with {}", ids.join(" or "), self.name()));
@@ -244,8 +267,9 @@ impl StepKind for AwsTargetGroup {
             .map(|registration| registration.target)
             .collect();
         if !active.is_empty() {
-            deregistered.retain(|target| !active.contains(target));
-            deregistered.extend_from_slice(&active);
+            let entries: Vec<Deregistered> = active.iter().map(|target| self.entry_for(target)).collect();
+            deregistered.retain(|entry| !entries.contains(entry));
+            deregistered.extend(entries);
             context.remember_about(&subject, &deregistered).await?;
             if let Err(refusal) =
                 context.retry(async || self.change_targets(&api, "DeregisterTargets", &active).await).await
@@ -253,8 +277,8 @@ impl StepKind for AwsTargetGroup {
                 // The undo must leave alone the targets that are still registered. A call whose reply was lost may have
                 // removed some.
                 let present = self.registrations(&api, &ids).await.unwrap_or_default();
-                deregistered.retain(|target| {
-                    !present.iter().any(|registration| registration.target == *target && !registration.is_draining())
+                deregistered.retain(|entry| {
+                    !present.iter().any(|it| self.entry_for(&it.target) == *entry && !it.is_draining())
                 });
                 context.remember_about(&subject, &deregistered).await?;
                 return Err(refusal);
@@ -270,13 +294,14 @@ impl StepKind for AwsTargetGroup {
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(deregistered) = context.recall::<Vec<Target>>()?.filter(|deregistered| !deregistered.is_empty())
-        else {
-            return Ok(());
-        };
-        let recorded = self.as_recorded(context);
-        let api = recorded.api(context).await?;
-        context.retry(async || recorded.change_targets(&api, "RegisterTargets", &deregistered).await).await
+        let mut by_group = BTreeMap::<String, Vec<Target>>::new();
+        for Deregistered { group, target } in self.recall(context)? {
+            by_group.entry(group.unwrap_or_default()).or_default().push(target);
+        }
+        for (arn, targets) in by_group {
+            Self { arn, ..self.clone() }.register(&targets, context).await?;
+        }
+        Ok(())
     }
 
     async fn probe(&self, context: &Context) -> Result<Option<String>> {

@@ -203,7 +203,7 @@ impl Context {
     }
 
     /// What the last record is about, if it names that.
-    pub fn subject(&self) -> Option<String> {
+    fn subject(&self) -> Option<String> {
         Some(WithSubject::deserialize(self.memo.borrow().as_ref()?).ok()?.subject)
     }
 

@@ -170,6 +170,7 @@ class LoadBalancing(QueryApi):
     service, version = "elasticloadbalancing", "2015-12-01"
 
     def __init__(self, imds: Imds) -> None:
+        self.arn = TARGET_GROUP
         self.targets: dict[tuple[str, int], str] = {}
         self.quic_server_id: str | None = None
         super().__init__(imds)
@@ -196,7 +197,7 @@ class LoadBalancing(QueryApi):
         self.targets |= dict.fromkeys(self._named(fields), "initial")
 
     def _named(self, fields: dict[str, str]) -> list[tuple[str, int]]:
-        if fields["TargetGroupArn"] != TARGET_GROUP:
+        if fields["TargetGroupArn"] != self.arn:
             raise Refusal("TargetGroupNotFound", "One or more target groups not found")
         ids = {key.removesuffix("Id"): value for key, value in fields.items() if key.endswith(".Id")}
         known = {self.imds.instance, *(name for name, _ in self.targets)}

@@ -174,3 +174,18 @@ def test_the_undo_goes_to_the_group_that_was_left_even_after_a_correction(start_
     agent.reconfigure(config(balancer, arn=TARGET_GROUP.replace("/web/", "/other/")))
     agent.cli("undrain", check=True)
     assert balancer.targets[INSTANCE, 80] == "initial"
+
+
+def test_a_corrected_arn_registers_nothing_during_a_drain_and_outlives_the_old_group(start_agent, balancer):
+    agent = start_agent(config(balancer) + 'timeout = "2s"\n')
+    assert agent.cli("drain").returncode != 0
+    balancer.finish_draining()
+    balancer.arn = TARGET_GROUP.replace("/web/", "/new/")
+    balancer.targets[INSTANCE, 80] = "healthy"
+    agent.reconfigure(config(balancer, arn=balancer.arn))
+    drain = agent.spawn("drain")
+    until(lambda: balancer.targets[INSTANCE, 80] == "draining")
+    balancer.finish_draining()
+    assert (drain.wait(), balancer.calls("RegisterTargets")) == (0, [])
+    agent.cli("undrain", check=True)
+    assert balancer.targets[INSTANCE, 80] == "initial"
