@@ -25,21 +25,28 @@ pub struct Check {
     #[serde(default, rename = "ServiceID")]
     service_id: String,
     #[serde(default)]
-    r#type: String,
+    name: String,
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
 struct Service {
     #[serde(rename = "Service")]
     name: String,
-    #[serde(rename = "Proxy")]
+    #[serde(default)]
+    port: u16,
     proxy: Option<Proxy>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Proxy {
-    #[serde(default, rename = "DestinationServiceID")]
-    destination: String,
+    #[serde(rename = "DestinationServiceID")]
+    destination_id: String,
+    #[serde(rename = "DestinationServiceName")]
+    destination_name: String,
+    #[serde(rename = "LocalServicePort")]
+    destination_port: u16,
 }
 
 /// Services, by their ID.
@@ -51,13 +58,23 @@ struct CatalogNode {
     services: Option<Services>,
 }
 
-/// The IDs of the services with that ID or name. Consul's own lookup by name ignores case.
+/// The IDs of the services with that ID or name, after those of their proxies, which would keep them in the mesh.
+/// Consul's own lookup by name ignores case.
 fn matching(services: &Services, wanted: &str) -> Vec<String> {
-    services
-        .iter()
-        .filter(|(id, service)| *id == wanted || service.name.eq_ignore_ascii_case(wanted))
-        .map(|(id, _)| id.clone())
-        .collect()
+    let (own, others): (Vec<_>, Vec<_>) =
+        services.iter().partition(|(id, service)| *id == wanted || service.name.eq_ignore_ascii_case(wanted));
+    let serves_it = |proxy: &Proxy| {
+        let is_named = |service: &Service| service.name.eq_ignore_ascii_case(&proxy.destination_name);
+        // A proxy need not name its instance. Then only the port tells two of them apart.
+        let is_for_sibling = others.iter().any(|(_, it)| is_named(it) && it.port == proxy.destination_port);
+        let is_own = |(id, service): &(&String, &Service)| match proxy.destination_id.as_str() {
+            "" => is_named(service) && !is_for_sibling,
+            destination => destination == *id,
+        };
+        proxy.destination_id == wanted || proxy.destination_name.eq_ignore_ascii_case(wanted) || own.iter().any(is_own)
+    };
+    let proxies = others.iter().filter(|(_, other)| other.proxy.as_ref().is_some_and(serves_it));
+    proxies.chain(&own).map(|(id, _)| (*id).clone()).collect()
 }
 
 impl<'a> Agent<'a> {
@@ -80,20 +97,17 @@ impl<'a> Agent<'a> {
         self.api.get(&["v1", "agent", "services"]).await
     }
 
+    /// The IDs of `service` and its proxies. A sidecar with Consul's default checks is left out: it follows its
+    /// service by itself, so the token need not cover it.
     pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
-        Ok(matching(&self.services().await?, service))
-    }
-
-    /// Like `service_ids`, followed by the proxies that would keep those services in the mesh. One with an alias check
-    /// follows its service by itself.
-    pub async fn service_and_proxy_ids(&self, service: &str) -> Result<Vec<String>> {
-        let (mut services, checks) = (self.services().await?, self.checks().await?);
-        let ids = matching(&services, service);
-        services.retain(|id, other| {
-            other.proxy.as_ref().is_some_and(|proxy| ids.contains(&proxy.destination))
-                && !checks.values().any(|check| check.service_id == *id && check.r#type == "alias")
-        });
-        Ok(ids.into_iter().chain(services.into_keys()).collect())
+        let (all, checks) = (matching(&self.services().await?, service), self.checks().await?);
+        let is_alias = |check: &Check| {
+            check.name.strip_prefix("Connect Sidecar Aliasing ").is_some_and(|to| all.iter().any(|id| id == to))
+        };
+        let follows = |id: &&String| {
+            id.ends_with("-sidecar-proxy") && checks.values().any(|check| check.service_id == **id && is_alias(check))
+        };
+        Ok(all.iter().filter(|id| !follows(id)).cloned().collect())
     }
 
     /// Fails if the token may not read `service`. The list of services would silently leave it out.

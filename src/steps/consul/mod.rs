@@ -76,7 +76,7 @@ impl Consul {
     /// The maintenance flags that the step is about. The list is empty if the agent does not have the service.
     async fn flags(&self, agent: &Agent<'_>) -> Result<Vec<Option<String>>> {
         let Some(service) = &self.service else { return Ok(vec![None]) };
-        let ids = agent.service_and_proxy_ids(service).await?;
+        let ids = agent.service_ids(service).await?;
         if ids.is_empty() {
             agent.require_visible(service).await?;
         }

@@ -279,3 +279,28 @@ def test_maintenance_takes_a_service_out_of_the_mesh_too(lameduck, consul, node,
         assert run(lameduck, step(f'consul = {{ service = "{name}" }}'), env=env)[0] == "done"
     assert consul.api("GET", "/v1/health/connect/web-mesh?passing") == []
     assert set(flags(consul, node)) == {"web-mesh", "web-mesh-sidecar-proxy", "web-aliased"}
+
+
+@pytest.mark.parametrize("action", ["maintenance", "deregister"])
+def test_a_proxy_that_is_registered_apart_goes_with_its_own_instance(start_agent, consul, node, env, action):
+    def register(**service):
+        checks = [{"Name": "up", "TTL": "10m", "Status": "passing"}, *service.pop("Checks", [])]
+        node.api("PUT", "/v1/agent/service/register", service | {"Checks": checks})
+
+    def register_proxy(name, port, **more):
+        proxy = {"DestinationServiceName": service, "LocalServicePort": port}
+        register(Kind="connect-proxy", Name=f"{service}-{name}", Port=9, Proxy=proxy, **more)
+
+    def mesh():
+        return {it["Service"]["ID"] for it in consul.api("GET", f"/v1/health/connect/{service}?passing")}
+
+    service = f"web-{action}"
+    for port in (1, 2):
+        register(Name=service, ID=f"{service}-{port}", Port=port)
+    register_proxy("by-name", 1)
+    register_proxy("aliased", 1, Checks=[{"Name": "alias", "AliasService": f"{service}-2"}])
+    register_proxy("sibling", 2)
+    until(lambda: len(mesh()) == 3)
+    agent = start_agent(step(f'consul = {{ action = "{action}", service = "{service}-1" }}'), env)
+    agent.cli("drain", "--kind", "terminate", check=True)
+    assert mesh() == {f"{service}-sibling"}
