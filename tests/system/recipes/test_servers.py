@@ -246,7 +246,6 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
         with connect(ports[1]) as connection:
             connection.channel().queue_declare("log", durable=True, arguments={"x-queue-type": "stream"})
         agent.cli("drain", check=True, timeout=120)
-        output("rabbitmqctl", "-n", nodes[1], "delete_queue", "log", **shared)
         agent.cli("undrain", check=True, timeout=300)
         connect(ports[0]).close()
 
@@ -261,9 +260,14 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
     until(lambda: agent.status()["run"]["steps"][0]["seconds"] > 15, interval=1)
     connect(ports[0]).close()
 
-    # Nor can a queue that has got a member on the drained node.
+    # Nor can the stream, which this release's own check leaves out.
     agent.cli("undrain", check=True, timeout=300)
     output("rabbitmqctl", "-n", nodes[1], "delete_queue", "jobs", **shared)
+    agent.cli("drain", "--no-wait", check=True)
+    until(lambda: agent.status()["run"]["steps"][0].get("detail") == "log needs this node", interval=1)
+
+    # Nor can a queue that has got a member on the drained node.
+    output("rabbitmqctl", "-n", nodes[1], "delete_queue", "log", **shared)
     agent.cli("drain", check=True, timeout=300)
     with connect(ports[1]) as connection:
         connection.channel().queue_declare("late", durable=True, arguments={"x-queue-type": "quorum"})
