@@ -72,6 +72,9 @@ impl Runner {
         if config.origin == Origin::Missing {
             controller.await_config();
         }
+        if saver.as_ref().is_some_and(Saver::has_lost_a_run) {
+            controller.note_lost_run();
+        }
         let runner = Self {
             controller,
             trust: config.trust,

@@ -1,6 +1,7 @@
 //! Handles the stop phase, the part of a shutdown in which systemd stops units. The guard holds it, or else the agent's
 //! own stop does.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -47,24 +48,33 @@ pub async fn follow(runner: &Handle) -> Result<()> {
     }
     loop {
         runner.until(is_in_run).await?;
-        tokio::time::sleep(POLL).await;
-        if let Err(error) = reconcile(runner).await {
-            tracing::debug!("cannot follow the shutdown: {error:#}");
+        // The guard needs its new start even if another shutdown has taken its notice out of the run.
+        loop {
+            tokio::time::sleep(POLL).await;
+            match reconcile(runner).await {
+                Ok(ControlFlow::Break(())) => break,
+                Ok(ControlFlow::Continue(())) => {}
+                Err(error) => tracing::debug!("cannot follow the shutdown: {error:#}"),
+            }
         }
     }
 }
 
-async fn reconcile(runner: &Handle) -> Result<()> {
+/// Breaks once no shutdown is left, and the guard has been started again.
+async fn reconcile(runner: &Handle) -> Result<ControlFlow<()>> {
     let (manager, before) = (Manager::connect().await?, runner.snapshot());
     if let Some(shutdown) = manager.shutdown().await? {
-        return follow_kind(runner, shutdown.kind).await.map(drop);
+        return follow_kind(runner, shutdown.kind).await.map(|_| ControlFlow::Continue(()));
     }
     // The shutdown is cancelled, so one that logind has announced since is what comes instead.
     let newest = before.notices().filter(|it| it.cause.is_shutdown()).last();
-    if let Some(next) = newest.filter(|it| it.cause == Cause::ShutdownDelay)
-        && follow_kind(runner, next.kind).await?
-    {
-        return Ok(());
+    if let Some(next) = newest.filter(|it| it.cause == Cause::ShutdownDelay) {
+        // Nothing irreversible runs on a guess. The stop phase adds the steps of a power-off again.
+        let is_final = known_notice(&before).is_some_and(|it| it.kind == Kind::Terminate);
+        let kind = if next.kind == Kind::Unknown && is_final { Kind::Reboot } else { next.kind };
+        if follow_kind(runner, kind).await? {
+            return Ok(ControlFlow::Continue(()));
+        }
     }
     // The drain goes on to its end, since the services may stop all the same, and another shutdown would find no guard.
     let guard = manager.unit(GUARD_UNIT).await?;
@@ -74,8 +84,9 @@ async fn reconcile(runner: &Handle) -> Result<()> {
         runner.withdraw(TRIGGER, "").await?;
         // With `fail`, the start cannot cancel a shutdown that has begun meanwhile.
         guard.queue("Start", "fail").await?;
+        return Ok(ControlFlow::Break(()));
     }
-    Ok(())
+    Ok(ControlFlow::Continue(()))
 }
 
 /// Tells the runner if a shutdown of `kind` has taken the place of the one that it knows, and returns whether so.

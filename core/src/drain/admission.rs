@@ -67,7 +67,10 @@ impl Run {
     fn attribute_shutdown(&self, shutdown: &mut Request, now: Moment) {
         let requests = &self.header.requests;
         if shutdown.notice.kind == Kind::Unknown {
-            let removals = requests.iter().filter(|request| request.goes_regardless());
+            // logind's delay comes before the stop phase, so one that follows it is for another shutdown.
+            let is_replaced =
+                |it: &Notice| (it.cause, shutdown.notice.cause) == (Cause::StopPhase, Cause::ShutdownDelay);
+            let removals = requests.iter().filter(|request| request.goes_regardless() && !is_replaced(&request.notice));
             shutdown.notice.kind = removals.map(|request| request.notice.kind).max().unwrap_or(Kind::Unknown);
         }
         if let Some(earlier) = requests.iter().find(|request| request.is_shutdown()) {

@@ -93,6 +93,7 @@ impl Run {
             self.seek_slot(now);
         } else {
             self.header.phase = Phase::DRAINING;
+            self.count_as_down();
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::cloud_events::Tracker;
-use super::header::{Outcome, Phase};
+use super::header::Outcome;
 use super::revision::Source;
 use super::{Event, JobAction, Moment, Notice, Now, Plan, Poll, Refusal, Run};
 use crate::protocol::RunState;
@@ -36,6 +36,7 @@ pub struct Controller<S> {
     steps: Arc<[S]>,
     /// Without a config, a saved run goes on with its own plan and no other begins.
     has_config: bool,
+    has_lost_a_run: bool,
     current: Option<RunWithSteps<S>>,
     cloud_events: Tracker,
     new_run_id: fn() -> String,
@@ -47,13 +48,14 @@ impl<S> RunWithSteps<S> {
     }
 }
 
-impl<S: Clone + PartialEq> Controller<S> {
+impl<S: Clone> Controller<S> {
     /// `steps` has the definition of each step of `plan`.
     pub fn new(plan: Plan, steps: Arc<[S]>, new_run_id: fn() -> String) -> Self {
         Self {
             plan: Arc::new(plan),
             steps,
             has_config: true,
+            has_lost_a_run: false,
             current: None,
             cloud_events: Tracker::default(),
             new_run_id,
@@ -70,6 +72,11 @@ impl<S: Clone + PartialEq> Controller<S> {
     /// Refuses new drains until `configure` is called.
     pub fn await_config(&mut self) {
         self.has_config = false;
+    }
+
+    /// Notes that a saved run could not be taken over, so that no cancel claims that the machine is in service.
+    pub fn note_lost_run(&mut self) {
+        self.has_lost_a_run = true;
     }
 
     /// Takes over a saved run. `since` is `Event::Restarted` or `Event::Booted`.
@@ -128,12 +135,18 @@ impl<S: Clone + PartialEq> Controller<S> {
         for event in events {
             actions.extend(self.send(event, now)?);
         }
+        // A later event may have moved the step of a job that has yet to start.
+        actions.retain(|action| match action {
+            JobAction::Start(start) | JobAction::Check(start) => {
+                self.run().and_then(|run| run.step_of(start.job)).is_none_or(|index| index == start.job.step)
+            }
+            JobAction::Stop(_) | JobAction::Kill(_) => true,
+        });
         Ok(actions)
     }
 
     fn send(&mut self, event: Event, now: Now) -> Result<Vec<JobAction>, Refusal> {
         let mut actions = Vec::new();
-        let needs_new_run = matches!(event, Event::Notice(_)) && self.needs_new_run();
         match (&event, &mut self.current) {
             (Event::Notice(notice), current) if !self.has_config => {
                 let goes_on = |current: &RunWithSteps<S>| current.is_draining() || notice.cause.is_shutdown();
@@ -142,7 +155,9 @@ impl<S: Clone + PartialEq> Controller<S> {
                 }
             }
             (_, Some(_)) if !self.has_config => {}
-            (Event::Notice(notice), _) if needs_new_run => {
+            (Event::Notice(notice), current)
+                if !current.as_ref().is_some_and(|current| current.run.can_be_joined()) =>
+            {
                 actions = self.begin_run(notice, now);
             }
             (_, Some(current)) => {
@@ -150,6 +165,7 @@ impl<S: Clone + PartialEq> Controller<S> {
                     current.steps = gather(&sources, &current.steps, &self.steps);
                 }
             }
+            (Event::Cancel { .. }, None) if self.has_lost_a_run => return Err(Refusal::LostRun),
             (Event::PowerOff { .. }, None) => return Err(Refusal::NotDrained),
             (Event::PowerOffFor(notice), None) => return Err(Refusal::NotDrainedFor(notice.kind)),
             (_, None) => {}
@@ -162,14 +178,6 @@ impl<S: Clone + PartialEq> Controller<S> {
             self.cloud_events.dismiss_announced();
         }
         Ok(actions)
-    }
-
-    /// Whether a notice would begin a run. One that is being called off has jobs, so it cannot take up a new config.
-    fn needs_new_run(&self) -> bool {
-        let Some(RunWithSteps { run, steps }) = &self.current else { return true };
-        let is_called_off = matches!(run.header.phase, Phase::Undoing | Phase::Aborting);
-        let is_outdated = || run.plan != self.plan || *steps != self.steps;
-        !run.can_be_joined() || (is_called_off && is_outdated())
     }
 
     /// Replaces the run. Returns the actions that end the old one's jobs, such as an undo from after a boot.

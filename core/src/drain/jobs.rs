@@ -65,7 +65,7 @@ impl Run {
                 && should(self, kill_at)
             {
                 self.actions.push(JobAction::Kill(job));
-                self.end_job(job, false, String::new(), now);
+                self.end_job(index, false, String::new(), now);
             }
         }
     }
@@ -82,18 +82,18 @@ impl Run {
         }
     }
 
-    pub(super) fn end_job(&mut self, job: Job, succeeded: bool, detail: String, now: Moment) {
-        let step = self.step_mut(job.step);
+    pub(super) fn end_job(&mut self, index: usize, succeeded: bool, detail: String, now: Moment) {
+        let step = self.step_mut(index);
         if succeeded || !detail.is_empty() {
             step.detail = detail;
         }
         match step.activity {
-            Activity::Stopping { why: Interruption::Superseded, .. } => self.discard_attempt(job.step, now),
+            Activity::Stopping { why: Interruption::Superseded, .. } => self.discard_attempt(index, now),
             // A step that exits 0 on SIGTERM has not done its work.
-            Activity::Stopping { why: Interruption::OutOfTime, .. } => self.fail(job.step, StepState::TimedOut, now),
-            _ if !succeeded => self.fail(job.step, StepState::Failed, now),
-            _ if job.undo => self.mark_undone(job.step, now),
-            _ => self.mark_done(job.step, now),
+            Activity::Stopping { why: Interruption::OutOfTime, .. } => self.fail(index, StepState::TimedOut, now),
+            _ if !succeeded => self.fail(index, StepState::Failed, now),
+            Activity::Working { job, .. } if job.undo => self.mark_undone(index, now),
+            _ => self.mark_done(index, now),
         }
     }
 

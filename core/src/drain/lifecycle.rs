@@ -177,7 +177,7 @@ impl Run {
             }
             match self.steps[index].activity {
                 Activity::Working { .. } => self.step_mut(index).activity = Activity::Pausing { until: now },
-                Activity::Stopping { job, .. } => self.end_job(job, false, String::new(), now),
+                Activity::Stopping { .. } => self.end_job(index, false, String::new(), now),
                 Activity::Checking { .. } => {
                     let step = self.step_mut_unreported(index);
                     step.activity = Activity::Idle;

@@ -1,4 +1,4 @@
-//! How a run meets the current config: when it begins, and when it is asked again after it has ended.
+//! How a run meets the current config: when it begins, and when it is asked again after it has ended or was called off.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -62,15 +62,17 @@ impl Run {
         Some(sources)
     }
 
-    /// Takes up `config` if `event` asks something new of a run that has ended. To be called before each event.
+    /// Takes up `config` if `event` asks something new of a run that has ended or is being called off. To be called before
+    /// each event.
     pub(super) fn revise_for(&mut self, event: &Event, config: &Plan, now: Moment) -> Option<Vec<Source>> {
         let is_at_rest = self.header.phase.outcome().is_some_and(|outcome| outcome != Outcome::Restored);
-        let asks = || match event {
-            Event::Notice(notice) => self.is_new_request(notice, now),
-            Event::Cancel { .. } => true,
+        let is_called_off = matches!(self.header.phase, Phase::Undoing | Phase::Aborting);
+        let asks = match event {
+            Event::Notice(notice) => is_called_off || (is_at_rest && self.is_new_request(notice, now)),
+            Event::Cancel { .. } => is_at_rest,
             _ => false,
         };
-        if !is_at_rest || self.header.shutting_down() || self.is_going_down() || !asks() {
+        if !asks || self.header.shutting_down() || self.is_going_down() {
             return None;
         }
         let Revision { plan, steps, sources } = self.revision(config, true)?;
@@ -86,7 +88,7 @@ impl Run {
     /// With `keep_done`, a finished step keeps its definition, so that its undo and its check match what it did.
     ///
     /// A step that the config has dropped stays for its undo alone, unless that has failed: dropping it is the way
-    /// out of an undo that cannot work.
+    /// out of an undo that cannot work. With `keep_done`, it also stays while it has a job to end.
     fn revision(&self, config: &Plan, keep_done: bool) -> Option<Revision> {
         // Distinct ranks keep the order of the undo when the order of the plan changes.
         let mut progress = self.steps.clone();
@@ -109,7 +111,8 @@ impl Run {
         }
         for (index, (old, step)) in self.plan.steps.iter().zip(progress).enumerate() {
             let undo_has_failed = step.undo_until.is_some() && step.is_idle();
-            if earlier.contains_key(&*old.name) && old.has_undo && step.began.is_some() && !undo_has_failed {
+            let is_owed = old.has_undo && step.began.is_some() && !undo_has_failed;
+            if earlier.contains_key(&*old.name) && (is_owed || (keep_done && step.job().is_some())) {
                 let (after, when) = (Vec::new(), Vec::new());
                 rules.push(StepRules { after, when, optional: false, can_check: false, max_age: None, ..old.clone() });
                 steps.push(step);

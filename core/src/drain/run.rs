@@ -46,9 +46,6 @@ impl Run {
         for Changes { header, steps } in saved {
             run.header = header;
             for (index, step) in steps {
-                if step.job().is_some_and(|job| job.step != index) {
-                    return None;
-                }
                 *run.steps.get_mut(index)? = step;
             }
         }
@@ -119,13 +116,19 @@ impl Run {
             Event::Slot { generation, update } if generation == self.header.slot.generation => {
                 self.apply_slot_update(update, now)
             }
-            Event::Detail { job, detail } if self.is_working(job) => self.step_mut(job.step).detail = detail,
-            Event::Output { job, lines } if self.is_working(job) => self.keep_output(job.step, lines),
-            Event::Memo { job, memo } if self.is_working(job) => self.step_mut(job.step).memo = Some(memo),
-            Event::Ended { job, succeeded, detail } if self.is_working(job) => {
-                self.end_job(job, succeeded, detail, now);
+            Event::Detail { job, detail } if let Some(index) = self.worked_on_by(job) => {
+                self.step_mut(index).detail = detail
             }
-            Event::Checked { job, result } if self.is_checking(job) => self.end_check(job.step, result, now),
+            Event::Output { job, lines } if let Some(index) = self.worked_on_by(job) => self.keep_output(index, lines),
+            Event::Memo { job, memo } if let Some(index) = self.worked_on_by(job) => {
+                self.step_mut(index).memo = Some(memo)
+            }
+            Event::Ended { job, succeeded, detail } if let Some(index) = self.worked_on_by(job) => {
+                self.end_job(index, succeeded, detail, now);
+            }
+            Event::Checked { job, result } if let Some(index) = self.checked_by(job) => {
+                self.end_check(index, result, now)
+            }
             Event::Delivered => self.set_delivery(Delivery::Done),
             Event::Restarted => self.restart(now),
             Event::Booted(time) => self.boot(time, now),
@@ -239,16 +242,18 @@ impl Run {
         Job { step, number: self.header.jobs, undo }
     }
 
-    fn step_of(&self, job: Job) -> Option<&Progress> {
-        self.steps.get(job.step).filter(|step| step.job() == Some(job))
+    /// The step that has `job`. A revision of the plan may have moved it since the job began.
+    pub(super) fn step_of(&self, job: Job) -> Option<usize> {
+        let has_job = |index: &usize| self.steps.get(*index).is_some_and(|step| step.job() == Some(job));
+        std::iter::once(job.step).chain(0..self.steps.len()).find(has_job)
     }
 
-    fn is_working(&self, job: Job) -> bool {
-        self.step_of(job).is_some_and(|step| !step.is_being_checked())
+    fn worked_on_by(&self, job: Job) -> Option<usize> {
+        self.step_of(job).filter(|&index| !self.steps[index].is_being_checked())
     }
 
-    fn is_checking(&self, job: Job) -> bool {
-        self.step_of(job).is_some_and(Progress::is_being_checked)
+    fn checked_by(&self, job: Job) -> Option<usize> {
+        self.step_of(job).filter(|&index| self.steps[index].is_being_checked())
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -209,6 +209,7 @@ def test_a_machine_whose_saved_run_is_damaged_keeps_its_slot_until_that_is_delet
     assert_waits_for(fleet, "a", fleet.agent("b"))
     time.sleep(2)
     assert fleet.slots() == ["a"] and "run.unreadable" in a.cli("status").stdout
+    assert "cannot be undone" in a.cli("undrain").stderr
     saved.with_suffix(".unreadable").unlink()
     a.restart()
     fleet.wait_for_start("b")

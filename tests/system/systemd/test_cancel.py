@@ -116,3 +116,27 @@ def test_a_reboot_in_place_of_a_final_power_off_runs_no_terminate_step(start_gue
     guest.wait_rebooted(120)
     until(lambda: guest.evidence.texts()[-1] == "unmark")
     assert "only for terminate" not in guest.evidence.texts()
+
+
+def test_a_reboot_that_logind_cannot_name_runs_no_terminate_step_after_the_guards_power_off(start_guest):
+    guest = start_guest(247)
+    guest.install_lameduck(f"poweroff_is_final = true\n{STEPS}{only_for('terminate')}")
+    shut_down(guest, "systemctl start poweroff.target", "systemctl cancel; systemctl reboot; sleep 4; touch /run/go")
+    guest.wait_rebooted(150)
+    assert "only for terminate" not in guest.evidence.texts()
+
+
+def test_the_guard_is_started_again_after_other_shutdowns_have_replaced_its_own(start_guest, add_service):
+    guest = start_guest(257)
+    add_service(guest, "app")
+    guest.install_lameduck(STEPS)
+    operator = """
+        systemctl cancel
+        for kind in -r -h; do shutdown $kind +0; sleep 3; shutdown -c; sleep 3; done
+        touch /run/go
+        until lameduck status | grep -q restored && systemctl is-active lameduck-guard; do sleep 0.2; done
+        systemctl start poweroff.target
+    """
+    shut_down(guest, "systemctl start poweroff.target", operator)
+    guest.wait_off()
+    assert guest.evidence.texts()[-2:] == ["mark guard", "app stopped"]

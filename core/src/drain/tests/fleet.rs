@@ -1,7 +1,9 @@
 //! When a run takes, keeps and gives back a fleet slot.
 
 use super::world::{World, asked, chain, gate, plan, seconds, step};
-use crate::drain::{Cause, DesiredSlot, Event, Notice, Plan, SlotRules, SlotUpdate, StepRules, probe_answer};
+use crate::drain::{
+    Cause, CheckResult, DesiredSlot, Event, Notice, Plan, SlotRules, SlotUpdate, StepRules, probe_answer,
+};
 use crate::protocol::Kind::{Reboot, Stop, Terminate};
 use crate::protocol::{AnswerState, Facts, RunState};
 
@@ -184,5 +186,20 @@ fn a_reboot_in_place_of_a_final_power_off_counts_as_down() {
     world.slot_update(SlotUpdate::Released);
     assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::None));
     world.notice(Notice::new("guard", Cause::StopPhase, Reboot));
+    assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::Force));
+}
+
+#[test]
+fn a_machine_takes_its_slot_back_if_its_terminate_is_called_off_during_a_check() {
+    let fleet = Some(SlotRules { longest_wait: seconds(3600), release_when_drained: false });
+    let mut world = World::new(Plan { fleet, ..plan(vec![StepRules { can_check: true, ..step("a", &[]) }]) });
+    world.notice(Notice::new("cloud", Cause::Removal, Terminate));
+    world.slot_update(SlotUpdate::Taken);
+    world.finish(true);
+    world.slot_update(SlotUpdate::Released);
+    world.wait(seconds(60));
+    world.notice(asked(Stop));
+    world.withdraw("cloud");
+    world.end_checks(&[CheckResult::InEffect]);
     assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::Force));
 }

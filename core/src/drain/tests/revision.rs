@@ -67,9 +67,13 @@ fn a_request_that_interrupts_an_undo_gets_the_current_config() {
     world.notice(asked(Stop));
     world.finish_all();
     world.cancel().unwrap();
-    world.reconfigure(plan(vec![step("a", &[]), step("new", &[0])]));
+    // The step whose undo is under way moves from the last place to the first.
+    world.reconfigure(plan(vec![step("c", &[]), step("new", &[0])]));
     world.started.clear();
     world.notice(asked(Stop));
     world.finish_all();
-    assert_eq!((world.state(), &world.started[..]), (RunState::Drained, &["a".to_owned(), "new".to_owned()][..]));
+    assert_eq!((world.state(), &world.started[..]), (RunState::Drained, &["c".to_owned(), "new".to_owned()][..]));
+    world.cancel().unwrap();
+    world.finish_all();
+    assert_eq!(world.started[2..], ["-new", "-c", "-b", "-a"]);
 }
