@@ -23,6 +23,7 @@ mod nomad;
 mod only_if;
 mod openstack_pool;
 mod patroni;
+mod quit_unit;
 mod run;
 mod service;
 mod sleep;
@@ -218,6 +219,8 @@ step_kinds! {
     wait_for => WaitFor,
     /// Stops systemd units, and fails if one had to be killed.
     stop_units => StopUnits,
+    /// Signals a service to finish its work, and waits until it has exited.
+    quit_unit => QuitUnit,
     /// Waits for this long.
     sleep => Sleep,
     /// Stops Docker or Podman containers, and fails if one had to be killed.

@@ -131,6 +131,7 @@ impl StopUnits {
                     _ => None,
                 };
                 if before.is_some() || member.loses_its_result().await? {
+                    results.expect(member).await?;
                     record.results.insert(member.name.clone(), before);
                 } else {
                     record.results.remove(&member.name);
@@ -197,13 +198,7 @@ impl StepKind for StopUnits {
 
     #[cfg(target_os = "linux")]
     async fn run(&self, context: &Context) -> Result<()> {
-        // Connect once without retries. Where there is no systemd at all, waiting for it would only use up the run.
-        Manager::connect().await?;
-        let attempt = async || {
-            let manager = Manager::connect().await?;
-            UnitResults::during(&manager, async |results| self.stop_all(context, &manager, results).await).await
-        };
-        context.retry(attempt).await
+        with_unit_results(context, async |manager, results| self.stop_all(context, manager, results).await).await
     }
 
     #[cfg(target_os = "linux")]
@@ -241,6 +236,21 @@ impl StepKind for StopUnits {
         }
         Ok(Some(states.join(", ")))
     }
+}
+
+/// Runs `work` while the ends of units are recorded, and again after a temporary fault.
+#[cfg(target_os = "linux")]
+pub(super) async fn with_unit_results(
+    context: &Context,
+    work: impl AsyncFn(&Manager, &UnitResults) -> Result<()>,
+) -> Result<()> {
+    // Connect once without retries. Where there is no systemd at all, waiting for it would only use up the run.
+    Manager::connect().await?;
+    let attempt = async || {
+        let manager = Manager::connect().await?;
+        UnitResults::during(&manager, async |results| work(&manager, results).await).await
+    };
+    context.retry(attempt).await
 }
 
 #[cfg(target_os = "linux")]

@@ -111,7 +111,7 @@ fn label_as_config(file: &Path) -> std::io::Result<()> {
 
 /// Makes logind read its config again. `systemctl reload` cannot do that before systemd 253.
 pub async fn reload_logind(manager: &Manager) -> Result<()> {
-    manager.unit("systemd-logind.service").await?.send_sighup().await.context("cannot reload logind")
+    manager.unit("systemd-logind.service").await?.signal_main(nix::libc::SIGHUP).await.context("cannot reload logind")
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 //! it, but only for a client with a name on the bus. Its last signal goes out on the private socket too.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use lameduck_remote::retry;
@@ -15,9 +15,16 @@ use super::{Manager, Unit};
 
 const SUCCESS: &str = "success";
 
-/// The result that each unit was seen to end with, by the unit's object path.
+/// What is known of units, by their object paths.
 #[derive(Default)]
-pub struct UnitResults(RefCell<HashMap<String, String>>);
+pub struct UnitResults {
+    /// The result that each was seen to end with.
+    seen: RefCell<HashMap<String, String>>,
+    /// When each was last seen to leave the active state, and when its main process ended.
+    stop_times: RefCell<HashMap<String, [u64; 2]>>,
+    /// Those whose `KillSignal` is SIGKILL, so that a kill is their ordinary stop.
+    stopped_by_kill: RefCell<HashSet<String>>,
+}
 
 impl UnitResults {
     /// Runs `work`, and records results for as long as it takes.
@@ -36,28 +43,46 @@ impl UnitResults {
         }
     }
 
+    /// Reads what it takes to judge the end of `unit`, before systemd unloads it.
+    pub async fn expect(&self, unit: &Unit) -> Result<()> {
+        if unit.is_stopped_by_kill().await? {
+            self.stopped_by_kill.borrow_mut().insert(unit.object.path.clone());
+        }
+        Ok(())
+    }
+
     /// The result of a unit that is down. Returns `None` if the unit shows no failure and no signal gave its result.
     pub async fn of(&self, unit: &Unit) -> Result<Option<String>> {
         let failure = unit.stop_result().await?.filter(|result| result != SUCCESS);
-        let result = failure.or_else(|| self.0.borrow().get(&unit.object.path).cloned());
-        let is_meant = result.as_deref() == Some(KILLED) && unit.is_stopped_by_kill().await?;
-        Ok(if is_meant { Some("signal".to_owned()) } else { result })
+        Ok(failure.or_else(|| self.seen.borrow().get(&unit.object.path).cloned()))
+    }
+
+    /// Whether systemd began to stop the service before its main process ended, which then did not end by itself.
+    pub async fn was_stopped(&self, unit: &Unit) -> Result<bool> {
+        let shown = [unit.began_to_stop_at().await?, unit.main_ended_at().await?];
+        let seen = self.stop_times.borrow().get(&unit.object.path).copied().unwrap_or_default();
+        Ok([shown, seen].iter().any(|[began, ended]| (1..*ended).contains(began)))
     }
 
     fn record(&self, signal: &Message) {
         let (header, body) = (signal.header(), signal.body());
-        if let Ok((_, changed, _)) = body.deserialize::<(&str, HashMap<&str, Variant<'_>>, Vec<&str>)>()
-            && let (Some(path), Some(Variant::Str(result))) = (header.path(), changed.get("Result"))
-        {
+        let Ok((_, changed, _)) = body.deserialize::<(&str, HashMap<&str, Variant<'_>>, Vec<&str>)>() else { return };
+        let Some(path) = header.path() else { return };
+        for (index, name) in ["ActiveExitTimestampMonotonic", "ExecMainExitTimestampMonotonic"].iter().enumerate() {
+            if let Some(Variant::U64(time @ 1..)) = changed.get(name) {
+                self.stop_times.borrow_mut().entry(path.to_string()).or_default()[index] = *time;
+            }
+        }
+        if let Some(Variant::Str(result)) = changed.get("Result") {
             let result = match (result.as_str(), changed.get("ExecMainCode"), changed.get("ExecMainStatus")) {
                 ("exit-code" | "signal", Some(Variant::I32(code)), Some(Variant::I32(status)))
-                    if is_kill(*code, *status) =>
+                    if is_kill(*code, *status) && !self.stopped_by_kill.borrow().contains(path.as_str()) =>
                 {
                     KILLED
                 }
                 (result, ..) => result,
             };
-            let mut results = self.0.borrow_mut();
+            let mut results = self.seen.borrow_mut();
             // A query about an unloaded unit loads a blank one, whose success must not replace a failure.
             if result == KILLED || results.get(path.as_str()).is_none_or(|known| known == SUCCESS) {
                 results.insert(path.to_string(), result.to_string());

@@ -53,13 +53,35 @@ impl Unit {
 
     /// When it last went down, by the same clock.
     pub async fn went_down_at(&self) -> Result<u64> {
-        self.object.get("InactiveEnterTimestampMonotonic").await
+        self.last_end("TimestampMonotonic").await
     }
 
     /// The same, by the wall clock.
     pub async fn went_down_time(&self) -> Result<Timestamp> {
-        Ok(Timestamp::UNIX_EPOCH
-            .checked_add(Duration::from_micros(self.object.get("InactiveEnterTimestamp").await?))?)
+        Ok(Timestamp::UNIX_EPOCH.checked_add(Duration::from_micros(self.last_end("Timestamp").await?))?)
+    }
+
+    /// A service with `RestartMode=direct` never becomes inactive, so the end of its main process counts too.
+    async fn last_end(&self, clock: &str) -> Result<u64> {
+        let inactive: u64 = self.object.get(&format!("InactiveEnter{clock}")).await?;
+        if !self.is_service() {
+            return Ok(inactive);
+        }
+        Ok(inactive.max(self.type_interface().get(&format!("ExecMainExit{clock}")).await?))
+    }
+
+    /// When its main process ended, by the same clock as `began_to_stop_at`; 0 if it has not since the last start.
+    pub async fn main_ended_at(&self) -> Result<u64> {
+        self.type_interface().get("ExecMainExitTimestampMonotonic").await
+    }
+
+    /// An id that is new with each start. It is empty if the unit has not run since systemd loaded it.
+    pub async fn invocation(&self) -> Result<String> {
+        Ok(hex::encode(self.object.get::<Vec<u8>>("InvocationID").await?))
+    }
+
+    fn is_service(&self) -> bool {
+        self.name.ends_with(".service")
     }
 
     /// Whether systemd knows the unit. One whose file has been deleted exists for as long as it runs.
@@ -152,7 +174,7 @@ impl Unit {
     }
 
     async fn was_killed(&self) -> Result<bool> {
-        if !self.name.ends_with(".service") {
+        if !self.is_service() {
             return Ok(false);
         }
         let service = self.type_interface();
@@ -161,7 +183,12 @@ impl Unit {
     }
 
     pub(super) async fn is_stopped_by_kill(&self) -> Result<bool> {
-        Ok(self.type_interface().get::<i32>("KillSignal").await? == libc::SIGKILL)
+        Ok(self.is_service() && self.stop_signal().await? == libc::SIGKILL)
+    }
+
+    /// The signal that systemd stops the service with.
+    pub async fn stop_signal(&self) -> Result<i32> {
+        self.type_interface().get("KillSignal").await
     }
 
     /// Whether systemd unloads it even after a failure, and its result with it.
@@ -211,8 +238,8 @@ impl Unit {
         self.object.call("ResetFailed", &()).await
     }
 
-    pub(super) async fn send_sighup(&self) -> Result<()> {
-        self.object.call("Kill", &("main", nix::libc::SIGHUP)).await
+    pub async fn signal_main(&self, signal: i32) -> Result<()> {
+        self.object.call("Kill", &("main", signal)).await
     }
 
     /// The interface for the unit's type, such as `org.freedesktop.systemd1.Service`.

@@ -41,13 +41,13 @@ def test_a_runner_finishes_its_job_and_is_started_again(guest, recipe, unit, gra
         guest.run(f"lameduck undrain && systemctl start {unit}")
 
     restart = f"sleep 5; systemctl restart {unit}"
-    assert "was restarted" in guest.run(f"rm /run/job-ends; sleep 2; ({restart}) & ! lameduck drain 2>&1").stdout
+    assert "may be cut short" in guest.run(f"rm /run/job-ends; sleep 2; ({restart}) & ! lameduck drain 2>&1").stdout
     guest.run("lameduck undrain")
 
     # Killed in mid-job, it fails this drain and the next.
     kill = f"sleep 5; systemctl kill --kill-who=main --signal=KILL {unit}"
     said = guest.run(f"({kill}) & ! lameduck drain 2>&1 && ! lameduck drain 2>&1").stdout
-    assert "did not end cleanly (signal)" in said and f"{unit}.service was killed" in said
+    assert "did not end cleanly (killed)" in said and f"{unit}.service was killed" in said
 
 
 def test_init_names_a_second_runner_and_a_wrapper_is_not_signalled(guest):

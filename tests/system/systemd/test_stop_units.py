@@ -258,3 +258,18 @@ def test_a_unit_that_waits_for_its_restart_fails_only_for_a_kill_in_the_drain(gu
     guest.install_lameduck(steps, {"/etc/systemd/system/app.service": service})
     guest.run("systemctl start app && systemctl kill -s KILL app && sleep 1 && lameduck drain && lameduck undrain")
     assert "app.service was killed (watchdog)" in guest.run("! lameduck drain 2>&1", timeout=90).stdout
+
+
+def test_a_kill_counts_in_a_direct_restart_and_not_where_it_is_the_stop_signal(start_guest):
+    guest = start_guest(257)
+    service = "[Service]\nExecStart=/bin/sleep infinity\nRestart=always\nRestartSec=120\nRestartMode=direct\n"
+    steps = """
+        step = [
+            { name = "meant", stop_units = ["fleeting"] },
+            { name = "kill", run = "systemctl kill -s KILL app; sleep 1" },
+            { name = "units", stop_units = ["app"] },
+        ]
+    """
+    guest.install_lameduck(steps, {"/etc/systemd/system/app.service": service})
+    guest.run("systemctl start app && systemd-run --collect -u fleeting -p KillSignal=SIGKILL sleep 999")
+    assert "units: app.service was killed" in guest.run("! lameduck drain 2>&1").stdout

@@ -1,0 +1,46 @@
+"""`quit_unit` under a real systemd. tests/system/recipes/test_units.py has the recipes that use it."""
+
+APP = """#!/bin/sh
+trap 'echo work cut short >/dev/ttyS1; exit 0' TERM
+trap 'touch /run/quitting; echo quitting >/dev/ttyS1' USR1
+rm -f /run/quitting /run/go
+touch /run/ready
+until [ -e /run/go ]; do sleep 0.2 & wait; done
+echo work done >/dev/ttyS1
+exit "$(cat /run/go)"
+"""
+FILES = {"/opt/app": APP, "/etc/systemd/system/app.service": "[Service]\nExecStart=/opt/app\n"}
+STEP = '[[step]]\nname = "quit"\nquit_unit = { unit = "app", signal = "USR1", program = "app" }\n'
+START = "rm -f /run/ready && systemctl restart app && until [ -e /run/ready ]; do sleep 0.1; done"
+
+
+def drain_with(guest, event):
+    """What a drain says if `event` comes after the signal."""
+    guest.run(START)
+    return guest.run(f"(until [ -e /run/quitting ]; do sleep 0.1; done; {event}) & lameduck drain 2>&1", check=False)
+
+
+def test_it_signals_once_waits_for_the_exit_and_the_undo_starts_the_unit(guest):
+    guest.install_lameduck(STEP, FILES)
+    guest.run(f"{START} && lameduck drain --no-wait")
+    guest.evidence.wait_for("quitting")
+    guest.run("systemctl restart lameduck && sleep 2 && echo 0 >/run/go && lameduck drain")
+    assert guest.evidence.texts() == ["quitting", "work done"]
+    guest.run("! systemctl is-active app && lameduck undrain && systemctl is-active app")
+
+    guest.write("/etc/lameduck/config.toml", STEP.replace('program = "app"', 'program = "other"'))
+    assert "is not other" in guest.run("systemctl reload lameduck && ! lameduck drain 2>&1").stdout
+    assert guest.evidence.texts() == ["quitting", "work done"]
+
+
+def test_a_service_that_does_not_end_by_itself_and_well_fails_the_step(guest):
+    guest.install_lameduck(STEP, FILES)
+    for event, cause in [
+        ("systemctl stop app", "was stopped meanwhile"),
+        ("systemctl restart app", "so its work may be cut short"),
+        ("systemctl kill -s SEGV app", "did not end cleanly"),
+        ("echo 3 >/run/go", "did not end cleanly (exit-code)"),
+    ]:
+        drain = drain_with(guest, event)
+        assert (drain.returncode, cause in drain.stdout) == (1, True), drain.stdout
+        guest.run("lameduck undrain")
