@@ -9,7 +9,8 @@ until [ -e /run/go ]; do sleep 0.2 & wait; done
 echo work done >/dev/ttyS1
 exit "$(cat /run/go)"
 """
-FILES = {"/opt/app": APP, "/etc/systemd/system/app.service": "[Service]\nExecStart=/opt/app\n"}
+UNIT = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/opt/app\n"
+FILES = {"/opt/app": APP, "/etc/systemd/system/app.service": UNIT}
 STEP = '[[step]]\nname = "quit"\nquit_unit = { unit = "app", signal = "USR1", program = "app" }\n'
 START = "rm -f /run/ready && systemctl restart app && until [ -e /run/ready ]; do sleep 0.1; done"
 
