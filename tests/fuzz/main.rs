@@ -15,7 +15,7 @@ fn check(bytes: &[u8]) {
         check_request(&request);
     }
     // No fuzzer guesses a checksum, so the input also counts as an answer without its line.
-    lines::decode(lines::since_late_sign(&text)).into_iter().chain(Answer::decode(&text)).for_each(check_answer);
+    lines::decode_boot(&text, |_| false).into_iter().chain(Answer::decode(&text)).for_each(check_answer);
 }
 
 fn check_request(request: &Request) {
@@ -30,7 +30,7 @@ fn check_answer(answer: Answer) {
     let answer = Answer { to: vec!["a".repeat(36); answer.to.len().min(8)], facts: None, after: None, ..answer };
     let short = answer.encode(Answer::SHORT);
     assert!(short.len() <= Answer::SHORT, "{short}");
-    let on_console = lines::decode(lines::since_late_sign(&lines::encode(std::slice::from_ref(&answer))));
+    let on_console = lines::decode_boot(&lines::encode(std::slice::from_ref(&answer)), |_| false);
     assert_eq!(on_console.len(), 1);
     for read in on_console.into_iter().chain([Answer::decode(&short).unwrap()]) {
         assert_eq!(

@@ -100,9 +100,17 @@ fn documents(text: &str) -> Vec<String> {
     (0..lines.len()).filter_map(|index| first_document(&lines[index..])).collect()
 }
 
-/// The part of a console that follows the last sign of a boot that may also come while the machine runs.
-pub fn since_late_sign(console: &str) -> &str {
-    since_last_of(&LATE_SIGNS_OF_BOOT, console)
+/// The answers in the part of a console that follows a boot.
+///
+/// A late sign of a boot may be only a login prompt. So it ends an earlier answer that would let the machine go or make
+/// a gate wait, unless that `is_vouched_for`. What has contradicted such an answer stands.
+pub fn decode_boot(this_boot: &str, is_vouched_for: impl Fn(&Answer) -> bool) -> Vec<Answer> {
+    let latest = since_last_of(&LATE_SIGNS_OF_BOOT, this_boot);
+    let mut answers = decode(&this_boot[..this_boot.len() - latest.len()]);
+    let is_ended = |it: &Answer| (it.state == AnswerState::Drained || it.is_stopping()) && !is_vouched_for(it);
+    answers.drain(..answers.iter().rposition(is_ended).map_or(0, |last| last + 1));
+    answers.extend(decode(latest));
+    answers
 }
 
 /// Notices that a machine has started again since its agent's last answer on the console.
@@ -114,6 +122,11 @@ pub struct BootWatch {
 }
 
 impl BootWatch {
+    /// For a console that is the only way for answers, so that any drain that a note tells of has left one there.
+    pub fn of_only_way() -> Self {
+        Self { last_answer: Some(String::new()), has_told_boot: false }
+    }
+
     /// The part of `console` that follows the last boot. Returns `None`, once, for a boot that no answer has followed.
     pub fn this_boot<'a>(&mut self, console: &'a str) -> Option<&'a str> {
         let this_boot = since_last_of(&EARLY_SIGNS_OF_BOOT, console);
@@ -193,7 +206,7 @@ mod tests {
         assert!(decode(&(earlier.clone() + &encode(&sent)))[0].output[0].ends_with("🦆…"));
 
         let console = earlier + &encode_output(&sent) + &encode(&sent);
-        assert_eq!(decode(since_late_sign(&console)), sent);
+        assert_eq!(decode_boot(&console, |_| false), sent);
     }
 
     #[test]
@@ -208,8 +221,11 @@ mod tests {
     #[test]
     fn a_boot_ends_what_the_console_said_before() {
         let drained = encode(&[answer(AnswerState::Drained, "last login: never")]);
-        assert_eq!(decode(since_late_sign(&format!("web-1 login: {drained}Power down\n"))).len(), 1);
-        assert_eq!(decode(since_late_sign(&format!("{drained}web-1 login: "))), []);
+        assert_eq!(decode_boot(&format!("web-1 login: {drained}Power down\n"), |_| false).len(), 1);
+        let (draining, idle) = (encode(&[answer(AnswerState::Draining, "")]), [answer(AnswerState::Idle, "")]);
+        assert_eq!(decode_boot(&format!("{draining}{drained}web-1 login: "), |_| false), []);
+        assert_eq!(decode_boot(&format!("{drained}{}web-1 login: ", encode(&idle)), |_| false), idle);
+        assert_eq!(BootWatch::of_only_way().this_boot("SeaBIOS\n"), None);
         for sign in ["[ 0.0] Linux version 6.1", "  Booting `Linux'", "Cloud-init v. 24.1 running 'init-local' at"] {
             let (mut watch, console) = (BootWatch::default(), format!("{drained}{sign}\nPower down"));
             assert_eq!([watch.this_boot(&console), watch.this_boot(&console)], [None, Some("Power down")]);

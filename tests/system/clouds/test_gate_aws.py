@@ -248,3 +248,16 @@ def test_a_new_start_voids_the_pass_of_a_gate_whose_clock_is_ahead(start, ec2, w
     until(lambda: "poweroff" not in ec2.tags[REQUEST])
     ec2.power = lambda: "stopped"
     assert gate.wait() == 3
+
+
+def test_a_login_prompt_does_not_hide_that_the_agent_is_idle_after_a_boot(start, ec2, work, lameduck, tmp_path):
+    gate = ask_to_power_off(start, work, lameduck)
+    gate.signal(signal.SIGINT)
+    gate.wait()
+    with (console := tmp_path / "console").open("a") as file:
+        file.write("[    0.000000] Linux version 6.1.0\n")
+    agent = start()
+    until(lambda: '"idle"' in console.read_text().split("Linux version")[1])
+    agent.kill9()
+    ec2.console, ec2.power = lambda: console.read_text() + "\nweb-1 login: ", lambda: "stopped"
+    assert lameduck.run("gate", "aws").returncode == 3

@@ -89,7 +89,7 @@ impl GateTarget for Aws {
             started: None,
             name_tag: None,
             posted: Vec::new(),
-            boots: lines::BootWatch::default(),
+            boots: lines::BootWatch::of_only_way(),
         })
     }
 }
@@ -239,7 +239,7 @@ impl Mailbox for Instance<'_> {
             Reports::Console => {
                 let text = self.console().await?;
                 let Some(this_boot) = self.boots.this_boot(&text) else { return Ok(Reading::NewBoot) };
-                lines::decode(lines::since_late_sign(this_boot))
+                lines::decode_boot(this_boot, |_| false)
             }
             Reports::Tag => Vec::from_iter(self.describe().await?.and_then(|instance| instance.answer(&self.posted))),
         }))

@@ -63,7 +63,7 @@ impl GateTarget for Azure {
             name: None,
             is_off: false,
             has_posted: false,
-            boots: lines::BootWatch::default(),
+            boots: lines::BootWatch::of_only_way(),
             log_url: None,
             log: None,
         })
@@ -162,7 +162,7 @@ impl Mailbox for MachineMailbox {
                 // The log is written in pages, which are filled up with zeros.
                 let text = reply.text().replace('\0', "");
                 let this_boot = self.boots.this_boot(&text);
-                let answers = lines::decode(lines::since_late_sign(this_boot.unwrap_or_default()));
+                let answers = lines::decode_boot(this_boot.unwrap_or_default(), |_| false);
                 self.log = Some((reply.header(ETAG.as_str()).unwrap_or_default().to_owned(), answers));
                 if this_boot.is_none() {
                     return Ok(Reading::NewBoot);

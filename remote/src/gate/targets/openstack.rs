@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use lameduck_core::judge::{Observation, PowerState, Receipt, Record};
-use lameduck_core::protocol::{Answer, AnswerState, Note, Request, lines, written};
+use lameduck_core::protocol::{Answer, Note, Request, lines, written};
 use serde_json::json;
 
 use super::GateTarget;
@@ -150,13 +150,7 @@ impl ServerMailbox {
     }
 
     fn answers_on(&self, this_boot: &str) -> Vec<Answer> {
-        let latest = lines::since_late_sign(this_boot);
-        let mut answers = lines::decode(&this_boot[..this_boot.len() - latest.len()]);
-        // While the guest runs, a sign of a boot may be only a late login prompt. So earlier answers stay, apart from
-        // those that would let the server go or make the gate wait.
-        let is_harmless = |answer: &Answer| answer.state != AnswerState::Drained && !answer.is_stopping();
-        answers.retain(|answer| !self.is_off() && (self.is_ours(answer) || is_harmless(answer)));
-        answers.extend(lines::decode(latest));
+        let mut answers = lines::decode_boot(this_boot, |answer| !self.is_off() && self.is_ours(answer));
         // The console may show a later boot, so beside it the metadata counts only if it answers this very gate.
         if !answers.iter().any(|answer| self.is_ours(answer)) {
             answers.extend(self.short_answer().filter(|answer| self.is_ours(answer)));
