@@ -65,6 +65,11 @@ impl Attributes {
         marked.or_else(|| MACHINE_VARIABLES.iter().find_map(|name| self.input.get(name).as_str()))
     }
 
+    /// The name by which a gate of either form addresses an instance of a cloud.
+    pub fn address(&self) -> Option<&str> {
+        self.text("name").or_else(|| self.input.get("LAMEDUCK_INSTANCE").as_str())
+    }
+
     /// The group and the name by which a `terraform_data` addresses a member of a fleet.
     pub fn fleet_member(&self) -> Option<(Option<&str>, &str)> {
         Some((self.input.get(GROUP_VARIABLE).as_str(), self.input.get("LAMEDUCK_NAME").as_str()?))

@@ -74,6 +74,13 @@ impl Gate<'_> {
         self.successor.is_some_and(|successor| successor.text("server_id") == Some(self.machine))
     }
 
+    /// Whether it addresses its server by another Azure resource id than the one that the server has now.
+    pub fn has_old_azure_address(&self) -> bool {
+        let is_azure = |id: &&str| id.starts_with("/subscriptions/");
+        let (address, id) = (self.object.state.values.address(), self.server.and_then(|server| server.text("id")));
+        address.filter(is_azure).zip(id.filter(is_azure)).is_some_and(|(address, id)| !address.eq_ignore_ascii_case(id))
+    }
+
     /// The fleet name that the old machine shares with a newer one, if it does. A fleet knows a machine only by name.
     pub fn name_shared_with_replacement(&self) -> Option<&str> {
         let own = FleetName::of(&self.object.state.values)?;

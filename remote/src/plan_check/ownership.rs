@@ -129,8 +129,12 @@ impl<'a> Sorter<'a> {
         let named: Vec<String> = named.iter().map(|address| split_keys(address).0).collect();
         // The plan does not show what a deleted block named, nor what a variable, an output or a data source stands for.
         let is_value = |name: &String| {
-            name.split('.').rev().nth(2) == Some("data")
-                || !self.blocks.iter().any(|it| objects::is_within(it, std::slice::from_ref(name)))
+            let is_data = match name.rsplit('.').collect::<Vec<_>>()[..] {
+                [_, _, "data", "module", ..] => false,
+                [_, _, "data", ..] => true,
+                _ => false,
+            };
+            is_data || !self.blocks.iter().any(|it| objects::is_within(it, std::slice::from_ref(name)))
         };
         // A named block needs what it is built on. One that is built on the server has all of the server's too.
         let named_blocks = self.dependencies.iter().filter(|(it, _)| objects::is_within(it, &named));

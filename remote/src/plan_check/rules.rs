@@ -111,6 +111,15 @@ fn drained(gate: &Gate, server: &Object) -> Option<Finding> {
             "give the gate a reference to the server's `id`, and apply that, or any `moved` block, by itself first",
         ));
     }
+    if gate.has_old_azure_address() {
+        let message = format!("has moved, so its gate {label} would take it for gone");
+        return Some(error(
+            "moved",
+            server,
+            message,
+            "give the gate the server's new `id` as its `name`, and apply that by itself first",
+        ));
+    }
     if let Some(name) = gate.name_shared_with_replacement() {
         let message = format!("and its replacement are both named {name}, so {label} cannot tell which to drain");
         let fix = "give each machine a fleet `name` of its own, or keep its key and do without `create_before_destroy`";

@@ -125,3 +125,19 @@ fn only_some_changes_in_place_stop_a_server() {
         assert_eq!(unavailable(json!({}), json!({}), json!({ name: true })), 1, "{name}");
     }
 }
+
+#[test]
+fn a_gate_must_know_the_resource_group_that_its_azure_machine_is_in_now() {
+    let server = "azurerm_linux_virtual_machine.a";
+    let id =
+        |group: &str| format!("/subscriptions/1/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/a");
+    for (group, expected) in [("SHOP", vec![]), ("old", vec![("moved", server.to_owned())])] {
+        let module = json!({"triggers_replace": {"lameduck_gate": "vm-1"}, "input": {"LAMEDUCK_INSTANCE": id(group)}});
+        assert_eq!(serde_json::from_value::<attributes::Attributes>(module).unwrap().address(), Some(&*id(group)));
+        let found = rules_broken(&[
+            (server, json!({"id": id("shop"), "virtual_machine_id": "vm-1"}), &[], &["delete"]),
+            ("lameduck_gate.a", json!({"server_id": "vm-1", "name": id(group)}), &[server], &["delete"]),
+        ]);
+        assert_eq!(found, expected);
+    }
+}
