@@ -48,7 +48,12 @@ pub async fn serve(
             is_first |= std::mem::replace(&mut served, event(&runner.snapshot())) != served;
             last_action.set(action(&runner.snapshot()));
             let Some(wanted) = last_action.get() else { return Ok(None) };
-            act(wanted, std::mem::take(&mut is_first), &health).await.map(Some)
+            // Its lookups may take so long that the answer is no longer true.
+            tokio::select! {
+                biased;
+                changed = action_changed() => changed.map(|()| Some(NextCall::After(Duration::ZERO))),
+                next = act(wanted, std::mem::take(&mut is_first), &health) => next.map(Some),
+            }
         };
         match health.keep_trying_with_wake(backoff.clone(), attempt, action_changed).await {
             Some(NextCall::Done) => {
@@ -56,9 +61,10 @@ pub async fn serve(
             }
             Some(NextCall::After(pause)) => tokio::time::timeout(pause, action_changed()).await.unwrap_or(Ok(()))?,
             None => {
-                if served.is_some() {
-                    health.ok("left to time out, since the machine has not drained");
-                }
+                health.ok(match served {
+                    Some(_) => "left to time out, since the machine has not drained",
+                    None => "has nothing to answer",
+                });
                 action_changed().await?;
             }
         }

@@ -8,7 +8,7 @@ use lameduck_core::protocol::Kind;
 use lameduck_remote::clients::aws::auto_scaling::AutoScaling;
 use lameduck_remote::retry;
 
-use super::{LIFECYCLE, Watcher};
+use super::{LIFECYCLE, TRIGGER, Watcher};
 use crate::cloud::hook;
 use crate::cloud::hook::NextCall;
 use crate::host::clock;
@@ -86,6 +86,13 @@ impl HookClient<'_> {
             }
             return Ok(NextCall::After(self.period));
         };
+        // A completion does not name its event, and the group may have gone on to terminate the instance.
+        if self.is_for_warm_pool()
+            && client.membership().await?.is_some_and(|it| it.lifecycle_state.contains("Terminating"))
+        {
+            health.ok(&format!("`{hook}` of {group} now holds a termination, which has yet to drain"));
+            return Ok(NextCall::After(settings.interval.0 * 2));
+        }
         if client.complete(group, hook, result).await? {
             tracing::info!("aws: completed the hook `{hook}` with {result}");
             health.ok(&format!("completed `{hook}` of {group} with {result}"));
@@ -97,6 +104,11 @@ impl HookClient<'_> {
         health.ok(&format!("`{hook}` of {group} has nothing to complete: the instance is {state}"));
         let is_over = ENDINGS.iter().any(|end| state.ends_with(end));
         Ok(if is_over { NextCall::Done } else { NextCall::After(retry::jitter(settings.interval.0 * 2)) })
+    }
+
+    fn is_for_warm_pool(&self) -> bool {
+        let snapshot = self.watcher.sources.agent.runner.snapshot();
+        snapshot.hook_request(TRIGGER, LIFECYCLE).is_some_and(|(notice, _)| notice.kind != Kind::Terminate)
     }
 
     /// Reads the hook's time limits. Heartbeats need only the hook's name, so they go on even if this fails.

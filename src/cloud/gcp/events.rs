@@ -109,7 +109,9 @@ pub fn graceful_shutdown(reply: Option<&Reply>) -> Result<Vec<CloudEvent>> {
 
 fn shutdown_event(details: ShutdownDetails) -> Option<CloudEvent> {
     let requested = details.request_timestamp.parse::<Timestamp>().ok();
-    if requested.is_some_and(before_boot) {
+    let kind = if details.target_state == "DELETED" { Kind::Terminate } else { Kind::Stop };
+    // A boot shows that a stop is over. A machine that still runs has yet to be deleted.
+    if kind == Kind::Stop && requested.is_some_and(before_boot) {
         return None;
     }
     let (cause, due) = match details.stop_state.as_str() {
@@ -125,7 +127,6 @@ fn shutdown_event(details: ShutdownDetails) -> Option<CloudEvent> {
         "STOPPING" => (Cause::Removal, Due::Within(LAST_CHANCE)),
         _ => return None,
     };
-    let kind = if details.target_state == "DELETED" { Kind::Terminate } else { Kind::Stop };
     Some(CloudEvent {
         id: "graceful".to_owned(),
         about: NoticeType::Shutdown,
@@ -178,5 +179,12 @@ mod tests {
     fn neither_an_idle_machine_nor_one_that_has_started_since_is_stopping() {
         assert_eq!(event(json!({"stopState": "UNSPECIFIED"})), None);
         assert_eq!(event(json!({"stopState": "PENDING_STOP", "requestTimestamp": "2019-01-01T00:00:00Z"})), None);
+    }
+
+    #[test]
+    fn a_deletion_outlasts_a_boot() {
+        let details =
+            json!({"stopState": "PENDING_STOP", "targetState": "DELETED", "requestTimestamp": "2019-01-01T00:00:00Z"});
+        assert_eq!(event(details).map(|event| event.kind), Some(Kind::Terminate));
     }
 }

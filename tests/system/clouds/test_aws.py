@@ -1,6 +1,7 @@
 """`[aws]` against stand-ins for the metadata service and Auto Scaling."""
 
 import signal
+import threading
 import time
 
 import pytest
@@ -330,3 +331,42 @@ def test_no_hook_is_answered_for_a_scale_in_that_is_over(start, imds, group, wor
     agent.restart()
     polled(imds, "target-lifecycle-state", 5)
     assert group.calls("CompleteLifecycleAction") == []
+
+
+def test_a_warm_pools_answer_is_not_given_to_a_termination_that_the_agent_has_not_heard_of(
+    start, imds, group, work, polled, condition
+):
+    work.finish()
+    agent = start()
+    polled(imds, "target-lifecycle-state")
+    group.inject(Reply(503), times=None)
+    group.scale_in_to_warm_pool("Warmed:Running")
+    agent.wait_for_state("drained")
+    imds.inject(Reply(503), times=None, when=lambda request: "target-lifecycle-state" in request.path)
+    group.hooks = {"lameduck": Hook()}
+    group.scale_in()
+    group.heal()
+    condition(agent, "aws hook", saying="now holds a termination")
+    assert group.hooks["lameduck"].result is None
+
+
+def test_an_undrain_during_a_slow_lookup_stops_the_answer(start, group, work, condition):
+    work.finish()
+    agent = start()
+    group.inject(Reply(503), times=None)
+    group.scale_in()
+    agent.wait_for_state("drained")
+    describe, is_asked, may_answer = group.DescribeAutoScalingInstances, threading.Event(), threading.Event()
+
+    def describe_slowly(fields):
+        is_asked.set()
+        may_answer.wait(20)
+        return describe(fields)
+
+    group.DescribeAutoScalingInstances = describe_slowly
+    group.heal()
+    assert is_asked.wait(20)
+    agent.cli("undrain", check=True)
+    may_answer.set()
+    condition(agent, "aws hook", saying="nothing to answer")
+    assert group.hooks["lameduck"].result is None
