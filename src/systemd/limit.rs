@@ -56,15 +56,20 @@ pub fn settings(root: &Path) -> Vec<Setting> {
     let entries = folders.iter().flat_map(|folder| std::fs::read_dir(folder.join("logind.conf.d"))).flatten().flatten();
     let by_name: BTreeMap<_, _> = entries.map(|entry| (entry.file_name(), entry.path())).collect();
     let drop_ins = by_name.into_values().filter(|file| file.extension().is_some_and(|ending| ending == "conf"));
-    let read = |file: PathBuf| Some(Setting { limit: limit_in(&files::read_text(&file).ok()?)?, file });
+    let read = |file: PathBuf| {
+        let bytes = files::read(&file, files::SMALL).ok()?;
+        Some(Setting { limit: limit_in(&String::from_utf8_lossy(&bytes))?, file })
+    };
     main.into_iter().chain(drop_ins).filter_map(read).collect()
 }
 
+/// A value that the agent cannot read counts as zero, so that it is overridden: logind may well accept it.
 fn limit_in(text: &str) -> Option<Duration> {
-    let assignments = text.lines().rev().filter_map(|line| line.split_once('='));
-    assignments.filter(|(key, _)| key.trim() == "InhibitDelayMaxSec").find_map(|(_, value)| match value.trim() {
-        "infinity" => Some(NO_LIMIT),
-        value => value.parse::<Period>().ok().map(|period| period.0),
+    let mut assignments = text.lines().filter_map(|line| line.split_once('='));
+    let (_, value) = assignments.rfind(|(key, _)| key.trim() == "InhibitDelayMaxSec")?;
+    Some(match value.trim() {
+        "infinity" => NO_LIMIT,
+        value => value.parse::<Period>().map_or(Duration::ZERO, |period| period.0),
     })
 }
 
@@ -130,9 +135,10 @@ mod tests {
             ("run/systemd/logind.conf.d/zz.conf", "soon"),
         ] {
             let text = format!("[Login]\r\nInhibitDelayMaxSec = {value}\r\n#InhibitDelayMaxSec=5\r\n");
-            disk::write_atomically(&root.path().join(file), text.as_bytes(), 0o644).unwrap();
+            disk::write_atomically(&root.path().join(file), &[b"# gr\xf6\xdfer\n", text.as_bytes()].concat(), 0o644)
+                .unwrap();
         }
         let seconds: Vec<u64> = settings(root.path()).iter().map(|setting| setting.limit.as_secs()).collect();
-        assert_eq!(seconds, [1, 125, 30]);
+        assert_eq!(seconds, [1, 125, 30, 0]);
     }
 }
