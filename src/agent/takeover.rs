@@ -27,7 +27,7 @@ pub async fn drain_for_shutdown(config_path: &Path, mut notice: Notice) -> Resul
         }
         let ended = drain_through_agent(&notice, || last_reply_at = clock::now()).await;
         // Another shutdown may have taken the place of the first.
-        let kind = stop_phase::current_kind().await.unwrap_or(notice.kind);
+        let kind = stop_phase::coming_kind().await.unwrap_or(notice.kind);
         let is_same = std::mem::replace(&mut notice.kind, kind) == kind;
         match ended {
             Ok(report) if is_same => return Ok(report),

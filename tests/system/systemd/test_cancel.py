@@ -140,3 +140,12 @@ def test_the_guard_is_started_again_after_other_shutdowns_have_replaced_its_own(
     shut_down(guest, "systemctl start poweroff.target", operator)
     guest.wait_off()
     assert guest.evidence.texts()[-2:] == ["mark guard", "app stopped"]
+
+
+def test_a_final_power_off_that_logind_cannot_name_gets_its_steps_before_the_services_stop(start_guest, add_service):
+    guest = start_guest(247)
+    add_service(guest, "app")
+    guest.install_lameduck(f"poweroff_is_final = true\n{STEPS}{only_for('terminate')}")
+    shut_down(guest, "systemctl start poweroff.target", "systemctl cancel; systemctl poweroff; sleep 4; touch /run/go")
+    guest.wait_off()
+    assert guest.evidence.texts() == ["mark guard", "only for terminate", "app stopped"]
