@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cloud_events::Tracker;
 use super::header::Outcome;
 use super::revision::Source;
-use super::{Event, JobAction, Moment, Notice, Now, Plan, Poll, Refusal, Run};
+use super::{Event, Job, JobAction, Moment, Notice, Now, Plan, Poll, Refusal, Run};
 use crate::protocol::RunState;
 
 /// A run, with the definition of each of its steps. An `S` is opaque to the core.
@@ -131,18 +131,22 @@ impl<S: Clone> Controller<S> {
                 if has_failed { vec![Event::Cancel { request: None }] } else { Vec::new() }
             }
         };
-        let mut actions = Vec::new();
+        let (mut actions, plan) = (Vec::new(), self.run().map(|run| run.plan.clone()));
         for event in events {
             actions.extend(self.send(event, now)?);
         }
-        // A later event may have moved the step of a job that has yet to start.
-        actions.retain(|action| match action {
-            JobAction::Start(start) | JobAction::Check(start) => {
-                self.run().and_then(|run| run.step_of(start.job)).is_none_or(|index| index == start.job.step)
-            }
-            JobAction::Stop(_) | JobAction::Kill(_) => true,
-        });
+        if plan.zip(self.run()).is_some_and(|(before, run)| !Arc::ptr_eq(&before, &run.plan)) {
+            self.drop_moved_jobs(&mut actions);
+        }
         Ok(actions)
+    }
+
+    /// Drops the actions of each job that was to start, and whose step a later event of the same input has moved.
+    fn drop_moved_jobs(&self, actions: &mut Vec<JobAction>) {
+        let has_moved = |job: &Job| self.run().and_then(|run| run.step_of(*job)) != Some(job.step);
+        let started = |action: &JobAction| matches!(action, JobAction::Start(_) | JobAction::Check(_));
+        let moved: Vec<Job> = actions.iter().filter(|it| started(it)).map(JobAction::job).filter(has_moved).collect();
+        actions.retain(|action| !moved.contains(&action.job()));
     }
 
     fn send(&mut self, event: Event, now: Now) -> Result<Vec<JobAction>, Refusal> {

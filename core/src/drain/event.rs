@@ -116,6 +116,15 @@ pub enum JobAction {
     Kill(Job),
 }
 
+impl JobAction {
+    pub(super) fn job(&self) -> Job {
+        match self {
+            Self::Start(start) | Self::Check(start) => start.job,
+            Self::Stop(job) | Self::Kill(job) => *job,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Start {
     pub job: Job,

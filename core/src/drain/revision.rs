@@ -85,7 +85,8 @@ impl Run {
 
     /// Joins `config` with the run's progress, matching steps by name.
     ///
-    /// With `keep_done`, a finished step keeps its definition, so that its undo and its check match what it did.
+    /// With `keep_done`, a finished step keeps its definition until a cancel reaches it, so that its undo and its
+    /// check match what it did.
     ///
     /// A step that the config has dropped stays for its undo alone, unless that has failed: dropping it is the way
     /// out of an undo that cannot work. With `keep_done`, it also stays while it has a job to end.
@@ -95,11 +96,12 @@ impl Run {
         for (rank, index) in (1..).zip(self.undo_stack()) {
             progress[index].began = Some(rank);
         }
+        let is_in_effect = |step: &Progress| step.state == StepState::Done && step.began.is_some();
         let mut earlier: HashMap<&str, usize> = self.plan.steps.iter().map(|rules| &*rules.name).zip(0..).collect();
         let (mut rules, mut steps, mut sources) = (Vec::new(), Vec::new(), Vec::new());
         for (index, new) in config.steps.iter().enumerate() {
             let old = earlier.remove(&*new.name);
-            let done = old.filter(|&old| keep_done && progress[old].state == StepState::Done);
+            let done = old.filter(|&old| keep_done && is_in_effect(&progress[old]));
             let &StepRules {
                 has_undo, lasting, eased_by_teardown, repeats_after_teardown, conditional, can_check, ..
             } = done.map_or(new, |old| &self.plan.steps[old]);

@@ -1,5 +1,7 @@
 """A config that is corrected after a run has ended."""
 
+from rig.wait import until
+
 
 def config(undo="echo -first >>log", second="echo second >>log"):
     return f"""
@@ -41,3 +43,14 @@ def test_check_warns_of_a_step_that_a_shutdown_would_skip(lameduck):
     essential = '[[step]]\nname = "last"\nrun = "true"\nessential = true\ntimeout = "55s"'
     checked = lameduck.run("check", "-c", lameduck.config('stop_limit = "60s"' + config() + essential), check=True)
     assert "would skip step `first`" in checked.stderr and "`stop_limit` of 1m" in checked.stderr
+
+
+def test_a_step_that_a_cancel_has_passed_runs_again_by_its_new_definition(start_agent):
+    undo = "touch undoing; sleep 600"
+    agent = start_agent(config(undo, "echo old >>log"))
+    agent.cli("drain", check=True)
+    agent.cli("undrain", "--no-wait", check=True)
+    until((agent.directory / "undoing").exists)
+    agent.reconfigure(config(undo, "echo new >>log"))
+    agent.cli("drain", check=True)
+    assert log(agent) == ["first", "old", "first", "new"]
