@@ -298,10 +298,11 @@ impl StepKind for AwsTargetGroup {
         for Deregistered { group, target } in self.recall(context)? {
             by_group.entry(group.unwrap_or_default()).or_default().push(target);
         }
+        let mut outcome = Ok(());
         for (arn, targets) in by_group {
-            Self { arn, ..self.clone() }.register(&targets, context).await?;
+            outcome = outcome.and(Self { arn, ..self.clone() }.register(&targets, context).await);
         }
-        Ok(())
+        outcome
     }
 
     async fn probe(&self, context: &Context) -> Result<Option<String>> {

@@ -35,6 +35,8 @@ struct Service {
     name: String,
     #[serde(default)]
     port: u16,
+    #[serde(default)]
+    address: String,
     proxy: Option<Proxy>,
 }
 
@@ -47,6 +49,27 @@ struct Proxy {
     destination_name: String,
     #[serde(rename = "LocalServicePort")]
     destination_port: u16,
+    #[serde(rename = "LocalServiceAddress")]
+    destination_address: String,
+}
+
+impl Proxy {
+    /// The IDs of the services that it may stand in front of. It need not name its instance.
+    fn destinations<'a>(&'a self, services: &'a Services) -> Vec<&'a String> {
+        if !self.destination_id.is_empty() {
+            return vec![&self.destination_id];
+        }
+        let mut found: Vec<_> =
+            services.iter().filter(|(_, it)| it.name.eq_ignore_ascii_case(&self.destination_name)).collect();
+        let has_port = |service: &Service| service.port == self.destination_port;
+        let has_address = |service: &Service| service.address == self.destination_address;
+        for is_match in [&has_port as &dyn Fn(&Service) -> bool, &has_address] {
+            if found.iter().any(|(_, service)| is_match(service)) {
+                found.retain(|(_, service)| is_match(service));
+            }
+        }
+        found.into_iter().map(|(id, _)| id).collect()
+    }
 }
 
 /// Services, by their ID.
@@ -60,21 +83,23 @@ struct CatalogNode {
 
 /// The IDs of the services with that ID or name, after those of their proxies, which would keep them in the mesh.
 /// Consul's own lookup by name ignores case.
-fn matching(services: &Services, wanted: &str) -> Vec<String> {
-    let (own, others): (Vec<_>, Vec<_>) =
-        services.iter().partition(|(id, service)| *id == wanted || service.name.eq_ignore_ascii_case(wanted));
-    let serves_it = |proxy: &Proxy| {
-        let is_named = |service: &Service| service.name.eq_ignore_ascii_case(&proxy.destination_name);
-        // A proxy need not name its instance. Then only the port tells two of them apart.
-        let is_for_sibling = others.iter().any(|(_, it)| is_named(it) && it.port == proxy.destination_port);
-        let is_own = |(id, service): &(&String, &Service)| match proxy.destination_id.as_str() {
-            "" => is_named(service) && !is_for_sibling,
-            destination => destination == *id,
-        };
-        proxy.destination_id == wanted || proxy.destination_name.eq_ignore_ascii_case(wanted) || own.iter().any(is_own)
-    };
-    let proxies = others.iter().filter(|(_, other)| other.proxy.as_ref().is_some_and(serves_it));
-    proxies.chain(&own).map(|(id, _)| (*id).clone()).collect()
+fn matching(services: &Services, wanted: &str) -> Result<Vec<String>> {
+    let is_own = |id: &String| id == wanted || services.get(id).is_some_and(|it| it.name.eq_ignore_ascii_case(wanted));
+    let mut ids = Vec::new();
+    for (id, service) in services.iter().filter(|(id, _)| !is_own(id)) {
+        let Some(proxy) = &service.proxy else { continue };
+        let (own, others): (Vec<_>, Vec<_>) = proxy.destinations(services).into_iter().partition(|id| is_own(id));
+        ensure!(
+            own.is_empty() || others.is_empty(),
+            "the proxy {id} may belong to `{wanted}` or to another instance; give it a `destination_service_id`"
+        );
+        // Its service may have deregistered itself.
+        if !own.is_empty() || proxy.destination_name.eq_ignore_ascii_case(wanted) {
+            ids.push(id.clone());
+        }
+    }
+    ids.extend(services.keys().filter(|id| is_own(id)).cloned());
+    Ok(ids)
 }
 
 impl<'a> Agent<'a> {
@@ -100,7 +125,7 @@ impl<'a> Agent<'a> {
     /// The IDs of `service` and its proxies. A sidecar with Consul's default checks is left out: it follows its
     /// service by itself, so the token need not cover it.
     pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
-        let (all, checks) = (matching(&self.services().await?, service), self.checks().await?);
+        let (all, checks) = (matching(&self.services().await?, service)?, self.checks().await?);
         let is_alias = |check: &Check| {
             check.name.strip_prefix("Connect Sidecar Aliasing ").is_some_and(|to| all.iter().any(|id| id == to))
         };
@@ -127,7 +152,7 @@ impl<'a> Agent<'a> {
         let node = node.with_context(|| {
             format!("the catalog does not show {self}; let the token read the node, and check that it has joined")
         })?;
-        Ok(!matching(&node.services.unwrap_or_default(), service).is_empty())
+        Ok(!matching(&node.services.unwrap_or_default(), service)?.is_empty())
     }
 
     /// The agent's health checks, by their ID.
