@@ -1,4 +1,4 @@
-//! Checks the units that `stop_units` steps name.
+//! Checks the units that `stop_units` and `quit_unit` steps name.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -13,6 +13,7 @@ use crate::systemd::{GUARD_UNIT, Manager};
 pub async fn examine(config: &Config, machine: &Machine) -> (Vec<Limit>, Vec<Finding>) {
     let named = config.steps.iter().flat_map(|step| match &step.action {
         StepAction::StopUnits(units) => units.names(),
+        StepAction::QuitUnit(quit) => vec![quit.name()],
         _ => Vec::new(),
     });
     let names: BTreeSet<String> = named.collect();

@@ -150,19 +150,19 @@ impl Known {
             && self.listener(survey).is_none_or(|socket| program.sockets.contains(&socket.inode))
     }
 
-    /// Describes the instances that run in another unit than the one that the recipe is fitted to.
+    /// Describes the instances that run outside the unit that the recipe is fitted to.
     fn in_other_units(&self, survey: &Survey) -> BTreeSet<String> {
-        let mut instances = survey.programs.iter().filter(|it| self.programs.contains(&it.name.as_str()));
-        let Some(fitted) = instances.next().filter(|_| !self.unit.is_empty()) else { return BTreeSet::new() };
-        let others = instances.filter(|it| it.unit != fitted.unit);
-        others.filter_map(|it| Some(format!("{} ({})", it.name, it.unit.as_ref()?))).collect()
+        let instances = survey.programs.iter().filter(|it| !self.unit.is_empty() && self.programs.contains(&&*it.name));
+        let fitted = instances.clone().next().and_then(usable_unit);
+        let others = instances.filter(|it| fitted.is_none() || it.unit.as_deref() != fitted);
+        others.map(|it| format!("{} ({})", it.name, it.unit.as_deref().unwrap_or("in no service"))).collect()
     }
 
     fn fit(&self, survey: &Survey) -> Option<Section> {
         let program = self.programs.iter().find_map(|name| survey.program(name))?;
         let mut text = self.recipe.to_owned();
-        if let Some(unit) = program.unit.as_deref().filter(|unit| !self.unit.is_empty() && is_plain(unit)) {
-            text = text.replace(self.unit, unit);
+        if !self.unit.is_empty() {
+            text = text.replace(self.unit, usable_unit(program)?);
         }
         if let Some((usual, found)) = self.port.zip(self.listener(survey).map(|socket| socket.local)) {
             let address =
@@ -180,6 +180,10 @@ impl Known {
     }
 }
 
+fn usable_unit(program: &Program) -> Option<&str> {
+    program.unit.as_deref().filter(|unit| is_plain(unit))
+}
+
 /// The steps that take nginx and the containers' published ports out of a balancer.
 fn web(survey: &Survey) -> Option<Section> {
     let published = own_containers(survey).flat_map(|(_, container)| container.published());
@@ -195,7 +199,7 @@ fn web(survey: &Survey) -> Option<Section> {
     }
     let recipe = include_str!("../../config/recipes/nginx.toml").replace("[80]", &format!("[{}]", list(&ports)));
     let (leaving, _) = recipe.split_once("\n[[step]]\nname = \"nginx-finishes\"")?;
-    Some(match survey.program("nginx").map(|nginx| nginx.unit.as_deref().filter(|unit| is_plain(unit))) {
+    Some(match survey.program("nginx").map(usable_unit) {
         Some(Some(unit)) => Section { service: "nginx".to_owned(), text: recipe.replace("nginx.service", unit) },
         Some(None) => Section { service: "nginx".to_owned(), text: leaving.replace(", and stops.", ".") },
         None => Section {

@@ -28,6 +28,8 @@ mod run;
 mod service;
 mod sleep;
 mod stop_units;
+#[cfg(target_os = "linux")]
+mod units;
 mod wait_for;
 
 use anyhow::Result;

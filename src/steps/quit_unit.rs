@@ -1,13 +1,15 @@
-//! `quit_unit`: signals a service to finish its work and exit, and waits for that. Unlike a stop, it never kills.
+//! `quit_unit`: signals a service to finish its work and exit, and waits for that with no stop job.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+#[cfg(target_os = "linux")]
+use lameduck_remote::retry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[cfg(target_os = "linux")]
-use super::stop_units::with_unit_results;
+use super::units;
 use super::{Context, StepKind, service};
 use crate::host::placeholders::Place;
 use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
@@ -15,6 +17,8 @@ use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
 use crate::systemd::{Manager, Unit, UnitResults};
 
 const POLL: Duration = Duration::from_millis(100);
+/// The least time before a restart in which the next step can stop the unit.
+const SHORTEST_RESTART: Duration = Duration::from_secs(2);
 /// The kernel keeps this many bytes of a program's name.
 const LONGEST_PROGRAM: usize = 15;
 
@@ -57,17 +61,22 @@ impl QuitSignal {
     }
 }
 
-/// The run of the service that the step has told to quit. A second signal may cancel its work.
+/// One run of a service that the step has told to quit. The undo record is a list of these.
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct Quit {
     unit: String,
     invocation: String,
+    /// It is sent only once, since a second may cancel the work.
+    signal: QuitSignal,
     /// systemd was stopping it already, with the same signal.
     by_systemd: bool,
+    is_judged: bool,
+    /// How it has ended, unless that was by itself and well.
+    fault: Option<String>,
 }
 
 #[cfg(target_os = "linux")]
-impl Record {
+impl Quit {
     async fn is_running(&self, unit: &Unit) -> Result<bool> {
         Ok(unit.main_pid().await? != 0 && unit.invocation().await? == self.invocation)
     }
@@ -80,33 +89,33 @@ impl Record {
         Ok(())
     }
 
-    /// Fails unless the service has ended by itself, and well.
-    async fn judge_end(&self, unit: &Unit, results: &UnitResults) -> Result<()> {
-        let cut_short = |how: &str| format!("{} {how}, so its work may be cut short", unit.name);
-        let failure = results.of(unit).await?.filter(|result| result != "success");
-        let was_stopped = results.was_stopped(unit).await?;
+    async fn find_fault(&self, unit: &Unit, results: &UnitResults) -> Result<Option<String>> {
+        let (result, fatal_signal) = (results.of(unit).await?, results.fatal_signal(unit).await?);
+        let was_stopped = results.was_stopped(unit).await? && !self.by_systemd;
         // systemd unloads a unit that has ended well and that nothing refers to.
         let invocation = unit.invocation().await?;
-        ensure!(invocation.is_empty() || invocation == self.invocation, cut_short("was restarted"));
-        if let Some(result) = failure {
-            bail!(cut_short(&format!("did not end cleanly ({result})")));
-        }
-        ensure!(self.by_systemd || !was_stopped, cut_short("was stopped meanwhile"));
-        Ok(())
+        Ok(match (result.filter(|result| result != "success"), fatal_signal) {
+            _ if !invocation.is_empty() && invocation != self.invocation => Some("was restarted".to_owned()),
+            (Some(result), _) => Some(format!("did not end cleanly ({result})")),
+            _ if was_stopped => Some("was stopped meanwhile".to_owned()),
+            (None, signal) => signal.map(|number| format!("died of signal {number}")),
+        })
+    }
+}
+
+impl QuitUnit {
+    pub fn name(&self) -> String {
+        self.unit.full()
     }
 }
 
 #[cfg(target_os = "linux")]
 impl QuitUnit {
-    async fn find(&self, manager: &Manager) -> Result<Unit> {
-        let unit = manager.unit(&self.unit.full()).await?;
-        ensure!(unit.exists().await?, "there is no unit {}; `systemctl list-units --all` shows the names", unit.name);
-        Ok(unit)
-    }
-
-    /// Whether the unit has a main process. Fails if that is not `program`.
+    /// Whether the unit has a main process. Fails if that is not `program`, or if the unit runs without one.
     async fn has_main_process(&self, unit: &Unit) -> Result<bool> {
+        let is_active = unit.is_active().await?;
         let pid = unit.main_pid().await?;
+        ensure!(pid != 0 || !is_active || !unit.is_active().await?, "{} has no main process to signal", unit.name);
         if let (Some(program), Ok(name)) = (&self.program, std::fs::read(format!("/proc/{pid}/comm"))) {
             ensure!(
                 program.bytes().take(LONGEST_PROGRAM).eq(name.trim_ascii_end().iter().copied()),
@@ -117,40 +126,55 @@ impl QuitUnit {
         Ok(pid != 0)
     }
 
-    async fn send_signal(&self, unit: &Unit, context: &Context) -> Result<Record> {
-        let is_stopping = unit.state().await? == "deactivating";
-        let by_systemd = is_stopping && unit.stop_signal().await? == self.signal.number();
-        let record = Record { unit: unit.name.clone(), invocation: unit.invocation().await?, by_systemd };
-        context.remember(&record).await?;
-        if !is_stopping {
-            unit.signal_main(self.signal.number()).await?;
+    /// Signals the unit's main process, unless it has had this signal.
+    async fn send_signal(&self, unit: &Unit, quits: &mut Vec<Quit>, context: &Context) -> Result<()> {
+        let (invocation, signal) = (unit.invocation().await?, self.signal);
+        if quits.iter().any(|quit| quit.invocation == invocation && quit.signal == signal) {
+            return Ok(());
         }
-        Ok(record)
+        units::require_recoverable(unit, context).await?;
+        let is_stopping = unit.state().await? == "deactivating";
+        let by_systemd = is_stopping && unit.stop_signal().await? == signal.number();
+        quits.push(Quit { unit: self.name(), invocation, signal, by_systemd, is_judged: false, fault: None });
+        context.remember(quits).await?;
+        if !is_stopping && let Err(error) = unit.signal_main(signal.number()).await {
+            if !retry::is_transient(&error) {
+                quits.pop();
+                context.remember(quits).await?;
+            }
+            return Err(error);
+        }
+        Ok(())
     }
 
     async fn quit(&self, context: &Context, manager: &Manager, results: &UnitResults) -> Result<()> {
-        let earlier = context.recall::<Record>()?.filter(|record| record.unit == self.unit.full());
-        let unit = if earlier.is_some() { manager.unit(&self.unit.full()).await? } else { self.find(manager).await? };
-        let record = match earlier {
-            Some(record) if record.is_running(&unit).await? => record,
-            _ if self.has_main_process(&unit).await? => self.send_signal(&unit, context).await?,
-            _ => {
-                let has_no_main = unit.is_active().await? && unit.main_pid().await? == 0;
-                ensure!(!has_no_main, "{} is active, but has no main process to signal", unit.name);
-                context.detail(format!("{} is not running", unit.name));
-                return Ok(());
-            }
-        };
-        record.wait_for_exit(&unit, context).await?;
-        record.judge_end(&unit, results).await?;
-        context.detail(format!("{} has exited", unit.name));
+        let (mut quits, name) = (context.recall::<Vec<Quit>>()?.unwrap_or_default(), self.name());
+        let unit = manager.unit(&name).await?;
+        // A transient unit is gone once an earlier attempt has ended it.
+        if quits.iter().all(|quit| quit.unit != name) {
+            units::check_name(&unit, &[self.name()], manager).await??;
+        }
+        results.expect(&unit).await?;
+        if self.has_main_process(&unit).await? {
+            self.send_signal(&unit, &mut quits, context).await?;
+        }
+        while let Some(quit) = quits.iter_mut().find(|quit| quit.unit == name && !quit.is_judged) {
+            quit.wait_for_exit(&unit, context).await?;
+            (quit.fault, quit.is_judged) = (quit.find_fault(&unit, results).await?, true);
+            context.remember(&quits).await?;
+        }
+        quits.retain(|quit| quit.unit == name);
+        if let Some(fault) = quits.iter().find_map(|quit| quit.fault.as_ref()) {
+            bail!("{name} {fault}, so its work may be cut short; `lameduck undrain` clears this");
+        }
+        context.detail(format!("{name} {}", if quits.is_empty() { "is not running" } else { "has exited" }));
         Ok(())
     }
 }
 
 impl StepKind for QuitUnit {
     fn describe(&self) -> String {
-        format!("send SIG{} to {}", format!("{:?}", self.signal).to_uppercase(), self.unit.full())
+        format!("send SIG{} to {}", format!("{:?}", self.signal).to_uppercase(), self.name())
     }
 
     fn templates(&mut self) -> Vec<(&mut String, Place)> {
@@ -159,7 +183,7 @@ impl StepKind for QuitUnit {
 
     fn validate(&self) -> Result<()> {
         self.unit.validate()?;
-        let name = self.unit.full();
+        let name = self.name();
         ensure!(name.ends_with(".service"), "{name} is not a service, so it has no process to signal");
         ensure!(![AGENT_UNIT, GUARD_UNIT].contains(&name.as_str()), "{name} runs the drain, so a step cannot end it");
         service::require_filled("program", self.program.as_deref())
@@ -175,29 +199,41 @@ impl StepKind for QuitUnit {
 
     #[cfg(target_os = "linux")]
     async fn run(&self, context: &Context) -> Result<()> {
-        with_unit_results(context, async |manager, results| self.quit(context, manager, results).await).await
+        units::with_results(context, async |manager, results| self.quit(context, manager, results).await).await
     }
 
     #[cfg(target_os = "linux")]
     async fn check(&self, _: &Context) -> Result<Option<String>> {
-        let unit = Manager::connect().await?.unit(&self.unit.full()).await?;
+        let unit = Manager::connect().await?.unit(&self.name()).await?;
         Ok((unit.main_pid().await? != 0).then(|| format!("{} is running", unit.name)))
     }
 
     #[cfg(target_os = "linux")]
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(record) = context.recall::<Record>()?.filter(|record| !record.by_systemd) else { return Ok(()) };
-        let unit = Manager::connect().await?.unit(&record.unit).await?;
-        // A service that was told to quit goes on to do so, and can be started only afterwards.
-        record.wait_for_exit(&unit, context).await?;
+        let quits = context.recall::<Vec<Quit>>()?.unwrap_or_default();
+        for quit in quits.iter().rev().filter(|quit| !quit.by_systemd) {
+            let unit = Manager::connect().await?.unit(&quit.unit).await?;
+            // A service that was told to quit goes on to do so, and can be started only afterwards.
+            quit.wait_for_exit(&unit, context).await?;
+            if unit.exists().await? {
+                unit.perform("Start").await?;
+            }
+        }
         context.detail("");
-        unit.perform("Start").await
+        Ok(())
     }
 
     #[cfg(target_os = "linux")]
     async fn probe(&self, _: &Context) -> Result<Option<String>> {
-        let unit = self.find(&Manager::connect().await?).await?;
+        let manager = Manager::connect().await?;
+        let unit = manager.unit(&self.name()).await?;
+        units::check_name(&unit, &[self.name()], &manager).await??;
         self.has_main_process(&unit).await?;
+        ensure!(
+            unit.restart_after_success().await?.is_none_or(|delay| delay >= SHORTEST_RESTART),
+            "systemd would start {} again at once; set its RestartSec= to 5 s or more",
+            unit.name
+        );
         Ok(Some(format!("{} is {}", unit.name, unit.state().await?)))
     }
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+#[cfg(target_os = "linux")]
+use super::units;
 use super::{Context, StepKind, service};
 use crate::host::placeholders::Place;
 use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
@@ -44,42 +46,19 @@ impl StopUnits {
     /// Looks up the units. Returns those that exist, and the error for the first that does not.
     #[cfg(target_os = "linux")]
     async fn find(&self, manager: &Manager, record: &Record) -> Result<(Vec<Unit>, Result<()>)> {
-        let (mut units, mut all_exist) = (Vec::new(), Ok(()));
-        for name in self.names() {
-            let unit = manager.unit(&name).await?;
+        let (names, mut found, mut all_exist) = (self.names(), Vec::new(), Ok(()));
+        for name in &names {
+            let unit = manager.unit(name).await?;
             // A transient unit is gone once an earlier attempt has stopped it.
-            if record.stopped.contains(&name) || record.awaited.contains(&name) {
-                units.push(unit);
-            } else if unit.exists().await? {
-                if let Some(other) = self.instance_in_place_of(&unit, manager).await? {
-                    let wrong =
-                        anyhow!("{name} is neither running nor enabled, but {other} is running; correct the name");
-                    all_exist = all_exist.and(Err(wrong));
-                }
-                units.push(unit);
-            } else {
-                let missing = anyhow!("there is no unit {name}; `systemctl list-units --all` shows the names");
-                all_exist = all_exist.and(Err(missing));
+            let is_recorded = record.stopped.contains(name) || record.awaited.contains(name);
+            if !is_recorded {
+                all_exist = all_exist.and(units::check_name(&unit, &names, manager).await?);
+            }
+            if is_recorded || unit.exists().await? {
+                found.push(unit);
             }
         }
-        Ok((units, all_exist))
-    }
-
-    /// Another instance of the same template that runs and is not listed, if nothing shows that `unit` is in use.
-    ///
-    /// systemd knows every instance of a template, so a wrong one is never missing.
-    #[cfg(target_os = "linux")]
-    async fn instance_in_place_of(&self, unit: &Unit, manager: &Manager) -> Result<Option<String>> {
-        let Some((template, _)) = unit.name.split_once('@') else { return Ok(None) };
-        if !unit.is_down().await?
-            || unit.active_since().await? > 0
-            || unit.is_enabled().await?
-            || !unit.related("WantedBy").await?.is_empty()
-        {
-            return Ok(None);
-        }
-        let running = manager.active_units(&format!("{template}@*")).await?;
-        Ok(running.into_iter().find(|other| !self.names().contains(other)))
+        Ok((found, all_exist))
     }
 
     /// Describes a unit that is running, among those named and those that stop with them.
@@ -120,8 +99,7 @@ impl StopUnits {
             let affected = running_with(manager, &unit.name).await?;
             for member in &affected {
                 ensure!(!is_lameduck_unit(&member.name), "stopping {} would stop {} too", unit.name, member.name);
-                let is_lost = context.attempt.is_rehearsal && member.is_transient().await?;
-                ensure!(!is_lost, "{} is transient, so a rehearsal would lose it", member.name);
+                units::require_recoverable(member, context).await?;
                 let state = member.state().await?;
                 // A stop would wipe the result of one that was killed and waits for its restart.
                 let before = match state.as_str() {
@@ -198,7 +176,7 @@ impl StepKind for StopUnits {
 
     #[cfg(target_os = "linux")]
     async fn run(&self, context: &Context) -> Result<()> {
-        with_unit_results(context, async |manager, results| self.stop_all(context, manager, results).await).await
+        units::with_results(context, async |manager, results| self.stop_all(context, manager, results).await).await
     }
 
     #[cfg(target_os = "linux")]
@@ -236,21 +214,6 @@ impl StepKind for StopUnits {
         }
         Ok(Some(states.join(", ")))
     }
-}
-
-/// Runs `work` while the ends of units are recorded, and again after a temporary fault.
-#[cfg(target_os = "linux")]
-pub(super) async fn with_unit_results(
-    context: &Context,
-    work: impl AsyncFn(&Manager, &UnitResults) -> Result<()>,
-) -> Result<()> {
-    // Connect once without retries. Where there is no systemd at all, waiting for it would only use up the run.
-    Manager::connect().await?;
-    let attempt = async || {
-        let manager = Manager::connect().await?;
-        UnitResults::during(&manager, async |results| work(&manager, results).await).await
-    };
-    context.retry(attempt).await
 }
 
 #[cfg(target_os = "linux")]

@@ -4,26 +4,36 @@
 //! it, but only for a client with a name on the bus. Its last signal goes out on the private socket too.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use anyhow::Result;
 use lameduck_remote::retry;
 use zbus::{Message, Variant};
 
-use super::unit::{KILLED, is_kill};
+use super::unit::{KILLED, fatal_signal, is_kill};
 use super::{Manager, Unit};
 
 const SUCCESS: &str = "success";
 
+type Changes<'a> = HashMap<&'a str, Variant<'a>>;
+
 /// What is known of units, by their object paths.
 #[derive(Default)]
-pub struct UnitResults {
-    /// The result that each was seen to end with.
-    seen: RefCell<HashMap<String, String>>,
-    /// When each was last seen to leave the active state, and when its main process ended.
-    stop_times: RefCell<HashMap<String, [u64; 2]>>,
-    /// Those whose `KillSignal` is SIGKILL, so that a kill is their ordinary stop.
-    stopped_by_kill: RefCell<HashSet<String>>,
+pub struct UnitResults(RefCell<HashMap<String, Seen>>);
+
+/// What the signals have shown of one unit.
+#[derive(Default, Clone)]
+struct Seen {
+    /// The result that it ended with.
+    result: Option<String>,
+    /// Its `KillSignal` is SIGKILL, so that a kill is its ordinary stop.
+    is_stopped_by_kill: bool,
+    has_had_job: bool,
+    /// When it left the active state, and when its main process ended. 0 stands for never.
+    began_to_stop_at: u64,
+    main_ended_at: u64,
+    /// The signal that its main process died of.
+    fatal_signal: Option<i32>,
 }
 
 impl UnitResults {
@@ -45,48 +55,72 @@ impl UnitResults {
 
     /// Reads what it takes to judge the end of `unit`, before systemd unloads it.
     pub async fn expect(&self, unit: &Unit) -> Result<()> {
-        if unit.is_stopped_by_kill().await? {
-            self.stopped_by_kill.borrow_mut().insert(unit.object.path.clone());
-        }
+        let (is_stopped_by_kill, has_had_job) = (unit.is_stopped_by_kill().await?, unit.has_job().await?);
+        let mut all = self.0.borrow_mut();
+        let seen = all.entry(unit.object.path.clone()).or_default();
+        seen.is_stopped_by_kill = is_stopped_by_kill;
+        seen.has_had_job |= has_had_job;
         Ok(())
+    }
+
+    fn seen(&self, unit: &Unit) -> Seen {
+        self.0.borrow().get(&unit.object.path).cloned().unwrap_or_default()
     }
 
     /// The result of a unit that is down. Returns `None` if the unit shows no failure and no signal gave its result.
     pub async fn of(&self, unit: &Unit) -> Result<Option<String>> {
         let failure = unit.stop_result().await?.filter(|result| result != SUCCESS);
-        Ok(failure.or_else(|| self.seen.borrow().get(&unit.object.path).cloned()))
+        Ok(failure.or_else(|| self.seen(unit).result))
+    }
+
+    /// The signal that a service's main process has died of. systemd counts some as a success.
+    pub async fn fatal_signal(&self, unit: &Unit) -> Result<Option<i32>> {
+        Ok(unit.fatal_signal().await?.or_else(|| self.seen(unit).fatal_signal))
     }
 
     /// Whether systemd began to stop the service before its main process ended, which then did not end by itself.
     pub async fn was_stopped(&self, unit: &Unit) -> Result<bool> {
-        let shown = [unit.began_to_stop_at().await?, unit.main_ended_at().await?];
-        let seen = self.stop_times.borrow().get(&unit.object.path).copied().unwrap_or_default();
-        Ok([shown, seen].iter().any(|[began, ended]| (1..*ended).contains(began)))
+        let shown = (unit.began_to_stop_at().await?, unit.main_ended_at().await?);
+        // With `STOPPING=1`, a service leaves the active state by itself.
+        let may_notify = unit.may_notify().await?;
+        let seen = self.seen(unit);
+        let times = [shown, (seen.began_to_stop_at, seen.main_ended_at)];
+        Ok(times.iter().any(|(began, ended)| (1..*ended).contains(began)) && (seen.has_had_job || !may_notify))
     }
 
     fn record(&self, signal: &Message) {
         let (header, body) = (signal.header(), signal.body());
-        let Ok((_, changed, _)) = body.deserialize::<(&str, HashMap<&str, Variant<'_>>, Vec<&str>)>() else { return };
-        let Some(path) = header.path() else { return };
-        for (index, name) in ["ActiveExitTimestampMonotonic", "ExecMainExitTimestampMonotonic"].iter().enumerate() {
-            if let Some(Variant::U64(time @ 1..)) = changed.get(name) {
-                self.stop_times.borrow_mut().entry(path.to_string()).or_default()[index] = *time;
+        if let (Some(path), Ok((_, changed, _))) = (header.path(), body.deserialize::<(&str, Changes<'_>, Vec<&str>)>())
+        {
+            self.0.borrow_mut().entry(path.to_string()).or_default().take_in(&changed);
+        }
+    }
+}
+
+impl Seen {
+    /// A query about an unloaded unit loads a blank one, whose values must not replace what was seen.
+    fn take_in(&mut self, changed: &Changes<'_>) {
+        for (time, name) in [
+            (&mut self.began_to_stop_at, "ActiveExitTimestampMonotonic"),
+            (&mut self.main_ended_at, "ExecMainExitTimestampMonotonic"),
+        ] {
+            if let Some(Variant::U64(new @ 1..)) = changed.get(name) {
+                *time = *new;
             }
         }
-        if let Some(Variant::Str(result)) = changed.get("Result") {
-            let result = match (result.as_str(), changed.get("ExecMainCode"), changed.get("ExecMainStatus")) {
-                ("exit-code" | "signal", Some(Variant::I32(code)), Some(Variant::I32(status)))
-                    if is_kill(*code, *status) && !self.stopped_by_kill.borrow().contains(path.as_str()) =>
-                {
-                    KILLED
-                }
-                (result, ..) => result,
-            };
-            let mut results = self.seen.borrow_mut();
-            // A query about an unloaded unit loads a blank one, whose success must not replace a failure.
-            if result == KILLED || results.get(path.as_str()).is_none_or(|known| known == SUCCESS) {
-                results.insert(path.to_string(), result.to_string());
-            }
+        if let Some(Variant::Structure(job)) = changed.get("Job") {
+            self.has_had_job |= matches!(job.fields().first(), Some(Variant::U32(1..)));
+        }
+        let (code, status) = match (changed.get("ExecMainCode"), changed.get("ExecMainStatus")) {
+            (Some(Variant::I32(code)), Some(Variant::I32(status))) => (*code, *status),
+            _ => (0, 0),
+        };
+        self.fatal_signal = self.fatal_signal.or(fatal_signal(code, status));
+        let Some(Variant::Str(result)) = changed.get("Result") else { return };
+        if matches!(result.as_str(), "exit-code" | "signal") && is_kill(code, status) && !self.is_stopped_by_kill {
+            self.result = Some(KILLED.to_owned());
+        } else if self.result.as_ref().is_none_or(|known| known == SUCCESS) {
+            self.result = Some(result.to_string());
         }
     }
 }

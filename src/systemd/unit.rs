@@ -71,7 +71,7 @@ impl Unit {
     }
 
     /// When its main process ended, by the same clock as `began_to_stop_at`; 0 if it has not since the last start.
-    pub async fn main_ended_at(&self) -> Result<u64> {
+    pub(super) async fn main_ended_at(&self) -> Result<u64> {
         self.type_interface().get("ExecMainExitTimestampMonotonic").await
     }
 
@@ -177,9 +177,30 @@ impl Unit {
         if !self.is_service() {
             return Ok(false);
         }
-        let service = self.type_interface();
-        let (code, status) = (service.get("ExecMainCode").await?, service.get("ExecMainStatus").await?);
+        let (code, status) = self.main_exit().await?;
         Ok(is_kill(code, status) && !self.is_stopped_by_kill().await?)
+    }
+
+    pub(super) async fn fatal_signal(&self) -> Result<Option<i32>> {
+        self.main_exit().await.map(|(code, status)| fatal_signal(code, status))
+    }
+
+    async fn main_exit(&self) -> Result<(i32, i32)> {
+        let service = self.type_interface();
+        Ok((service.get("ExecMainCode").await?, service.get("ExecMainStatus").await?))
+    }
+
+    pub(super) async fn may_notify(&self) -> Result<bool> {
+        Ok(self.type_interface().get::<String>("NotifyAccess").await? != "none")
+    }
+
+    /// How soon systemd starts the service again after a clean exit, if it does.
+    pub async fn restart_after_success(&self) -> Result<Option<Duration>> {
+        let service = self.type_interface();
+        match service.get::<String>("Restart").await?.as_str() {
+            "always" | "on-success" => service.get_duration("RestartUSec").await,
+            _ => Ok(None),
+        }
     }
 
     pub(super) async fn is_stopped_by_kill(&self) -> Result<bool> {
@@ -253,4 +274,9 @@ impl Unit {
 /// Whether `ExecMainCode` and `ExecMainStatus` show a SIGKILL. A shell or a container's client passes one on as exit code 137.
 pub(super) fn is_kill(code: i32, status: i32) -> bool {
     [(libc::CLD_KILLED, libc::SIGKILL), (libc::CLD_EXITED, 128 + libc::SIGKILL)].contains(&(code, status))
+}
+
+/// The signal that `ExecMainCode` and `ExecMainStatus` show a death by.
+pub(super) fn fatal_signal(code: i32, status: i32) -> Option<i32> {
+    [libc::CLD_KILLED, libc::CLD_DUMPED].contains(&code).then_some(status)
 }

@@ -46,8 +46,8 @@ def test_a_runner_finishes_its_job_and_is_started_again(guest, recipe, unit, gra
 
     # Killed in mid-job, it fails this drain and the next.
     kill = f"sleep 5; systemctl kill --kill-who=main --signal=KILL {unit}"
-    said = guest.run(f"({kill}) & ! lameduck drain 2>&1 && ! lameduck drain 2>&1").stdout
-    assert "did not end cleanly (killed)" in said and f"{unit}.service was killed" in said
+    said = guest.run(f"({kill}) & ! lameduck drain >/dev/null 2>&1 && ! lameduck drain 2>&1").stdout
+    assert f"{unit}.service did not end cleanly (killed)" in said
 
 
 def test_init_names_a_second_runner_and_a_wrapper_is_not_signalled(guest):

@@ -2,6 +2,7 @@
 
 APP = """#!/bin/sh
 trap 'echo work cut short >/dev/ttyS1; exit 0' TERM
+trap 'systemd-notify STOPPING=1; touch /run/quitting' USR2
 trap 'touch /run/quitting; echo quitting >/dev/ttyS1' USR1
 rm -f /run/quitting /run/go
 touch /run/ready
@@ -9,7 +10,7 @@ until [ -e /run/go ]; do sleep 0.2 & wait; done
 echo work done >/dev/ttyS1
 exit "$(cat /run/go)"
 """
-UNIT = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/opt/app\n"
+UNIT = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/opt/app\nIgnoreSIGPIPE=no\nNotifyAccess=all\n"
 FILES = {"/opt/app": APP, "/etc/systemd/system/app.service": UNIT}
 STEP = '[[step]]\nname = "quit"\nquit_unit = { unit = "app", signal = "USR1", program = "app" }\n'
 START = "rm -f /run/ready && systemctl restart app && until [ -e /run/ready ]; do sleep 0.1; done"
@@ -34,14 +35,40 @@ def test_it_signals_once_waits_for_the_exit_and_the_undo_starts_the_unit(guest):
     assert guest.evidence.texts() == ["quitting", "work done"]
 
 
-def test_a_service_that_does_not_end_by_itself_and_well_fails_the_step(guest):
-    guest.install_lameduck(STEP, FILES)
+def test_a_service_that_does_not_end_by_itself_and_well_fails_every_attempt(guest):
+    guest.install_lameduck(STEP + "retries = 1\n", FILES)
     for event, cause in [
         ("systemctl stop app", "was stopped meanwhile"),
-        ("systemctl restart app", "so its work may be cut short"),
+        ("systemctl restart app; sleep 4; echo 0 >/run/go", "so its work may be cut short"),
         ("systemctl kill -s SEGV app", "did not end cleanly"),
+        ("systemctl kill -s PIPE app", "died of signal 13"),
         ("echo 3 >/run/go", "did not end cleanly (exit-code)"),
     ]:
         drain = drain_with(guest, event)
         assert (drain.returncode, cause in drain.stdout) == (1, True), drain.stdout
         guest.run("lameduck undrain")
+
+
+def test_a_crash_while_the_agent_is_down_fails_the_step(guest):
+    guest.install_lameduck(STEP, FILES)
+    guest.run(f"{START} && lameduck drain --no-wait")
+    guest.evidence.wait_for("quitting")
+    guest.run("systemctl stop lameduck && systemctl kill -s SEGV app && systemctl start lameduck")
+    assert "did not end cleanly" in guest.run("! lameduck drain 2>&1").stdout
+
+
+def test_a_corrected_signal_is_sent_and_a_service_may_say_that_it_is_stopping(guest):
+    guest.install_lameduck(STEP.replace("USR1", "WINCH") + 'timeout = "2s"\n', FILES)
+    guest.run(f"{START} && systemctl add-wants multi-user.target app && ! lameduck drain")
+    guest.write("/etc/lameduck/config.toml", STEP.replace("USR1", "USR2"))
+    guest.run("systemctl reload lameduck && lameduck drain --no-wait")
+    guest.run("until systemctl is-active app | grep -q deactivating; do sleep 0.1; done")
+    guest.run("echo 0 >/run/go && lameduck drain && lameduck undrain && systemctl is-active app")
+    assert guest.evidence.texts() == ["work done"]
+
+
+def test_doctor_names_a_wrong_instance_and_a_restart_that_comes_at_once(guest):
+    steps = STEP.replace('"app",', '"app@a",') + STEP.replace('"app",', '"app@b",').replace('"quit"', '"other"')
+    guest.install_lameduck(steps, {"/opt/app": APP, "/etc/systemd/system/app@.service": UNIT + "Restart=always\n"})
+    said = guest.run("systemctl start app@a && sleep 1 && ! lameduck doctor").stdout
+    assert "set its RestartSec=" in said and "app@b.service is neither running nor enabled" in said

@@ -1,0 +1,52 @@
+//! What the steps that end systemd units share.
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::Context;
+use crate::systemd::{Manager, Unit, UnitResults};
+
+/// Runs `work` while the ends of units are recorded, and again after a temporary fault.
+pub async fn with_results(context: &Context, work: impl AsyncFn(&Manager, &UnitResults) -> Result<()>) -> Result<()> {
+    // Connect once without retries. Where there is no systemd at all, waiting for it would only use up the run.
+    Manager::connect().await?;
+    let attempt = async || {
+        let manager = Manager::connect().await?;
+        UnitResults::during(&manager, async |results| work(&manager, results).await).await
+    };
+    context.retry(attempt).await
+}
+
+/// The inner error says why `unit`, one of the step's `names`, looks like a typo.
+pub async fn check_name(unit: &Unit, names: &[String], manager: &Manager) -> Result<Result<()>> {
+    let name = &unit.name;
+    if !unit.exists().await? {
+        return Ok(Err(anyhow!("there is no unit {name}; `systemctl list-units --all` shows the names")));
+    }
+    Ok(match instance_in_place_of(unit, names, manager).await? {
+        Some(other) => Err(anyhow!("{name} is neither running nor enabled, but {other} is running; correct the name")),
+        None => Ok(()),
+    })
+}
+
+/// Another instance of the same template that runs and is not among `names`, if nothing shows that `unit` is in use.
+///
+/// systemd knows every instance of a template, so a wrong one is never missing.
+async fn instance_in_place_of(unit: &Unit, names: &[String], manager: &Manager) -> Result<Option<String>> {
+    let Some((template, _)) = unit.name.split_once('@') else { return Ok(None) };
+    if !unit.is_down().await?
+        || unit.active_since().await? > 0
+        || unit.is_enabled().await?
+        || !unit.related("WantedBy").await?.is_empty()
+    {
+        return Ok(None);
+    }
+    let running = manager.active_units(&format!("{template}@*")).await?;
+    Ok(running.into_iter().find(|other| !names.contains(other)))
+}
+
+/// Refuses to end a unit in a rehearsal if it cannot be started again.
+pub async fn require_recoverable(unit: &Unit, context: &Context) -> Result<()> {
+    let is_lost = context.attempt.is_rehearsal && unit.is_transient().await?;
+    ensure!(!is_lost, "{} is transient, so a rehearsal would lose it", unit.name);
+    Ok(())
+}
