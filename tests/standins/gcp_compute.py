@@ -40,7 +40,7 @@ class Compute(Server):
         if kind == "operations":
             error = {"error": {"errors": [self.failure]}} if self.failure else {}
             return Reply.json({"name": name, "status": "DONE", **error})
-        if (zone, name) != (ZONE, NAME):
+        if zone != ZONE or name not in (NAME, self.id):
             return problem(404, f"The resource 'projects/{project}/zones/{zone}/instances/{name}' was not found")
         with self._state:
             match request.method, verb:
@@ -61,7 +61,8 @@ class Compute(Server):
         items = [{"key": key, "value": value} for key, value in self.items.items()]
         metadata = {"fingerprint": str(self._version), "items": items}
         started = self.started.isoformat()
-        return {"id": self.id, "status": self.power(), "lastStartTimestamp": started, "metadata": metadata}
+        names = {"id": self.id, "name": NAME}
+        return names | {"status": self.power(), "lastStartTimestamp": started, "metadata": metadata}
 
     def _set_metadata(self, body: Any) -> Reply:
         if body["fingerprint"] != str(self._version):

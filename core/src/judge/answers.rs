@@ -64,6 +64,14 @@ impl Judge {
         }
     }
 
+    /// Takes answers that may be from an earlier boot. The last of them still void a note that they contradict.
+    pub fn read_outdated(&mut self, answers: &[Answer]) {
+        let last_set = last_set(answers);
+        if !last_set.is_empty() {
+            self.traces.compare_with(&last_set, self.occasion());
+        }
+    }
+
     /// The mailbox shows no report. The last one stands only if a shutdown has pushed it out or taken the console away.
     pub(super) fn read_nothing(&mut self) {
         if self.machine.stopping_since.is_none() {

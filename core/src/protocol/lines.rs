@@ -141,11 +141,11 @@ impl BootWatch {
         }
         Some(this_boot)
     }
+}
 
-    /// Whether other output has pushed every answer out of `console`, and perhaps the start of a boot too.
-    pub fn has_lost_sight(&self, console: &str) -> bool {
-        self.last_answer.is_some() && last_answer(console).is_none()
-    }
+/// Whether other output fills the last `count` lines of `console`.
+pub fn has_none_in_last(count: usize, console: &str) -> bool {
+    console.split('\n').rev().take(count).take_while(|line| !line.starts_with(MARK)).count() == count
 }
 
 fn last_answer(console: &str) -> Option<&str> {

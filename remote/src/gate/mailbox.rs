@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 use lameduck_core::judge::{Observation, PowerState, Record};
-use lameduck_core::protocol::{Answer, Note, Request};
+use lameduck_core::protocol::{Answer, Note, Request, lines};
 
 use super::CallBudget;
 
@@ -40,15 +40,25 @@ impl Default for MailboxProperties {
 }
 
 /// The result of a read of the answers.
+#[derive(Clone)]
 pub enum Reading {
     /// All that can be read now, whoever they are for, in the order written: see `protocol::lines`.
     Answers(Vec<Answer>),
+    /// Answers that a late sign of a boot has followed. They can void a pass, but not give one.
+    Outdated(Vec<Answer>),
     /// The machine has booted since the answers that were read before: see `lines::BootWatch`.
     NewBoot,
     /// The console could be read before, and is now missing in the way that it is for a guest that is off.
     NoConsole,
     /// The cloud does not show the answers at present, for this reason. That is not the agent's silence.
     Unavailable(&'static str),
+}
+
+impl Reading {
+    /// The reading of the part of a console that follows a boot, of whose answers those that are `current` still count.
+    pub(super) fn of_console(this_boot: &str, current: Vec<Answer>) -> Self {
+        if current.is_empty() { Self::Outdated(lines::decode(this_boot)) } else { Self::Answers(current) }
+    }
 }
 
 /// Carries one machine's requests in and its answers out. It makes no decisions.

@@ -265,6 +265,10 @@ impl Session<'_> {
                 state.has_read_answers = true;
                 state.error.clear();
             }
+            Reading::Outdated(answers) => {
+                state.judge.read_outdated(&answers);
+                self.take_reading(Reading::Answers(Vec::new()), state);
+            }
             Reading::NewBoot => state.judge.found_new_boot(now),
             Reading::NoConsole => {
                 state.judge.found_no_console(now);

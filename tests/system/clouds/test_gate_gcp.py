@@ -235,3 +235,8 @@ def test_nor_does_a_gate_that_holds_pass_on_a_report_from_before_a_start(start, 
     until(lambda: sum(request.path.endswith(NAME) for request in compute.requests) >= 2)
     compute.power = lambda: "RUNNING"
     assert waiting.wait() != 0
+
+
+def test_an_instance_that_has_been_renamed_is_not_gone(gate, compute):
+    code, text = gate("--server-id", compute.id, instance="old-name")
+    assert code == 3 and f"is now named {NAME}" in text

@@ -1,5 +1,6 @@
 """The states of a server, in the ways that Nova and OTC show them."""
 
+import signal
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
@@ -120,3 +121,17 @@ def test_a_boot_of_more_lines_than_one_read_voids_the_pass(server, protect, gate
     until(lambda: "poweroff" not in server.metadata["lameduck.request"])
     server.machine.cut_power()
     assert waiting.wait() == 3
+
+
+def test_a_later_gate_finds_a_long_boot_and_erases_the_note(server, protect, gate):
+    server.machine.stops_slowly = True
+    agent, first = protect(), gate(spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    first.signal(signal.SIGINT)
+    first.wait()
+    agent.kill9()
+    server.machine.print("[    0.000000] Linux version 6.1.0\n" + "[    0.5] pci 0000:00:01.0: reg\n" * 600)
+    second = gate(spawn=True)
+    until(lambda: not server.password)
+    server.machine.cut_power()
+    assert second.wait() == 3

@@ -235,14 +235,16 @@ impl Mailbox for Instance<'_> {
     }
 
     async fn answers(&mut self) -> Result<Reading> {
-        Ok(Reading::Answers(match self.target.reports {
+        Ok(match self.target.reports {
             Reports::Console => {
                 let text = self.console().await?;
                 let Some(this_boot) = self.boots.this_boot(&text) else { return Ok(Reading::NewBoot) };
-                lines::decode_boot(this_boot, |_| false)
+                Reading::of_console(this_boot, lines::decode_boot(this_boot, |_| false))
             }
-            Reports::Tag => Vec::from_iter(self.describe().await?.and_then(|instance| instance.answer(&self.posted))),
-        }))
+            Reports::Tag => Reading::Answers(Vec::from_iter(
+                self.describe().await?.and_then(|instance| instance.answer(&self.posted)),
+            )),
+        })
     }
 
     async fn observe(&mut self) -> Result<Observation> {

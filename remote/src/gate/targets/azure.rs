@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use lameduck_core::judge::{Activity, Observation, PowerState};
-use lameduck_core::protocol::{Answer, Note, Request, lines};
+use lameduck_core::protocol::{Note, Request, lines};
 use reqwest::StatusCode;
 use reqwest::header::{ETAG, IF_NONE_MATCH};
 use url::Url;
@@ -82,7 +82,7 @@ struct MachineMailbox {
     boots: lines::BootWatch,
     log_url: Option<Url>,
     /// The version of the serial log that was last read, and its answers.
-    log: Option<(String, Vec<Answer>)>,
+    log: Option<(String, Reading)>,
 }
 
 impl MachineMailbox {
@@ -162,7 +162,8 @@ impl Mailbox for MachineMailbox {
                 // The log is written in pages, which are filled up with zeros.
                 let text = reply.text().replace('\0', "");
                 let this_boot = self.boots.this_boot(&text);
-                let answers = lines::decode_boot(this_boot.unwrap_or_default(), |_| false);
+                let shown = this_boot.unwrap_or_default();
+                let answers = Reading::of_console(shown, lines::decode_boot(shown, |_| false));
                 self.log = Some((reply.header(ETAG.as_str()).unwrap_or_default().to_owned(), answers));
                 if this_boot.is_none() {
                     return Ok(Reading::NewBoot);
@@ -171,7 +172,7 @@ impl Mailbox for MachineMailbox {
             // The body would quote the address's signature.
             _ => return Err(reply.error_without_body().context("cannot read the serial log")),
         }
-        Ok(Reading::Answers(self.log.as_ref().map(|(_, answers)| answers.clone()).unwrap_or_default()))
+        Ok(self.log.as_ref().map_or(Reading::Answers(Vec::new()), |(_, answers)| answers.clone()))
     }
 
     async fn withdraw(&mut self, ids: &[String]) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use lameduck_core::judge::{Activity, Observation, PowerState, Record};
 use lameduck_core::protocol::{Answer, Note, Request, lines, written};
@@ -100,6 +100,8 @@ struct Instance<'a> {
 struct Description {
     #[serde(default)]
     id: String,
+    #[serde(default)]
+    name: String,
     status: String,
     last_start_timestamp: Option<Timestamp>,
     last_stop_timestamp: Option<Timestamp>,
@@ -179,7 +181,24 @@ impl Instance<'_> {
         let found = self.compute.find::<Description>(request, &format!("/instances/{}", self.target.instance)).await?;
         let is_replacement =
             |found: &Description| matches!((self.id, found.id.parse::<u64>()), (Some(ours), Ok(its)) if ours != its);
-        Ok(found.filter(|found| !is_replacement(found)))
+        let found = found.filter(|found| !is_replacement(found));
+        if found.is_none() {
+            self.require_not_renamed().await?;
+        }
+        Ok(found)
+    }
+
+    /// Fails if the instance is found by its id, which a new name does not change.
+    async fn require_not_renamed(&self) -> Result<()> {
+        let Some(id) = self.id else { return Ok(()) };
+        self.budget.spend().await;
+        let request = self.compute.request(Method::GET, &["instances", &id.to_string()])?;
+        match self.compute.call::<Description>(request).await {
+            Ok(found) => bail!("the instance with id {id} is now named {}; give the gate that name", found.name),
+            Err(error) if retry::is_transient(&error) => Err(error),
+            // A role may be limited to certain names.
+            Err(_) => Ok(()),
+        }
     }
 
     async fn follow(&self, operation: &str) -> Result<Operation> {

@@ -80,7 +80,7 @@ struct ServerMailbox {
     posted: Vec<String>,
     last_post: Option<Instant>,
     console: ConsoleAccess,
-    /// Other output has once filled all of `RECENT_LINES`.
+    /// At the last read, other output filled all of `RECENT_LINES`.
     is_console_noisy: bool,
     boots: lines::BootWatch,
 }
@@ -139,14 +139,18 @@ impl ServerMailbox {
         answer.to.iter().any(|id| self.posted.contains(id))
     }
 
+    /// Reads the console's recent lines, or all of it if they have no answer: the start of a boot may be among the rest.
     async fn read_console(&mut self) -> Result<Console> {
+        let is_noisy = |console: &Console| matches!(console, Console::Text(text) if lines::has_none_in_last(RECENT_LINES as usize, text));
         if !self.is_off() && !self.is_console_noisy {
-            match self.api().await.console(RECENT_LINES).await? {
-                Console::Text(text) if self.boots.has_lost_sight(&text) => self.is_console_noisy = true,
-                recent => return Ok(recent),
+            let recent = self.api().await.console(RECENT_LINES).await?;
+            if !is_noisy(&recent) {
+                return Ok(recent);
             }
         }
-        self.api().await.console(ALL_LINES).await
+        let all = self.api().await.console(ALL_LINES).await?;
+        self.is_console_noisy = is_noisy(&all);
+        Ok(all)
     }
 
     fn answers_on(&self, this_boot: &str) -> Vec<Answer> {
@@ -219,7 +223,9 @@ impl Mailbox for ServerMailbox {
         Ok(match self.read_console().await? {
             Console::Text(text) => {
                 self.console = ConsoleAccess::Works;
-                self.boots.this_boot(&text).map_or(Reading::NewBoot, |text| Reading::Answers(self.answers_on(text)))
+                self.boots
+                    .this_boot(&text)
+                    .map_or(Reading::NewBoot, |text| Reading::of_console(text, self.answers_on(text)))
             }
             Console::NotFound if self.console == ConsoleAccess::Works && !self.is_off() => Reading::NoConsole,
             Console::NotFound | Console::NotReady => self.answers_without_console(),
