@@ -61,10 +61,11 @@ pub async fn serve(
             }
             Some(NextCall::After(pause)) => tokio::time::timeout(pause, action_changed()).await.unwrap_or(Ok(()))?,
             None => {
-                health.ok(match served {
-                    Some(_) => "left to time out, since the machine has not drained",
-                    None => "has nothing to answer",
-                });
+                if served.is_some() {
+                    health.ok("left to time out, since the machine has not drained");
+                } else if health.is_failing() {
+                    health.ok("has nothing to answer");
+                }
                 action_changed().await?;
             }
         }

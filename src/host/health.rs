@@ -123,6 +123,10 @@ impl Health {
         self.set(false, &format!("{error:#}"));
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.registry.conditions.borrow().get(&self.name).is_some_and(|condition| !condition.ok)
+    }
+
     /// Repeats `attempt` until it succeeds. Each error shows as this part's condition, and is followed by a pause.
     pub async fn keep_trying<T>(&self, backoff: Backoff, attempt: impl AsyncFnMut() -> Result<T>) -> T {
         self.keep_trying_with_wake(backoff, attempt, async || std::future::pending().await).await

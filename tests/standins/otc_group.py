@@ -81,9 +81,9 @@ class Group:
         for machine in chosen:
             self.hang(machine)
 
-    def call_back(self, instance: str, hook: str, result: str) -> None:
+    def call_back(self, instance: str, hook: str, result: str, key: str | None = None) -> None:
         hold = next((machine.holds.get(hook) for machine in self.machines if machine.id == instance), None)
-        if not hold or hold.status != "HANGING":
+        if not hold or hold.status != "HANGING" or key not in (None, hold.key):
             raise Refused("AS.7042", "The lifecycle hook callback object does not exist.")
         if result == "EXTEND":
             hold.end += self.extension

@@ -99,7 +99,8 @@ class OtcScaling(Server):
             case "PUT", "scaling_instance_hook", "callback":
                 if body["lifecycle_action_result"] in self.denied:
                     return _error(400, "AS.0031", "Policy does not allow this action to be performed.")
-                group.call_back(body["instance_id"], body["lifecycle_hook_name"], body["lifecycle_action_result"])
+                hook, result = body["lifecycle_hook_name"], body["lifecycle_action_result"]
+                group.call_back(body["instance_id"], hook, result, body.get("lifecycle_action_key"))
                 self.callbacks.append(body["lifecycle_action_result"])
             case "GET", "scaling_activity_log", "":
                 return self._page(request, "scaling_activity_log", group.activities)

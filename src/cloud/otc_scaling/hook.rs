@@ -44,6 +44,12 @@ async fn act(
     extended: &mut Option<LastExtension>,
 ) -> Result<()> {
     let Some((membership, pending)) = watcher.pending.borrow().clone() else { return Ok(()) };
+    let snapshot = watcher.sources.agent.runner.snapshot();
+    let event = snapshot.hook_request(TRIGGER, SOURCE).and_then(|(notice, _)| notice.id_within(TRIGGER, SOURCE));
+    // A poll may have found a new wait that the run has yet to hear of.
+    if pending.key.is_some() && pending.key.as_deref() != event {
+        return Ok(());
+    }
     let machine = watcher.machine().await?;
     let (api, hook) = (&machine.api, &pending.hook);
     match action {

@@ -297,3 +297,22 @@ def test_a_second_scale_in_gets_its_checks_though_no_poll_came_between(start_age
     machine.agent.start()
     until(lambda: cloud.callbacks)
     assert machine.holding() == {"work"}
+
+
+def test_an_answer_that_an_outage_has_delayed_is_not_given_to_a_later_wait(start_agent, cloud):
+    machine = Machine(start_agent(addresses(cloud) + step("work")))
+    machine.block("work")
+    polls(cloud, 1)
+    cloud.scale_in()
+    machine.wait_for("start", "work")
+    cloud.inject(Reply(503), times=None)
+    machine.unblock("work")
+    machine.agent.wait_for_state("drained")
+    hold = cloud.me.holds["lameduck"]
+    hold.key = "a-later-wait"
+    cloud.heal()
+    cloud.inject(Reply(503), times=None, when=lambda request: request.method == "GET")
+    seen = len(cloud.requests)
+    until(lambda: any(request.method == "PUT" for request in cloud.requests[seen:]))
+    time.sleep(1)
+    assert (hold.status, cloud.callbacks) == ("HANGING", [])

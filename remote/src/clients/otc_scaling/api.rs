@@ -73,9 +73,13 @@ impl AutoScaling {
 
     /// Answers a lifecycle hook with `result`. Returns whether the hook was still pending.
     pub async fn call_back(&self, group: &str, pending: &PendingHook, result: &str) -> Result<bool> {
-        let body = json!({
+        let mut body = json!({
             "instance_id": pending.instance, "lifecycle_hook_name": pending.hook, "lifecycle_action_result": result
         });
+        // The key takes priority, and keeps the answer from a later wait of the same machine.
+        if let Some(key) = &pending.key {
+            body["lifecycle_action_key"] = key.as_str().into();
+        }
         let reply = self.0.send(Method::PUT, &["scaling_instance_hook", group, "callback"], &[], Some(&body)).await?;
         if error_code(&reply).as_deref() == Some(NO_PENDING_HOOK) {
             return Ok(false);
