@@ -81,6 +81,7 @@ impl<S: Clone> Controller<S> {
 
     /// Takes over a saved run. `since` is `Event::Restarted` or `Event::Booted`.
     pub fn resume(&mut self, mut current: RunWithSteps<S>, since: Event, now: Now) -> Vec<JobAction> {
+        current.run.follows_lost_run = self.has_lost_a_run;
         let actions = current.run.handle(since, now.moment).unwrap_or_default();
         self.cloud_events = Tracker::resuming(&current.run);
         self.current = Some(current);
@@ -150,6 +151,11 @@ impl<S: Clone> Controller<S> {
     }
 
     fn send(&mut self, event: Event, now: Now) -> Result<Vec<JobAction>, Refusal> {
+        let is_cancel = matches!(event, Event::Cancel { .. });
+        let has_own_work = |run: &Run| run.has_done_anything() || run.header.phase.is_under_way();
+        if is_cancel && self.has_lost_a_run && !self.run().is_some_and(has_own_work) {
+            return Err(Refusal::LostRun);
+        }
         let mut actions = Vec::new();
         match (&event, &mut self.current) {
             (Event::Notice(notice), current) if !self.has_config => {
@@ -169,13 +175,12 @@ impl<S: Clone> Controller<S> {
                     current.steps = gather(&sources, &current.steps, &self.steps);
                 }
             }
-            (Event::Cancel { .. }, None) if self.has_lost_a_run => return Err(Refusal::LostRun),
             (Event::PowerOff { .. }, None) => return Err(Refusal::NotDrained),
             (Event::PowerOffFor(notice), None) => return Err(Refusal::NotDrainedFor(notice.kind)),
             (_, None) => {}
         }
-        let is_cancel = matches!(event, Event::Cancel { .. });
         if let Some(current) = &mut self.current {
+            current.run.follows_lost_run = self.has_lost_a_run;
             actions.extend(current.run.handle(event, now.moment)?);
         }
         if is_cancel {

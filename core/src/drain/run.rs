@@ -10,6 +10,7 @@ use super::header::{Delivery, Header, Outcome, Phase};
 use super::progress::Progress;
 use super::request::Request;
 use super::{Event, Job, JobAction, MARGIN, Moment, Plan, Refusal};
+use crate::protocol::StepState;
 
 /// What changed since the last save.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -26,6 +27,8 @@ pub struct Run {
     pub(super) header: Header,
     pub(super) steps: Vec<Progress>,
     pub(super) actions: Vec<JobAction>,
+    /// An earlier run of this machine could not be read.
+    pub(super) follows_lost_run: bool,
     wake: Option<Moment>,
     /// A step has changed during this event.
     touched: bool,
@@ -35,7 +38,16 @@ pub struct Run {
 
 impl Run {
     pub(super) fn with(plan: Arc<Plan>, header: Header, steps: Vec<Progress>) -> Self {
-        Self { plan, header, steps, actions: Vec::new(), wake: None, touched: false, unsaved: None }
+        Self {
+            plan,
+            header,
+            steps,
+            actions: Vec::new(),
+            wake: None,
+            touched: false,
+            unsaved: None,
+            follows_lost_run: false,
+        }
     }
 
     /// Rebuilds a run from `everything` and the changes since, unless they do not fit the plan.
@@ -263,6 +275,11 @@ impl Run {
     /// Whether any step has begun and is not undone.
     pub(super) fn has_begun(&self) -> bool {
         self.steps.iter().any(|step| step.began.is_some())
+    }
+
+    /// Whether any step has begun, even if it is undone by now.
+    pub(super) fn has_done_anything(&self) -> bool {
+        self.has_begun() || self.steps.iter().any(|step| step.attempts > 0 || step.state == StepState::Undone)
     }
 
     /// The record of the step that the one at `index` was split off from.

@@ -68,6 +68,11 @@ impl Slot {
         }
     }
 
+    /// Takes back a `Wait`, so that the store's receipt for the earlier slot decides whether that still stands.
+    fn return_to_held(&mut self) {
+        *self = Self { desired: DesiredSlot::Held, generation: self.generation.wrapping_sub(1), ..Self::default() };
+    }
+
     fn is_forced(self) -> bool {
         self.desired == DesiredSlot::Force || (self.desired == DesiredSlot::Held && self.was_forced)
     }
@@ -166,11 +171,16 @@ impl Run {
         }
     }
 
-    /// Stops waiting for a slot. A machine that is part-way drained counts as down all the same.
+    /// Stops waiting for a slot. A machine that is part-way drained counts as down all the same, unless its slot has
+    /// been released or has expired.
     pub(super) fn leave_queue(&mut self) {
         if self.header.slot.desired == DesiredSlot::Wait {
             let is_out = self.has_begun() || self.header.requests.iter().any(Request::is_drained);
-            self.header.slot.set_desired(if is_out { DesiredSlot::Force } else { DesiredSlot::Release });
+            match (is_out, self.header.slot.was_held) {
+                (true, true) => self.header.slot.return_to_held(),
+                (true, false) => self.header.slot.set_desired(DesiredSlot::Force),
+                (false, _) => self.give_back_slot(),
+            }
         }
     }
 
@@ -194,7 +204,10 @@ impl Run {
     }
 
     pub(super) fn give_back_slot(&mut self) {
-        if self.header.slot.desired != DesiredSlot::None {
+        // The slot that it has found may be that of the lost run, whose work still stands.
+        if self.follows_lost_run && !self.has_done_anything() {
+            self.header.slot.set_desired(DesiredSlot::None);
+        } else if self.header.slot.desired != DesiredSlot::None {
             self.header.slot.set_desired(DesiredSlot::Release);
         }
     }

@@ -76,7 +76,7 @@ impl Run {
 
     fn what_stays_done(&self) -> String {
         let steps = self.plan.steps.iter().zip(&self.steps);
-        let lasting = steps.filter(|(rules, step)| rules.lasting && !rules.has_undo && step.state == StepState::Done);
+        let lasting = steps.filter(|(_, step)| step.state == StepState::Done && step.detail == STAYS_DONE);
         let names: Vec<&str> = lasting.map(|(rules, _)| rules.name.as_str()).collect();
         match names[..] {
             [] => String::new(),

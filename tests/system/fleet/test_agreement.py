@@ -213,3 +213,29 @@ def test_a_machine_whose_saved_run_is_damaged_keeps_its_slot_until_that_is_delet
     saved.with_suffix(".unreadable").unlink()
     a.restart()
     fleet.wait_for_start("b")
+
+
+def test_a_machine_whose_slot_was_released_queues_on_every_retry(fleet: Fleet) -> None:
+    a = drained(fleet, "a", keys='wait_timeout = "2s"')
+    a.reconfigure(a.config.read_text() + '[[step]]\nname = "new"\nrun = "touch ran"\n')
+    assert fleet.answer("release", "a").returncode == 0
+    drained(fleet, "b")
+    for _ in range(2):
+        assert "no fleet slot came free" in a.cli("drain").stdout
+    assert fleet.slots() == ["b"] and not (a.directory / "ran").exists()
+
+
+def test_a_drain_that_never_begins_leaves_the_slot_of_a_damaged_run(fleet: Fleet) -> None:
+    with Relay(fleet.store.port) as path:
+        a = drained(fleet, "a", keys='wait_timeout = "2s"', urls=[path.url])
+        a.stop()
+        (a.lameduck.state_dir / "run.jsonl").write_text("")
+        a.start()
+        path.cut()
+        assert a.cli("drain").returncode != 0
+        path.heal()
+        assert "cannot be undone" in a.cli("undrain").stderr
+        a.restart()
+        assert_waits_for(fleet, "a", fleet.agent("b"))
+        time.sleep(2)
+        assert fleet.slots() == ["a"]
