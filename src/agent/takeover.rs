@@ -19,7 +19,7 @@ const LOCK_POLL: Duration = Duration::from_millis(100);
 
 /// Drains for `notice`, and returns the last report once the shutdown may go on.
 pub async fn drain_for_shutdown(config_path: &Path, mut notice: Notice) -> Result<Arc<Report>> {
-    let mut last_reply_at = clock::now();
+    let (mut last_reply_at, mut has_insisted) = (clock::now(), false);
     loop {
         if let Some(lock) = InstanceLock::take()? {
             tracing::warn!("the agent is not running, so the guard drains");
@@ -27,9 +27,12 @@ pub async fn drain_for_shutdown(config_path: &Path, mut notice: Notice) -> Resul
         }
         let ended = drain_through_agent(&notice, || last_reply_at = clock::now()).await;
         // Another shutdown may have taken the place of the first.
-        let kind = stop_phase::coming_kind().await.unwrap_or(notice.kind);
+        let coming = if ended.is_ok() { stop_phase::coming_kind().await } else { stop_phase::current_kind().await };
+        let kind = coming.unwrap_or(notice.kind);
         let is_same = std::mem::replace(&mut notice.kind, kind) == kind;
         match ended {
+            // The run has taken a shutdown between the two for a reboot.
+            Ok(report) if is_same && Some(report.kind) < coming && !has_insisted => has_insisted = true,
             Ok(report) if is_same => return Ok(report),
             Err(error) if error.is::<Refused>() || clock::now() > last_reply_at + UNANSWERED_LIMIT => {
                 bail!("{error:#}")

@@ -20,8 +20,6 @@ pub(super) const POLL: Duration = Duration::from_secs(1);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same for a shutdown that is known already, whose drain may be out of time.
 const RECHECK_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long logind gets to begin a shutdown once the agent has let it go.
-const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Builds the notice for the shutdown under way. Returns `None` unless the stop phase has begun.
 pub async fn notice() -> Result<Option<Notice>> {
@@ -37,23 +35,18 @@ pub async fn notice() -> Result<Option<Notice>> {
 }
 
 /// The kind of the shutdown under way, if there is one and PID 1 says so at once.
-async fn current_kind() -> Option<Kind> {
+pub async fn current_kind() -> Option<Kind> {
     let shutdown = tokio::time::timeout(RECHECK_TIMEOUT, async { Manager::connect().await?.shutdown().await }).await;
     Some(shutdown.ok()?.ok()??.kind)
 }
 
-/// Like `current_kind`, but first gives a shutdown that logind is delaying the time to begin. The guard that has held a
-/// cancelled shutdown is the only one that the next will get.
+/// Like `current_kind`, but first waits for a shutdown that logind is delaying to begin. That wait holds nothing, and the
+/// guard of a cancelled shutdown is the only one that the next will get.
 pub async fn coming_kind() -> Option<Kind> {
-    let until_begun = async {
-        while !is_under_way().await && is_delayed_by_logind().await {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-    };
-    if let Some(kind) = current_kind().await {
-        return Some(kind);
+    let is_coming = async || !is_under_way().await && is_delayed_by_logind().await;
+    while tokio::time::timeout(RECHECK_TIMEOUT, is_coming()).await == Ok(true) {
+        tokio::time::sleep(POLL / 10).await;
     }
-    let _ = tokio::time::timeout(HANDOVER_TIMEOUT, until_begun).await;
     current_kind().await
 }
 
