@@ -53,6 +53,9 @@ impl<'a> Drain<'a> {
         // The nodes are read in each round, since a pool grows when its pods have nowhere to go.
         let present = self.selection.nodes(self.cluster).await?;
         self.nodes = nodes::departed(self.cluster.context, &present).await?;
+        if !present.iter().all(Node::cordoned) {
+            self.pods.note_open_node();
+        }
         cordon::set(self.cluster, &present, self.settings.exclude_from_load_balancers).await?;
         self.nodes.extend(present);
         if self.settings.wait_for_volumes {

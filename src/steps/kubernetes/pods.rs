@@ -18,6 +18,8 @@ pub const CONCURRENCY: usize = 16;
 #[derive(Default)]
 pub struct Pods {
     round: u64,
+    /// How many rounds had passed when a node was last found open.
+    rounds_while_open: u64,
     /// Each pod that must leave, by uid, with its last eviction if there has been one.
     leaving: HashMap<String, Option<LastEviction>>,
     /// When each controller was first seen to have a new pod on a node that was already cordoned.
@@ -39,6 +41,12 @@ impl Pods {
         self.round += 1;
         self.returning.clear();
         pods.into_iter().partition(|pod| !settings.skips(pod) && self.must_leave(pod))
+    }
+
+    /// Notes that a node is open to new pods, so those of the next list say nothing about the cordon.
+    pub fn note_open_node(&mut self) {
+        self.latecomers.clear();
+        self.rounds_while_open = self.round;
     }
 
     /// The names of the pods that the kubelet has ended for its node's shutdown, which respects no budget.
@@ -69,7 +77,7 @@ impl Pods {
     /// Whether `pod` must leave. The scheduler may bind a pod long after it chose the node, so latecomers leave too.
     /// Only one that was created after its controller's first latecomer shows that the cordon does not stop them.
     fn must_leave(&mut self, pod: &Pod) -> bool {
-        let late = self.round > 1 && !self.leaving.contains_key(&pod.metadata.uid);
+        let late = self.round > self.rounds_while_open + 1 && !self.leaving.contains_key(&pod.metadata.uid);
         if late && let Some(placement) = pod.placement() {
             let is_first = !self.latecomers.contains_key(&placement);
             let first = *self.latecomers.entry(placement.clone()).or_insert_with(Timestamp::now);

@@ -1,6 +1,8 @@
 """`kubernetes`, against a real API server and controller manager."""
 
 import json
+import signal
+import time
 
 import pytest
 
@@ -367,3 +369,16 @@ def test_an_attachment_that_the_node_has_never_listed_is_waited_for(start_agent,
     cluster.api("DELETE", f"{ATTACHMENTS}/{site.name}")
     cluster.api("PATCH", f"{ATTACHMENTS}/{site.name}", {"metadata": {"finalizers": None}})
     agent.wait_for_state("drained")
+
+
+def test_pods_that_came_while_somebody_had_lifted_the_cordon_are_evicted(start_agent, cluster, site, env):
+    site.add_pod("slow", {"labels": SLOW})
+    agent = begin(start_agent, config(site), env)
+    wait_for_detail(agent, "1 pod left")
+    for name in ("web-1", "web-2"):
+        agent.process.signal(signal.SIGSTOP)
+        cluster.kubectl("uncordon", site.name)
+        site.add_pod(name)
+        agent.process.signal(signal.SIGCONT)
+        until(lambda: site.cordoned() and set(site.pods()) == {"slow"})
+        time.sleep(1)  # A pod's time of creation is in whole seconds.
