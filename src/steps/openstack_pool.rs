@@ -47,9 +47,10 @@ impl OpenstackPool {
     }
 
     async fn members(&self, pool: &Pool) -> Result<Vec<Member>> {
-        let mut members = Vec::new();
-        for address in self.address.map_or_else(own_addresses, |address| vec![address]) {
-            members.extend(pool.members_at(address).await?);
+        let (addresses, mut members) = (self.address.map_or_else(own_addresses, |address| vec![address]), Vec::new());
+        ensure!(!addresses.is_empty(), "this machine has no address to look for; set `address`");
+        for address in addresses {
+            members.extend(pool.members(Some(address)).await?);
         }
         members.retain(|member| self.port.is_none_or(|port| member.protocol_port == port));
         Ok(members)
@@ -145,7 +146,8 @@ impl StepKind for OpenstackPool {
         let Some(record) = context.recall::<Record>()? else { return Ok(()) };
         let pool = self.open(&context.step.environment)?;
         let advance = async || {
-            for member in self.members(&pool).await? {
+            // After a boot, the machine may not have its address yet.
+            for member in pool.members(None).await? {
                 let Some(weight) = record.get(&member.id) else { continue };
                 if let Ok(Some(pending)) = pending(&member) {
                     return Ok(Some(pending));

@@ -77,3 +77,11 @@ def test_an_ipv6_member_is_found_however_it_is_spelled(start_agent, pool, config
     agent = start_agent(config('address = "2001:db8::10"'))
     settle_each_change(pool, agent.spawn("drain"))
     assert sorted(pool.weights()) == [0, 1, 5, 7]
+
+
+def test_the_undo_finds_its_members_whatever_the_address_is_now(start_agent, pool, config):
+    agent = start_agent(config() + 'timeout = "1s"\n')
+    agent.cli("drain")
+    agent.reconfigure(config('address = "192.0.2.99"'))
+    settle_each_change(pool, agent.spawn("undrain"))
+    assert pool.weights() == [5, 7, 1]

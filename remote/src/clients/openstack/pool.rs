@@ -44,8 +44,8 @@ impl Pool {
         http::join(&endpoint, &[prefix, &["pools", &self.id, "members"]].concat())
     }
 
-    /// Lists the members that have `address`.
-    pub async fn members_at(&self, address: IpAddr) -> Result<Vec<Member>> {
+    /// Lists the members that have `address`, or all of them.
+    pub async fn members(&self, address: Option<IpAddr>) -> Result<Vec<Member>> {
         #[derive(Deserialize)]
         struct List {
             members: Vec<Member>,
@@ -54,7 +54,7 @@ impl Pool {
         }
         let mut url = self.members_url().await?;
         // The filter compares text, and an IPv6 address has many spellings.
-        if address.is_ipv4() {
+        if let Some(IpAddr::V4(address)) = address {
             url.query_pairs_mut().append_pair("address", &address.to_string());
         }
         let (mut found, mut page) = (Vec::new(), url.clone());
@@ -62,7 +62,7 @@ impl Pool {
             let List { members, members_links } = self.send(Method::GET, page, None).await?.json()?;
             let has_more = members_links.iter().any(|link| link["rel"] == "next");
             let marker = members.last().filter(|_| has_more).map(|last| last.id.clone());
-            found.extend(members.into_iter().filter(|member| member.address == address));
+            found.extend(members.into_iter().filter(|member| address.is_none_or(|address| member.address == address)));
             let Some(marker) = marker else { return Ok(found) };
             // Not the link itself, which lacks the filter and may name the address behind a proxy.
             page = url.clone();
