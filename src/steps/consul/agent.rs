@@ -54,21 +54,34 @@ struct Proxy {
 }
 
 impl Proxy {
-    /// The IDs of the services that it may stand in front of. It need not name its instance.
-    fn destinations<'a>(&'a self, services: &'a Services) -> Vec<&'a String> {
-        if !self.destination_id.is_empty() {
-            return vec![&self.destination_id];
+    /// Whether `service` has the name, port and address that the proxy forwards to.
+    fn fits(&self, service: &Service) -> bool {
+        let is_any_address = service.address.is_empty() || ["", "127.0.0.1"].contains(&&*self.destination_address);
+        self.is_named_for(service)
+            && service.port == self.destination_port
+            && (is_any_address || service.address == self.destination_address)
+    }
+
+    fn is_named_for(&self, service: &Service) -> bool {
+        service.name.eq_ignore_ascii_case(&self.destination_name)
+    }
+
+    /// Whether it stands in front of the service with the ID or name `wanted`. Returns `None` if that is unclear, as it
+    /// can be for a proxy that does not name its instance.
+    fn serves(&self, wanted: &str, services: &Services) -> Option<bool> {
+        if self.destination_id == wanted || self.destination_name.eq_ignore_ascii_case(wanted) {
+            return Some(true);
         }
-        let mut found: Vec<_> =
-            services.iter().filter(|(_, it)| it.name.eq_ignore_ascii_case(&self.destination_name)).collect();
-        let has_port = |service: &Service| service.port == self.destination_port;
-        let has_address = |service: &Service| service.address == self.destination_address;
-        for is_match in [&has_port as &dyn Fn(&Service) -> bool, &has_address] {
-            if found.iter().any(|(_, service)| is_match(service)) {
-                found.retain(|(_, service)| is_match(service));
-            }
+        let may_be_its = match services.get(wanted) {
+            Some(service) => self.is_named_for(service),
+            // It may have deregistered itself.
+            None => wanted.contains(&self.destination_name),
+        };
+        if !may_be_its || !self.destination_id.is_empty() {
+            return Some(false);
         }
-        found.into_iter().map(|(id, _)| id).collect()
+        let fitting: Vec<bool> = services.iter().filter(|(_, it)| self.fits(it)).map(|(id, _)| id == wanted).collect();
+        fitting.first().copied().filter(|first| fitting.iter().all(|it| it == first))
     }
 }
 
@@ -83,23 +96,12 @@ struct CatalogNode {
 
 /// The IDs of the services with that ID or name, after those of their proxies, which would keep them in the mesh.
 /// Consul's own lookup by name ignores case.
-fn matching(services: &Services, wanted: &str) -> Result<Vec<String>> {
-    let is_own = |id: &String| id == wanted || services.get(id).is_some_and(|it| it.name.eq_ignore_ascii_case(wanted));
-    let mut ids = Vec::new();
-    for (id, service) in services.iter().filter(|(id, _)| !is_own(id)) {
-        let Some(proxy) = &service.proxy else { continue };
-        let (own, others): (Vec<_>, Vec<_>) = proxy.destinations(services).into_iter().partition(|id| is_own(id));
-        ensure!(
-            own.is_empty() || others.is_empty(),
-            "the proxy {id} may belong to `{wanted}` or to another instance; give it a `destination_service_id`"
-        );
-        // Its service may have deregistered itself.
-        if !own.is_empty() || proxy.destination_name.eq_ignore_ascii_case(wanted) {
-            ids.push(id.clone());
-        }
-    }
-    ids.extend(services.keys().filter(|id| is_own(id)).cloned());
-    Ok(ids)
+fn matching(services: &Services, wanted: &str) -> Vec<String> {
+    let (own, others): (Vec<_>, Vec<_>) =
+        services.iter().partition(|(id, service)| *id == wanted || service.name.eq_ignore_ascii_case(wanted));
+    let serves_it = |proxy: &Proxy| proxy.serves(wanted, services) == Some(true);
+    let proxies = others.iter().filter(|(_, other)| other.proxy.as_ref().is_some_and(serves_it));
+    proxies.chain(&own).map(|(id, _)| (*id).clone()).collect()
 }
 
 impl<'a> Agent<'a> {
@@ -125,7 +127,7 @@ impl<'a> Agent<'a> {
     /// The IDs of `service` and its proxies. A sidecar with Consul's default checks is left out: it follows its
     /// service by itself, so the token need not cover it.
     pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
-        let (all, checks) = (matching(&self.services().await?, service)?, self.checks().await?);
+        let (all, checks) = (matching(&self.services().await?, service), self.checks().await?);
         let is_alias = |check: &Check| {
             check.name.strip_prefix("Connect Sidecar Aliasing ").is_some_and(|to| all.iter().any(|id| id == to))
         };
@@ -133,6 +135,18 @@ impl<'a> Agent<'a> {
             id.ends_with("-sidecar-proxy") && checks.values().any(|check| check.service_id == **id && is_alias(check))
         };
         Ok(all.iter().filter(|id| !follows(id)).cloned().collect())
+    }
+
+    /// Describes a proxy that may or may not be that of `service`, if there is one.
+    pub async fn unclear_proxy(&self, service: &str) -> Result<Option<String>> {
+        let services = self.services().await?;
+        let is_unclear = |proxy: &Proxy| proxy.serves(service, &services).is_none();
+        let found = services.iter().find(|(_, other)| other.proxy.as_ref().is_some_and(is_unclear));
+        Ok(found.map(|(id, _)| {
+            format!(
+                "the proxy {id} may belong to `{service}` or to another instance; give it a `destination_service_id`"
+            )
+        }))
     }
 
     /// Fails if the token may not read `service`. The list of services would silently leave it out.
@@ -152,7 +166,7 @@ impl<'a> Agent<'a> {
         let node = node.with_context(|| {
             format!("the catalog does not show {self}; let the token read the node, and check that it has joined")
         })?;
-        Ok(!matching(&node.services.unwrap_or_default(), service)?.is_empty())
+        Ok(!matching(&node.services.unwrap_or_default(), service).is_empty())
     }
 
     /// The agent's health checks, by their ID.

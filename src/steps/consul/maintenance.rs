@@ -87,10 +87,12 @@ pub async fn disable(agent: &Agent<'_>, record: &Record, context: &Context) -> R
         .flags
         .iter()
         .filter(|flag| checks.get(&check_id(flag.as_deref())).is_none_or(|check| check.notes == record.reason));
-    let mut cleared = 0;
+    let (mut cleared, mut refusal) = (0, Ok(()));
     for flag in ours {
-        cleared += usize::from(set(agent, flag.as_deref(), &[("enable", "false")]).await?);
+        let found = set(agent, flag.as_deref(), &[("enable", "false")]).await;
+        refusal = refusal.and(found.map(|found| cleared += usize::from(found)));
     }
+    refusal?;
     let checks = agent.checks().await?;
     let mut listed = record.flags.iter().filter_map(|flag| checks.get(&check_id(flag.as_deref())));
     let is_left = listed.any(|check| check.notes == record.reason);

@@ -5,7 +5,7 @@ mod maintenance;
 mod removal;
 
 use agent::Agent;
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use lameduck_remote::clients::consul::Connection;
 use lameduck_remote::net::address::Address;
 use lameduck_remote::net::api::Api;
@@ -83,6 +83,11 @@ impl Consul {
         Ok(ids.into_iter().map(Some).collect())
     }
 
+    async fn unclear_proxy(&self, agent: &Agent<'_>) -> Result<Option<String>> {
+        let Some(service) = &self.service else { return Ok(None) };
+        agent.unclear_proxy(service).await
+    }
+
     fn missing(&self, agent: &Agent<'_>) -> anyhow::Error {
         let service = self.service.as_deref().unwrap_or_default();
         anyhow!("{agent} has no service `{service}`; set `service` to the name or ID of one that it has")
@@ -149,10 +154,12 @@ impl StepKind for Consul {
             return removal::leave(&api, self.node.as_deref(), context).await;
         }
         let agent = context.retry(async || self.agent(&api).await).await?;
+        let doubt = context.retry(async || self.unclear_proxy(&agent).await).await?;
         match (self.action, &self.service) {
-            (ConsulAction::Deregister, Some(service)) => removal::deregister(&agent, service, context).await,
-            _ => self.enter_maintenance(&agent, context).await,
+            (ConsulAction::Deregister, Some(service)) => removal::deregister(&agent, service, context).await?,
+            _ => self.enter_maintenance(&agent, context).await?,
         }
+        doubt.map_or(Ok(()), |doubt| Err(anyhow!(doubt)))
     }
 
     async fn check(&self, context: &Context) -> Result<Option<String>> {
@@ -161,6 +168,9 @@ impl StepKind for Consul {
             return removal::running_again(&api, self.node.as_deref()).await;
         }
         let agent = self.agent(&api).await?;
+        if let Some(doubt) = self.unclear_proxy(&agent).await? {
+            return Ok(Some(doubt));
+        }
         let flags = self.flags(&agent).await?;
         match (self.action, &self.service) {
             (_, Some(service)) if flags.is_empty() => removal::still_in_catalog(&agent, service).await,
@@ -181,6 +191,9 @@ impl StepKind for Consul {
         let agent = self.agent(&api).await?;
         let flags = self.flags(&agent).await?;
         ensure!(!flags.is_empty(), self.missing(&agent));
+        if let Some(doubt) = self.unclear_proxy(&agent).await? {
+            bail!(doubt);
+        }
         let services: Vec<String> = flags.into_iter().flatten().collect();
         let has = if services.is_empty() { "answers".to_owned() } else { format!("has {}", services.join(", ")) };
         Ok(Some(format!("{agent} {has}")))
