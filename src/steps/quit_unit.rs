@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 #[cfg(target_os = "linux")]
-use lameduck_remote::retry;
+use lameduck_remote::{files, retry};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[cfg(target_os = "linux")]
 use super::units;
 use super::{Context, StepKind, service};
+#[cfg(target_os = "linux")]
+use crate::host::disk;
 use crate::host::placeholders::Place;
 use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
 #[cfg(target_os = "linux")]
@@ -66,8 +68,6 @@ impl QuitSignal {
 struct Quit {
     unit: String,
     invocation: String,
-    /// It is sent only once, since a second may cancel the work.
-    signal: QuitSignal,
     /// systemd was stopping it already, with the same signal.
     by_systemd: bool,
     is_judged: bool,
@@ -89,12 +89,14 @@ impl Quit {
         Ok(())
     }
 
-    async fn find_fault(&self, unit: &Unit, results: &UnitResults) -> Result<Option<String>> {
+    async fn find_fault(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<Option<String>> {
         let (result, fatal_signal) = (results.of(unit).await?, results.fatal_signal(unit).await?);
-        let was_stopped = results.was_stopped(unit).await? && !self.by_systemd;
+        let is_own_doing = self.by_systemd || (was_watched && results.may_have_stopped_itself(unit).await?);
+        let was_stopped = results.began_to_stop_first(unit).await? && !is_own_doing;
         // systemd unloads a unit that has ended well and that nothing refers to.
         let invocation = unit.invocation().await?;
         Ok(match (result.filter(|result| result != "success"), fatal_signal) {
+            _ if invocation.is_empty() && !was_watched => Some("has ended unseen".to_owned()),
             _ if !invocation.is_empty() && invocation != self.invocation => Some("was restarted".to_owned()),
             (Some(result), _) => Some(format!("did not end cleanly ({result})")),
             _ if was_stopped => Some("was stopped meanwhile".to_owned()),
@@ -126,41 +128,58 @@ impl QuitUnit {
         Ok(pid != 0)
     }
 
-    /// Signals the unit's main process, unless it has had this signal.
-    async fn send_signal(&self, unit: &Unit, quits: &mut Vec<Quit>, context: &Context) -> Result<()> {
-        let (invocation, signal) = (unit.invocation().await?, self.signal);
-        if quits.iter().any(|quit| quit.invocation == invocation && quit.signal == signal) {
+    /// Signals the unit's main process, unless it has had this signal: a second may cancel its work.
+    async fn send_signal(&self, unit: &Unit, invocation: &str) -> Result<()> {
+        let (file, mark) = (units::quit_mark(&unit.name), format!("{invocation} {:?}", self.signal));
+        if files::read_text(&file).is_ok_and(|last| last == mark) {
             return Ok(());
         }
-        units::require_recoverable(unit, context).await?;
-        let is_stopping = unit.state().await? == "deactivating";
-        let by_systemd = is_stopping && unit.stop_signal().await? == signal.number();
-        quits.push(Quit { unit: self.name(), invocation, signal, by_systemd, is_judged: false, fault: None });
-        context.remember(quits).await?;
-        if !is_stopping && let Err(error) = unit.signal_main(signal.number()).await {
-            if !retry::is_transient(&error) {
-                quits.pop();
-                context.remember(quits).await?;
-            }
-            return Err(error);
+        // The step's work matters more than the mark.
+        if let Err(error) = disk::write_atomically(&file, mark.as_bytes(), 0o644) {
+            tracing::warn!("{} may be signalled again: {error:#}", unit.name);
         }
-        Ok(())
+        let sent = unit.signal_main(self.signal.number()).await;
+        if sent.as_ref().is_err_and(|error| !retry::is_transient(error)) {
+            disk::remove(&file)?;
+        }
+        sent
+    }
+
+    /// Tells the running service to quit, and returns the id of its run.
+    async fn begin(&self, unit: &Unit, quits: &mut Vec<Quit>, context: &Context) -> Result<String> {
+        units::require_recoverable(unit, context).await?;
+        let (invocation, is_stopping) = (unit.invocation().await?, unit.state().await? == "deactivating");
+        if quits.iter().all(|quit| quit.invocation != invocation) {
+            let by_systemd = is_stopping && unit.stop_signal().await? == self.signal.number();
+            quits.push(Quit {
+                unit: self.name(),
+                invocation: invocation.clone(),
+                by_systemd,
+                is_judged: false,
+                fault: None,
+            });
+            context.remember(quits).await?;
+        }
+        if !is_stopping {
+            self.send_signal(unit, &invocation).await?;
+        }
+        Ok(invocation)
     }
 
     async fn quit(&self, context: &Context, manager: &Manager, results: &UnitResults) -> Result<()> {
         let (mut quits, name) = (context.recall::<Vec<Quit>>()?.unwrap_or_default(), self.name());
         let unit = manager.unit(&name).await?;
-        // A transient unit is gone once an earlier attempt has ended it.
-        if quits.iter().all(|quit| quit.unit != name) {
-            units::check_name(&unit, &[self.name()], manager).await??;
-        }
+        units::check_name(&unit, &[self.name()], manager).await??;
         results.expect(&unit).await?;
-        if self.has_main_process(&unit).await? {
-            self.send_signal(&unit, &mut quits, context).await?;
-        }
+        let watched = if self.has_main_process(&unit).await? {
+            Some(self.begin(&unit, &mut quits, context).await?)
+        } else {
+            None
+        };
         while let Some(quit) = quits.iter_mut().find(|quit| quit.unit == name && !quit.is_judged) {
             quit.wait_for_exit(&unit, context).await?;
-            (quit.fault, quit.is_judged) = (quit.find_fault(&unit, results).await?, true);
+            let was_watched = watched.as_ref() == Some(&quit.invocation);
+            (quit.fault, quit.is_judged) = (quit.find_fault(&unit, results, was_watched).await?, true);
             context.remember(&quits).await?;
         }
         quits.retain(|quit| quit.unit == name);

@@ -1,8 +1,11 @@
 //! What the steps that end systemd units share.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, anyhow, ensure};
 
 use super::Context;
+use crate::host::paths;
 use crate::systemd::{Manager, Unit, UnitResults};
 
 /// Runs `work` while the ends of units are recorded, and again after a temporary fault.
@@ -16,9 +19,18 @@ pub async fn with_results(context: &Context, work: impl AsyncFn(&Manager, &UnitR
     context.retry(attempt).await
 }
 
+/// The file that says what `quit_unit` last sent to the unit `name` in this boot, from any step, run or process.
+pub fn quit_mark(name: &str) -> PathBuf {
+    paths::runtime_dir().join("quit").join(name)
+}
+
 /// The inner error says why `unit`, one of the step's `names`, looks like a typo.
 pub async fn check_name(unit: &Unit, names: &[String], manager: &Manager) -> Result<Result<()>> {
     let name = &unit.name;
+    // systemd forgets a transient unit or an instance that has ended.
+    if quit_mark(name).exists() {
+        return Ok(Ok(()));
+    }
     if !unit.exists().await? {
         return Ok(Err(anyhow!("there is no unit {name}; `systemctl list-units --all` shows the names")));
     }

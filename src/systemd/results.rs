@@ -78,14 +78,18 @@ impl UnitResults {
         Ok(unit.fatal_signal().await?.or_else(|| self.seen(unit).fatal_signal))
     }
 
-    /// Whether systemd began to stop the service before its main process ended, which then did not end by itself.
-    pub async fn was_stopped(&self, unit: &Unit) -> Result<bool> {
+    /// Whether the service left the active state before its main process ended, as it does when it is stopped.
+    pub async fn began_to_stop_first(&self, unit: &Unit) -> Result<bool> {
         let shown = (unit.began_to_stop_at().await?, unit.main_ended_at().await?);
-        // With `STOPPING=1`, a service leaves the active state by itself.
-        let may_notify = unit.may_notify().await?;
         let seen = self.seen(unit);
-        let times = [shown, (seen.began_to_stop_at, seen.main_ended_at)];
-        Ok(times.iter().any(|(began, ended)| (1..*ended).contains(began)) && (seen.has_had_job || !may_notify))
+        Ok([shown, (seen.began_to_stop_at, seen.main_ended_at)]
+            .iter()
+            .any(|(began, ended)| (1..*ended).contains(began)))
+    }
+
+    /// Whether it can have done that by itself, with `STOPPING=1`: no job for it has been seen.
+    pub async fn may_have_stopped_itself(&self, unit: &Unit) -> Result<bool> {
+        Ok(unit.may_notify().await? && !self.seen(unit).has_had_job)
     }
 
     fn record(&self, signal: &Message) {

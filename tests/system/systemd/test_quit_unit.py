@@ -1,5 +1,7 @@
 """`quit_unit` under a real systemd. tests/system/recipes/test_units.py has the recipes that use it."""
 
+import pytest
+
 APP = """#!/bin/sh
 trap 'echo work cut short >/dev/ttyS1; exit 0' TERM
 trap 'systemd-notify STOPPING=1; touch /run/quitting' USR2
@@ -72,3 +74,21 @@ def test_doctor_names_a_wrong_instance_and_a_restart_that_comes_at_once(guest):
     guest.install_lameduck(steps, {"/opt/app": APP, "/etc/systemd/system/app@.service": UNIT + "Restart=always\n"})
     said = guest.run("systemctl start app@a && sleep 1 && ! lameduck doctor").stdout
     assert "set its RestartSec=" in said and "app@b.service is neither running nor enabled" in said
+
+
+@pytest.mark.parametrize(
+    ("set_up", "cause"), [("true", "unseen"), ("systemctl add-wants default.target app", "stopped")]
+)
+def test_a_stop_between_two_attempts_fails_the_step(guest, set_up, cause):
+    guest.install_lameduck(STEP + 'timeout = "2s"\n', FILES)
+    guest.run(f"{set_up} && {START} && ! lameduck drain && systemctl stop app")
+    assert cause in guest.run("! lameduck drain 2>&1").stdout
+
+
+def test_a_renamed_step_sends_no_second_signal_and_the_next_step_knows_a_unit_that_is_gone(guest):
+    guest.install_lameduck(STEP + 'timeout = "2s"\n', {"/opt/app": APP})
+    guest.run("systemd-run -u app /opt/app && until [ -e /run/ready ]; do sleep 0.1; done && ! lameduck drain")
+    stop = '[[step]]\nname = "stop"\nstop_units = ["app"]\n'
+    guest.write("/etc/lameduck/config.toml", STEP.replace('"quit"', '"renamed"') + stop)
+    guest.run("systemctl reload lameduck; (sleep 3; echo 0 >/run/go) & lameduck drain")
+    assert guest.evidence.texts() == ["quitting", "work done"]
