@@ -64,11 +64,15 @@ impl Judge {
         }
     }
 
-    /// Takes answers that may be from an earlier boot. The last of them still void a note that they contradict.
-    pub fn read_outdated(&mut self, answers: &[Answer]) {
+    /// Takes answers that may be from an earlier boot. The last of them still void a note that they contradict, and a
+    /// report to this gate that they have followed.
+    pub fn read_outdated(&mut self, answers: &[Answer], now: Duration) {
         let last_set = last_set(answers);
-        if !last_set.is_empty() {
-            self.traces.compare_with(&last_set, self.occasion());
+        let Some(last) = last_set.first() else { return };
+        self.traces.compare_with(&last_set, self.occasion());
+        let is_left_out = last.of <= Some(last_set.len() as u64) && !last_set.iter().any(|it| self.is_named_in(it));
+        if is_left_out && self.report().is_some_and(|own| answers.contains(own)) {
+            self.found_new_boot(now);
         }
     }
 

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 
 use super::traces::Occasion;
 use super::{
-    Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, READ_CYCLE, Record,
+    Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, READ_CYCLE, Receipt,
+    Record,
 };
 use crate::protocol::{Action, Answer, LONGEST_STOP};
 
@@ -70,7 +71,13 @@ impl Judge {
             return;
         }
         let is_bare_metal = self.is_bare_metal();
-        self.traces.record = record.unwrap_or(Record { is_bare_metal, ..Record::default() });
+        let before =
+            std::mem::replace(&mut self.traces.record, record.unwrap_or(Record { is_bare_metal, ..Record::default() }));
+        // After a drain that was lost, the receipt may be older than this gate's `drained`.
+        let is_news = before.receipt == Receipt::Empty && self.fresh_starts.count == 0;
+        if is_news && self.traces.is_refuted() && self.action() == Some(Action::Poweroff) {
+            self.found_new_boot(now);
+        }
         if let Some(start) = self.traces.record.started
             && self.machine.started.replace(start) != Some(start)
         {

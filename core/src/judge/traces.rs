@@ -30,12 +30,16 @@ impl Traces {
     pub fn valid_note(&self, occasion: Occasion) -> Option<&Note> {
         let note = self.note.as_ref().filter(|_| !self.is_contradicted())?;
         let has_restarted = matches!((note.start, self.record.started), (Some(then), Some(now)) if then != now);
-        let is_refuted = self.receipt().is_some_and(|receipt| receipt.state != AnswerState::Drained);
         let end = if occasion.is_off { self.record.stopped.unwrap_or(occasion.now) } else { occasion.now };
         let age = Duration::try_from(end.duration_since(note.at)).unwrap_or_default();
         let was_seen_off = occasion.is_off && note.stage == NoteStage::Off;
         let is_in_time = was_seen_off || age <= occasion.longest_stop;
-        (is_in_time && !has_restarted && !is_refuted).then_some(note)
+        (is_in_time && !has_restarted && !self.is_refuted()).then_some(note)
+    }
+
+    /// Whether the agent's receipt says something other than `drained`.
+    pub fn is_refuted(&self) -> bool {
+        self.receipt().is_some_and(|receipt| receipt.state != AnswerState::Drained)
     }
 
     pub fn is_contradicted(&self) -> bool {

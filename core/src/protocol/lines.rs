@@ -122,20 +122,18 @@ pub struct BootWatch {
 }
 
 impl BootWatch {
-    /// For a console that is the only way for answers, so that any drain that a note tells of has left one there.
-    pub fn of_only_way() -> Self {
-        Self { last_answer: Some(String::new()), has_told_boot: false }
-    }
-
     /// The part of `console` that follows the last boot. Returns `None`, once, for a boot that no answer has followed.
-    pub fn this_boot<'a>(&mut self, console: &'a str) -> Option<&'a str> {
+    ///
+    /// If the console `is_only_way` for answers, any drain has left one there, so a boot counts even if none is in sight.
+    pub fn this_boot<'a>(&mut self, console: &'a str, is_only_way: bool) -> Option<&'a str> {
         let this_boot = since_last_of(&EARLY_SIGNS_OF_BOOT, console);
         if let Some(last) = last_answer(console).filter(|last| Some(*last) != self.last_answer.as_deref()) {
             (self.last_answer, self.has_told_boot) = (Some(last.to_owned()), false);
         }
         if last_answer(this_boot).is_some() {
             self.has_told_boot = false;
-        } else if this_boot.len() < console.len() && self.last_answer.is_some() && !self.has_told_boot {
+        } else if this_boot.len() < console.len() && (is_only_way || self.last_answer.is_some()) && !self.has_told_boot
+        {
             self.has_told_boot = true;
             return None;
         }
@@ -225,10 +223,13 @@ mod tests {
         let (draining, idle) = (encode(&[answer(AnswerState::Draining, "")]), [answer(AnswerState::Idle, "")]);
         assert_eq!(decode_boot(&format!("{draining}{drained}web-1 login: "), |_| false), []);
         assert_eq!(decode_boot(&format!("{drained}{}web-1 login: ", encode(&idle)), |_| false), idle);
-        assert_eq!(BootWatch::of_only_way().this_boot("SeaBIOS\n"), None);
+        assert_eq!(BootWatch::default().this_boot("SeaBIOS\n", true), None);
         for sign in ["[ 0.0] Linux version 6.1", "  Booting `Linux'", "Cloud-init v. 24.1 running 'init-local' at"] {
             let (mut watch, console) = (BootWatch::default(), format!("{drained}{sign}\nPower down"));
-            assert_eq!([watch.this_boot(&console), watch.this_boot(&console)], [None, Some("Power down")]);
+            assert_eq!(
+                [watch.this_boot(&console, false), watch.this_boot(&console, false)],
+                [None, Some("Power down")]
+            );
         }
     }
 
@@ -237,6 +238,6 @@ mod tests {
         let [first, second] = ["1", "2"].map(|detail| encode(&[answer(AnswerState::Drained, detail)]));
         let (mut watch, boot) = (BootWatch::default(), "SeaBIOS\n");
         let reads = [boot, &first, "noise\n", boot, boot, &format!("{boot}{second}{boot}")];
-        assert_eq!(reads.map(|it| watch.this_boot(it).is_none()), [false, false, false, true, false, true]);
+        assert_eq!(reads.map(|it| watch.this_boot(it, false).is_none()), [false, false, false, true, false, true]);
     }
 }

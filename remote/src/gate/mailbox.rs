@@ -44,8 +44,9 @@ impl Default for MailboxProperties {
 pub enum Reading {
     /// All that can be read now, whoever they are for, in the order written: see `protocol::lines`.
     Answers(Vec<Answer>),
-    /// Answers that a late sign of a boot has followed. They can void a pass, but not give one.
-    Outdated(Vec<Answer>),
+    /// The `current` answers of a console, and `all` since its last boot: a late sign of a boot may have ended some,
+    /// which can then void a pass but not give one.
+    Console { current: Vec<Answer>, all: Vec<Answer> },
     /// The machine has booted since the answers that were read before: see `lines::BootWatch`.
     NewBoot,
     /// The console could be read before, and is now missing in the way that it is for a guest that is off.
@@ -55,9 +56,9 @@ pub enum Reading {
 }
 
 impl Reading {
-    /// The reading of the part of a console that follows a boot, of whose answers those that are `current` still count.
-    pub(super) fn of_console(this_boot: &str, current: Vec<Answer>) -> Self {
-        if current.is_empty() { Self::Outdated(lines::decode(this_boot)) } else { Self::Answers(current) }
+    /// The reading of the part of a console that follows a boot, where there is no other way for answers.
+    pub(super) fn of_console(this_boot: &str) -> Self {
+        Self::Console { current: lines::decode_boot(this_boot, |_| false), all: lines::decode(this_boot) }
     }
 }
 

@@ -265,9 +265,11 @@ impl Session<'_> {
                 state.has_read_answers = true;
                 state.error.clear();
             }
-            Reading::Outdated(answers) => {
-                state.judge.read_outdated(&answers);
-                self.take_reading(Reading::Answers(Vec::new()), state);
+            Reading::Console { current, all } => {
+                if all.iter().rfind(|answer| !answer.state.is_reply()).is_some_and(|last| !current.contains(last)) {
+                    state.judge.read_outdated(&all, now);
+                }
+                self.take_reading(Reading::Answers(current), state);
             }
             Reading::NewBoot => state.judge.found_new_boot(now),
             Reading::NoConsole => {

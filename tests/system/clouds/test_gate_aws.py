@@ -263,16 +263,21 @@ def test_a_login_prompt_does_not_hide_that_the_agent_is_idle_after_a_boot(start,
     assert lameduck.run("gate", "aws").returncode == 3
 
 
-def test_a_login_prompt_does_not_hide_that_the_last_drain_was_a_lesser_one(start, ec2, work, lameduck, tmp_path):
+@pytest.mark.parametrize("is_same_gate", [False, True])
+def test_a_login_prompt_does_not_hide_that_the_last_drain_was_a_lesser_one(
+    start, ec2, work, lameduck, tmp_path, is_same_gate
+):
     work.finish()
     agent = start('[[step]]\nname = "last"\nwhen = ["terminate"]\nrun = "true"\nundo = "true"')
     first = lameduck.spawn("gate", "aws")
     agent.process.wait_for_log('"do":"poweroff"')
-    first.signal(signal.SIGINT)
-    first.wait()
+    first.signal(signal.SIGSTOP if is_same_gate else signal.SIGINT)
     until(lambda: agent.cli("undrain").returncode == 0)
     agent.cli("drain", "--kind", "stop", check=True)
     until(lambda: '"state":"drained","kind":"stop"' in ec2.console())
+    lameduck.run("gate", "aws", "--probe", check=True)
     agent.kill9()
     ec2.console, ec2.power = lambda: (tmp_path / "console").read_text() + "\nweb-1 login: ", lambda: "stopped"
-    assert lameduck.run("gate", "aws").returncode == 3
+    if is_same_gate:
+        first.signal(signal.SIGCONT)
+    assert (first if is_same_gate else lameduck.spawn("gate", "aws")).wait() == 3

@@ -135,3 +135,19 @@ def test_a_later_gate_finds_a_long_boot_and_erases_the_note(server, protect, gat
     until(lambda: not server.password)
     server.machine.cut_power()
     assert second.wait() == 3
+
+
+def test_a_receipt_from_a_later_boot_voids_the_gates_own_drained(cloud, server, protect, gate):
+    server.machine.stops_slowly = True
+    # A drain this long leaves no receipt of its own.
+    steps = '[[step]]\nname = "slow"\nsleep = "11s"'
+    agent, waiting = protect(steps), gate(spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    cloud.inject(Reply(503), times=None)
+    agent.kill9()
+    protect(steps)
+    until(lambda: server.password)
+    server.machine.cut_power()
+    until(lambda: server.status == "SHUTOFF")
+    cloud.heal()
+    assert waiting.wait() == 3

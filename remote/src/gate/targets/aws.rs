@@ -89,7 +89,7 @@ impl GateTarget for Aws {
             started: None,
             name_tag: None,
             posted: Vec::new(),
-            boots: lines::BootWatch::of_only_way(),
+            boots: lines::BootWatch::default(),
         })
     }
 }
@@ -238,8 +238,8 @@ impl Mailbox for Instance<'_> {
         Ok(match self.target.reports {
             Reports::Console => {
                 let text = self.console().await?;
-                let Some(this_boot) = self.boots.this_boot(&text) else { return Ok(Reading::NewBoot) };
-                Reading::of_console(this_boot, lines::decode_boot(this_boot, |_| false))
+                let Some(this_boot) = self.boots.this_boot(&text, true) else { return Ok(Reading::NewBoot) };
+                Reading::of_console(this_boot)
             }
             Reports::Tag => Reading::Answers(Vec::from_iter(
                 self.describe().await?.and_then(|instance| instance.answer(&self.posted)),

@@ -63,7 +63,7 @@ impl GateTarget for Azure {
             name: None,
             is_off: false,
             has_posted: false,
-            boots: lines::BootWatch::of_only_way(),
+            boots: lines::BootWatch::default(),
             log_url: None,
             log: None,
         })
@@ -161,9 +161,8 @@ impl Mailbox for MachineMailbox {
             status if status.is_success() => {
                 // The log is written in pages, which are filled up with zeros.
                 let text = reply.text().replace('\0', "");
-                let this_boot = self.boots.this_boot(&text);
-                let shown = this_boot.unwrap_or_default();
-                let answers = Reading::of_console(shown, lines::decode_boot(shown, |_| false));
+                let this_boot = self.boots.this_boot(&text, true);
+                let answers = Reading::of_console(this_boot.unwrap_or_default());
                 self.log = Some((reply.header(ETAG.as_str()).unwrap_or_default().to_owned(), answers));
                 if this_boot.is_none() {
                     return Ok(Reading::NewBoot);

@@ -193,11 +193,9 @@ impl Instance<'_> {
         let Some(id) = self.id else { return Ok(()) };
         self.budget.spend().await;
         let request = self.compute.request(Method::GET, &["instances", &id.to_string()])?;
-        match self.compute.call::<Description>(request).await {
-            Ok(found) => bail!("the instance with id {id} is now named {}; give the gate that name", found.name),
-            Err(error) if retry::is_transient(&error) => Err(error),
-            // A role may be limited to certain names.
-            Err(_) => Ok(()),
+        match self.compute.find::<Description>(request, "").await? {
+            Some(found) => bail!("the instance with id {id} is now named {}; give the gate that name", found.name),
+            None => Ok(()),
         }
     }
 

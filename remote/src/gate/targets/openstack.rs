@@ -223,9 +223,10 @@ impl Mailbox for ServerMailbox {
         Ok(match self.read_console().await? {
             Console::Text(text) => {
                 self.console = ConsoleAccess::Works;
-                self.boots
-                    .this_boot(&text)
-                    .map_or(Reading::NewBoot, |text| Reading::of_console(text, self.answers_on(text)))
+                match self.boots.this_boot(&text, self.short_answer().is_none()) {
+                    Some(text) => Reading::Console { current: self.answers_on(text), all: lines::decode(text) },
+                    None => Reading::NewBoot,
+                }
             }
             Console::NotFound if self.console == ConsoleAccess::Works && !self.is_off() => Reading::NoConsole,
             Console::NotFound | Console::NotReady => self.answers_without_console(),
