@@ -87,16 +87,26 @@ impl<'a> SlotClient<'a> {
 
     /// Gives up the slot, or the place in the queue.
     pub async fn release(&self, slot: Slot) -> Result<Option<SlotUpdate>> {
-        self.is_queued.set(false);
         if self.needs_fence.get() {
             self.store.commit(&[], &[Change::put(&self.fence_key, &random_id())?]).await?;
             self.needs_fence.set(false);
         }
         // The ticket goes first, so that a delayed write that would take the slot fails.
+        self.remove_ticket().await?;
+        self.reconcile(slot).await
+    }
+
+    /// Gives up the place in the queue, if it has been waiting, and leaves any slot as it is.
+    pub async fn leave_queue(&self) -> Result<()> {
+        if self.is_queued.get() { self.remove_ticket().await } else { Ok(()) }
+    }
+
+    async fn remove_ticket(&self) -> Result<()> {
         while let Some(ticket) = self.store.get(&self.ticket_key).await?
             && !self.store.remove(&ticket).await?
         {}
-        self.reconcile(slot).await
+        self.is_queued.set(false);
+        Ok(())
     }
 
     /// A watch on this machine's slot.

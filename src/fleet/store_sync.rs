@@ -45,6 +45,9 @@ impl StoreSync<'_> {
     /// `slot` changes.
     async fn apply(&self, slots: &SlotClient<'_>, slot: Slot) {
         let status = WaitStatus::new(&self.agent.runner, slot);
+        if matches!(slot.desired, DesiredSlot::None | DesiredSlot::Held) {
+            self.retry_comparison(HOLDER_BACKOFF, async || slots.leave_queue().await).await;
+        }
         let update = match slot.desired {
             DesiredSlot::None => return self.stay_free(slots, slot).await,
             DesiredSlot::Held => return self.stay_held(slots, slot).await,

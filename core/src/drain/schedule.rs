@@ -35,7 +35,11 @@ impl Run {
         let checked = self.advance_checks(&self.demand(), now);
         let demand = self.demand();
         let is_undoing = self.steps.iter().filter_map(Progress::job).any(|job| job.undo);
-        self.advance_steps(&demand, checked && !is_undoing, now);
+        // A revision may have dropped or moved a step that was stopping, so its order no longer keeps others back.
+        let is_called_off =
+            |step: &Progress| matches!(step.activity, Activity::Stopping { why: Interruption::Superseded, .. });
+        let is_ending = is_undoing || self.steps.iter().any(is_called_off);
+        self.advance_steps(&demand, checked && !is_ending, now);
         if checked {
             self.judge_requests(&demand, now);
         }
@@ -59,7 +63,7 @@ impl Run {
 
     /// Advances every step, in order.
     ///
-    /// `may_start` is false while an interrupted undo is still stopping, and while checks run: they may find that an
+    /// `may_start` is false while an interrupted job is still stopping, and while checks run: they may find that an
     /// earlier step has to run first.
     fn advance_steps(&mut self, demand: &Demand, may_start: bool, now: Moment) {
         let plan = Arc::clone(&self.plan);

@@ -112,7 +112,8 @@ impl Run {
             self.header.slot.set_desired(DesiredSlot::Wait);
             return self.enter(Phase::Waiting { since: now, queued: false }, detail);
         }
-        if self.plan.fleet.is_some() && self.header.slot.desired != DesiredSlot::Held {
+        // The slot of a machine that has been down before may have been released since.
+        if self.plan.fleet.is_some() && (self.header.slot.desired != DesiredSlot::Held || self.has_begun()) {
             self.header.slot.set_desired(DesiredSlot::Force);
         }
         self.begin_confirming(false, detail, now);

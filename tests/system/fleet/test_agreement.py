@@ -223,6 +223,10 @@ def test_a_machine_whose_slot_was_released_queues_on_every_retry(fleet: Fleet) -
     for _ in range(2):
         assert "no fleet slot came free" in a.cli("drain").stdout
     assert fleet.slots() == ["b"] and not (a.directory / "ran").exists()
+    until(lambda: not any(key.startswith("queue/") for key in fleet.stored()), 5)
+    place = ["--address", ",".join(fleet.urls), "--group", fleet.group, "--name", "a"]
+    fleet.lameduck.run("gate", fleet.product, *place, "--teardown", "--kind", "stop", "--then", "hold", check=True)
+    fleet.wait_for_slots("a", "b")
 
 
 def test_a_drain_that_never_begins_leaves_the_slot_of_a_damaged_run(fleet: Fleet) -> None:
