@@ -15,11 +15,13 @@ use crate::shutdown::stop_phase;
 
 /// How long an agent may keep the instance lock without replying. Its watchdog should end it sooner.
 const UNANSWERED_LIMIT: Duration = Duration::from_secs(60);
+/// How often the guard repeats a notice that the run has not kept.
+const MOST_REPEATS: u32 = 8;
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
 /// Drains for `notice`, and returns the last report once the shutdown may go on.
 pub async fn drain_for_shutdown(config_path: &Path, mut notice: Notice) -> Result<Arc<Report>> {
-    let (mut last_reply_at, mut has_insisted) = (clock::now(), false);
+    let (mut last_reply_at, mut repeats) = (clock::now(), 0);
     loop {
         if let Some(lock) = InstanceLock::take()? {
             tracing::warn!("the agent is not running, so the guard drains");
@@ -28,11 +30,14 @@ pub async fn drain_for_shutdown(config_path: &Path, mut notice: Notice) -> Resul
         let ended = drain_through_agent(&notice, || last_reply_at = clock::now()).await;
         // Another shutdown may have taken the place of the first.
         let coming = if ended.is_ok() { stop_phase::coming_kind().await } else { stop_phase::current_kind().await };
+        if ended.is_ok() {
+            last_reply_at = clock::now();
+        }
         let kind = coming.unwrap_or(notice.kind);
         let is_same = std::mem::replace(&mut notice.kind, kind) == kind;
         match ended {
             // The run has taken a shutdown between the two for a reboot.
-            Ok(report) if is_same && Some(report.kind) < coming && !has_insisted => has_insisted = true,
+            Ok(report) if is_same && Some(report.kind) < coming && repeats < MOST_REPEATS => repeats += 1,
             Ok(report) if is_same => return Ok(report),
             Err(error) if error.is::<Refused>() || clock::now() > last_reply_at + UNANSWERED_LIMIT => {
                 bail!("{error:#}")

@@ -43,11 +43,20 @@ pub async fn current_kind() -> Option<Kind> {
 /// Like `current_kind`, but first waits for a shutdown that logind is delaying to begin. That wait holds nothing, and the
 /// guard of a cancelled shutdown is the only one that the next will get.
 pub async fn coming_kind() -> Option<Kind> {
-    let is_coming = async || !is_under_way().await && is_delayed_by_logind().await;
-    while tokio::time::timeout(RECHECK_TIMEOUT, is_coming()).await == Ok(true) {
+    let mut last_delayed_at = None;
+    loop {
+        match tokio::time::timeout(RECHECK_TIMEOUT, async { Manager::connect().await?.shutdown().await }).await {
+            Ok(Ok(Some(shutdown))) => return Some(shutdown.kind),
+            Ok(Ok(None)) if tokio::time::timeout(RECHECK_TIMEOUT, is_delayed_by_logind()).await != Ok(false) => {
+                last_delayed_at = Some(clock::now());
+            }
+            Ok(Ok(None)) => return None,
+            // PID 1 is silent while it reloads.
+            _ if last_delayed_at.is_some_and(|at| clock::now() < at + QUERY_TIMEOUT) => {}
+            _ => return None,
+        }
         tokio::time::sleep(POLL / 10).await;
     }
-    current_kind().await
 }
 
 /// Follows the guard's shutdown, which `systemctl cancel` can end and another can replace. Returns only if the runner has

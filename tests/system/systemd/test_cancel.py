@@ -146,8 +146,8 @@ def test_a_final_power_off_that_logind_cannot_name_gets_its_steps_before_the_ser
     guest = start_guest(247)
     add_service(guest, "app")
     guest.install_lameduck(f"poweroff_is_final = true\n{STEPS}{only_for('terminate')}")
-    neighbour = "systemd-inhibit --what=shutdown --mode=delay sleep 14 & sleep 2"
-    operator = f"systemctl cancel; {neighbour}; systemctl poweroff; sleep 4; touch /run/go; wait"
+    neighbour, reload = "systemd-inhibit --what=shutdown --mode=delay sleep 18 & sleep 2", "systemctl daemon-reload"
+    operator = f"systemctl cancel; {neighbour}; systemctl poweroff; sleep 4; touch /run/go; sleep 2; {reload}; wait"
     shut_down(guest, "systemctl start poweroff.target", operator)
     guest.wait_off()
     assert guest.evidence.texts() == ["mark guard", "only for terminate", "app stopped"]
