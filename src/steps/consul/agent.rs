@@ -56,7 +56,8 @@ struct Proxy {
 impl Proxy {
     /// Whether `service` has the name, port and address that the proxy forwards to.
     fn fits(&self, service: &Service) -> bool {
-        let is_any_address = service.address.is_empty() || ["", "127.0.0.1"].contains(&&*self.destination_address);
+        let is_any_address =
+            service.address.is_empty() || ["", "127.0.0.1", "localhost"].contains(&&*self.destination_address);
         self.is_named_for(service)
             && service.port == self.destination_port
             && (is_any_address || service.address == self.destination_address)
@@ -74,8 +75,9 @@ impl Proxy {
         }
         let may_be_its = match services.get(wanted) {
             Some(service) => self.is_named_for(service),
-            // It may have deregistered itself.
-            None => wanted.contains(&self.destination_name),
+            None if services.values().any(|service| service.name.eq_ignore_ascii_case(wanted)) => false,
+            // It may have deregistered itself. A gateway has no destination.
+            None => !self.destination_name.is_empty() && wanted.contains(&self.destination_name),
         };
         if !may_be_its || !self.destination_id.is_empty() {
             return Some(false);

@@ -156,6 +156,8 @@ impl StepKind for Consul {
         let agent = context.retry(async || self.agent(&api).await).await?;
         let doubt = context.retry(async || self.unclear_proxy(&agent).await).await?;
         match (self.action, &self.service) {
+            // Without the service, a later attempt would have nothing to doubt.
+            (ConsulAction::Deregister, _) if doubt.is_some() && !context.goes_regardless() => {}
             (ConsulAction::Deregister, Some(service)) => removal::deregister(&agent, service, context).await?,
             _ => self.enter_maintenance(&agent, context).await?,
         }

@@ -298,13 +298,15 @@ def test_a_proxy_that_is_registered_apart_goes_with_its_own_instance(start_agent
     for number in (1, 2):
         register(Name=service, ID=f"{service}-{number}", Address=f"127.0.1.{number}", Port=80)
     register_proxy("unclear", 3)
+    register(Kind="mesh-gateway", Name="web-gateway", Port=8443)
     register_proxy("by-name", 1)
     register_proxy("aliased", 1, Checks=[{"Name": "alias", "AliasService": f"{service}-2"}])
     register_proxy("sibling", 2)
     until(lambda: len(mesh()) == 4)
     agent = start_agent(step(f'consul = {{ action = "{action}", service = "{service}-1" }}'), env)
-    assert "destination_service_id" in agent.cli("drain", "--kind", "terminate").stdout
-    assert mesh() == {f"{service}-sibling", f"{service}-unclear"}
+    for _ in range(2):
+        assert "destination_service_id" in agent.cli("drain", "--kind", "terminate").stdout
+    assert len(mesh()) == (2 if action == "maintenance" else 4)
     node.api("PUT", f"/v1/agent/service/deregister/{service}-unclear")
     agent.cli("drain", "--kind", "terminate", check=True)
     assert mesh() == {f"{service}-sibling"}
