@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 #[cfg(target_os = "linux")]
-use lameduck_remote::{files, retry};
+use lameduck_remote::retry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[cfg(target_os = "linux")]
-use super::units;
+use super::units::{self, QuitMark};
 use super::{Context, StepKind, service};
-#[cfg(target_os = "linux")]
-use crate::host::disk;
 use crate::host::placeholders::Place;
 use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
 #[cfg(target_os = "linux")]
@@ -99,7 +97,9 @@ impl Quit {
             _ if invocation.is_empty() && !was_watched => Some("has ended unseen".to_owned()),
             _ if !invocation.is_empty() && invocation != self.invocation => Some("was restarted".to_owned()),
             (Some(result), _) => Some(format!("did not end cleanly ({result})")),
-            _ if was_stopped => Some("was stopped meanwhile".to_owned()),
+            _ if was_stopped => {
+                Some(if was_watched { "was stopped meanwhile" } else { "was stopped, or has ended unseen" }.to_owned())
+            }
             (None, signal) => signal.map(|number| format!("died of signal {number}")),
         })
     }
@@ -129,18 +129,20 @@ impl QuitUnit {
     }
 
     /// Signals the unit's main process, unless it has had this signal: a second may cancel its work.
-    async fn send_signal(&self, unit: &Unit, invocation: &str) -> Result<()> {
-        let (file, mark) = (units::quit_mark(&unit.name), format!("{invocation} {:?}", self.signal));
-        if files::read_text(&file).is_ok_and(|last| last == mark) {
-            return Ok(());
-        }
-        // The step's work matters more than the mark.
-        if let Err(error) = disk::write_atomically(&file, mark.as_bytes(), 0o644) {
+    async fn send_signal(&self, unit: &Unit, invocation: &str, context: &Context) -> Result<()> {
+        let (file, signal) = (QuitMark::file(&unit.name), self.signal.number());
+        let signals = file.load().filter(|mark| mark.invocation == invocation).unwrap_or_default().signals;
+        let mut mark = QuitMark { run: context.attempt.run.clone(), invocation: invocation.to_owned(), signals };
+        let is_new = !mark.signals.contains(&signal);
+        mark.signals.extend(is_new.then_some(signal));
+        // The mark goes first, since a signal that a crash has lost costs only time.
+        if let Err(error) = file.save(&mark).await {
             tracing::warn!("{} may be signalled again: {error:#}", unit.name);
         }
-        let sent = unit.signal_main(self.signal.number()).await;
+        let sent = if is_new { unit.signal_main(signal).await } else { Ok(()) };
         if sent.as_ref().is_err_and(|error| !retry::is_transient(error)) {
-            disk::remove(&file)?;
+            mark.signals.pop();
+            file.save(&mark).await?;
         }
         sent
     }
@@ -161,7 +163,7 @@ impl QuitUnit {
             context.remember(quits).await?;
         }
         if !is_stopping {
-            self.send_signal(unit, &invocation).await?;
+            self.send_signal(unit, &invocation, context).await?;
         }
         Ok(invocation)
     }
@@ -169,7 +171,9 @@ impl QuitUnit {
     async fn quit(&self, context: &Context, manager: &Manager, results: &UnitResults) -> Result<()> {
         let (mut quits, name) = (context.recall::<Vec<Quit>>()?.unwrap_or_default(), self.name());
         let unit = manager.unit(&name).await?;
-        units::check_name(&unit, &[self.name()], manager).await??;
+        if quits.iter().all(|quit| quit.unit != name) {
+            units::check_name(&unit, &[self.name()], manager, context).await??;
+        }
         results.expect(&unit).await?;
         let watched = if self.has_main_process(&unit).await? {
             Some(self.begin(&unit, &mut quits, context).await?)
@@ -243,10 +247,10 @@ impl StepKind for QuitUnit {
     }
 
     #[cfg(target_os = "linux")]
-    async fn probe(&self, _: &Context) -> Result<Option<String>> {
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
         let manager = Manager::connect().await?;
         let unit = manager.unit(&self.name()).await?;
-        units::check_name(&unit, &[self.name()], &manager).await??;
+        units::check_name(&unit, &[self.name()], &manager, context).await??;
         self.has_main_process(&unit).await?;
         ensure!(
             unit.restart_after_success().await?.is_none_or(|delay| delay >= SHORTEST_RESTART),

@@ -45,14 +45,14 @@ impl StopUnits {
 
     /// Looks up the units. Returns those that exist, and the error for the first that does not.
     #[cfg(target_os = "linux")]
-    async fn find(&self, manager: &Manager, record: &Record) -> Result<(Vec<Unit>, Result<()>)> {
+    async fn find(&self, context: &Context, manager: &Manager, record: &Record) -> Result<(Vec<Unit>, Result<()>)> {
         let (names, mut found, mut all_exist) = (self.names(), Vec::new(), Ok(()));
         for name in &names {
             let unit = manager.unit(name).await?;
             // A transient unit is gone once an earlier attempt has stopped it.
             let is_recorded = record.stopped.contains(name) || record.awaited.contains(name);
             if !is_recorded {
-                all_exist = all_exist.and(units::check_name(&unit, &names, manager).await?);
+                all_exist = all_exist.and(units::check_name(&unit, &names, manager, context).await?);
             }
             if is_recorded || unit.exists().await? {
                 found.push(unit);
@@ -90,7 +90,7 @@ impl StopUnits {
     #[cfg(target_os = "linux")]
     async fn stop_all(&self, context: &Context, manager: &Manager, results: &UnitResults) -> Result<()> {
         let mut record: Record = context.recall()?.unwrap_or_default();
-        let (units, all_exist) = self.find(manager, &record).await?;
+        let (units, all_exist) = self.find(context, manager, &record).await?;
         // A typo stops nothing, unless the machine goes regardless.
         if all_exist.is_err() && !context.goes_regardless() {
             return all_exist;
@@ -205,9 +205,9 @@ impl StepKind for StopUnits {
     }
 
     #[cfg(target_os = "linux")]
-    async fn probe(&self, _context: &Context) -> Result<Option<String>> {
+    async fn probe(&self, context: &Context) -> Result<Option<String>> {
         let mut states = Vec::new();
-        let (units, all_exist) = self.find(&Manager::connect().await?, &Record::default()).await?;
+        let (units, all_exist) = self.find(context, &Manager::connect().await?, &Record::default()).await?;
         all_exist?;
         for unit in units {
             states.push(format!("{} is {}", unit.name, unit.state().await?));

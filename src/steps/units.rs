@@ -1,10 +1,10 @@
 //! What the steps that end systemd units share.
 
-use std::path::PathBuf;
-
 use anyhow::{Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::Context;
+use crate::host::json_file::JsonFile;
 use crate::host::paths;
 use crate::systemd::{Manager, Unit, UnitResults};
 
@@ -19,16 +19,26 @@ pub async fn with_results(context: &Context, work: impl AsyncFn(&Manager, &UnitR
     context.retry(attempt).await
 }
 
-/// The file that says what `quit_unit` last sent to the unit `name` in this boot, from any step, run or process.
-pub fn quit_mark(name: &str) -> PathBuf {
-    paths::runtime_dir().join("quit").join(name)
+/// What `quit_unit` has sent to a unit. It is kept for the whole boot, since any step, run or process may come next.
+#[derive(Default, Serialize, Deserialize)]
+pub struct QuitMark {
+    /// The last run that has told the unit to quit.
+    pub run: String,
+    pub invocation: String,
+    pub signals: Vec<i32>,
+}
+
+impl QuitMark {
+    pub fn file(name: &str) -> JsonFile<Self> {
+        JsonFile::new(paths::runtime_dir().join("quit").join(name))
+    }
 }
 
 /// The inner error says why `unit`, one of the step's `names`, looks like a typo.
-pub async fn check_name(unit: &Unit, names: &[String], manager: &Manager) -> Result<Result<()>> {
+pub async fn check_name(unit: &Unit, names: &[String], manager: &Manager, context: &Context) -> Result<Result<()>> {
     let name = &unit.name;
     // systemd forgets a transient unit or an instance that has ended.
-    if quit_mark(name).exists() {
+    if QuitMark::file(name).load().is_some_and(|mark| mark.run == context.attempt.run) {
         return Ok(Ok(()));
     }
     if !unit.exists().await? {

@@ -92,3 +92,10 @@ def test_a_renamed_step_sends_no_second_signal_and_the_next_step_knows_a_unit_th
     guest.write("/etc/lameduck/config.toml", STEP.replace('"quit"', '"renamed"') + stop)
     guest.run("systemctl reload lameduck; (sleep 3; echo 0 >/run/go) & lameduck drain")
     assert guest.evidence.texts() == ["quitting", "work done"]
+
+
+def test_an_earlier_drain_does_not_excuse_a_unit_that_has_been_renamed(guest):
+    guest.install_lameduck(STEP, FILES)
+    assert drain_with(guest, "echo 0 >/run/go").returncode == 0
+    guest.run("lameduck undrain && systemctl stop app && cd /etc/systemd/system && mv app.service new.service")
+    assert "there is no unit" in guest.run("systemctl daemon-reload && ! lameduck drain 2>&1").stdout
