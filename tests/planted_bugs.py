@@ -139,8 +139,8 @@ BUGS = [
         "a step that exits 0 on SIGTERM counts as done",
         ONE_RUN,
         "drain/jobs.rs",
-        "«self.fail(job.step, StepState::TimedOut, now)»",
-        "if succeeded { self.mark_done(job.step, now) } else { self.fail(job.step, StepState::TimedOut, now) }",
+        "«self.fail(index, StepState::TimedOut, now)»",
+        "if succeeded { self.mark_done(index, now) } else { self.fail(index, StepState::TimedOut, now) }",
     ),
     # A report that makes the machine look better than it is.
     Bug(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::demand::Demand;
-use super::progress::{Activity, Interruption, Progress};
+use super::progress::{Activity, Interruption};
 use super::request::Stage;
 use super::{Moment, Run, StepRules};
 use crate::protocol::{Kind, StepState};
@@ -34,11 +34,9 @@ impl Run {
         self.activate_requests(now);
         let checked = self.advance_checks(&self.demand(), now);
         let demand = self.demand();
-        let is_undoing = self.steps.iter().filter_map(Progress::job).any(|job| job.undo);
-        // A revision may have dropped or moved a step that was stopping, so its order no longer keeps others back.
-        let is_called_off =
-            |step: &Progress| matches!(step.activity, Activity::Stopping { why: Interruption::Superseded, .. });
-        let is_ending = is_undoing || self.steps.iter().any(is_called_off);
+        // A step that the config has dropped is in no order, so it keeps all the others back until it has stopped.
+        let mut steps = self.plan.steps.iter().zip(&self.steps);
+        let is_ending = steps.any(|(rules, step)| step.job().is_some_and(|job| job.undo || rules.when.is_empty()));
         self.advance_steps(&demand, checked && !is_ending, now);
         if checked {
             self.judge_requests(&demand, now);
