@@ -1,0 +1,54 @@
+//! Follows one run of a service to its end, and judges that.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::steps::Context;
+use crate::systemd::{Unit, UnitResults};
+
+const POLL: Duration = Duration::from_millis(100);
+
+/// One run of a service that the step has told to quit. The undo record is a list of these.
+#[derive(Serialize, Deserialize)]
+pub struct Quit {
+    pub unit: String,
+    pub invocation: String,
+    /// systemd was stopping it already, with the same signal.
+    pub by_systemd: bool,
+    pub is_judged: bool,
+    /// How it has ended, unless that was by itself and well.
+    pub fault: Option<String>,
+}
+
+impl Quit {
+    async fn is_running(&self, unit: &Unit) -> Result<bool> {
+        Ok(unit.main_pid().await? != 0 && unit.invocation().await? == self.invocation)
+    }
+
+    pub async fn wait_for_exit(&self, unit: &Unit, context: &Context) -> Result<()> {
+        while self.is_running(unit).await? {
+            context.detail(format!("waiting for {} to exit", unit.name));
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    pub async fn find_fault(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<Option<String>> {
+        let (result, fatal_signal) = (results.of(unit).await?, results.fatal_signal(unit).await?);
+        let is_own_doing = self.by_systemd || (was_watched && results.may_have_stopped_itself(unit).await?);
+        let was_stopped = results.began_to_stop_first(unit).await? && !is_own_doing;
+        // systemd unloads a unit that has ended well and that nothing refers to.
+        let invocation = unit.invocation().await?;
+        Ok(match (result.filter(|result| result != "success"), fatal_signal) {
+            _ if invocation.is_empty() && !was_watched => Some("has ended unseen".to_owned()),
+            _ if !invocation.is_empty() && invocation != self.invocation => Some("was restarted".to_owned()),
+            (Some(result), _) => Some(format!("did not end cleanly ({result})")),
+            _ if was_stopped => {
+                Some(if was_watched { "was stopped meanwhile" } else { "was stopped, or has ended unseen" }.to_owned())
+            }
+            (None, signal) => signal.map(|number| format!("died of signal {number}")),
+        })
+    }
+}
