@@ -34,10 +34,14 @@ pub async fn notice() -> Result<Option<Notice>> {
     Ok(Some(notice))
 }
 
+/// Asks PID 1 for the kind of the shutdown under way, if there is one.
+async fn read_kind() -> Result<Option<Kind>> {
+    Ok(Manager::connect().await?.shutdown().await?.map(|shutdown| shutdown.kind))
+}
+
 /// The kind of the shutdown under way, if there is one and PID 1 says so at once.
 pub async fn current_kind() -> Option<Kind> {
-    let shutdown = tokio::time::timeout(RECHECK_TIMEOUT, async { Manager::connect().await?.shutdown().await }).await;
-    Some(shutdown.ok()?.ok()??.kind)
+    tokio::time::timeout(RECHECK_TIMEOUT, read_kind()).await.ok()?.ok()?
 }
 
 /// Like `current_kind`, but first waits for a shutdown that logind is delaying to begin. That wait holds nothing, and the
@@ -45,8 +49,8 @@ pub async fn current_kind() -> Option<Kind> {
 pub async fn coming_kind() -> Option<Kind> {
     let mut last_delayed_at = None;
     loop {
-        match tokio::time::timeout(RECHECK_TIMEOUT, async { Manager::connect().await?.shutdown().await }).await {
-            Ok(Ok(Some(shutdown))) => return Some(shutdown.kind),
+        match tokio::time::timeout(RECHECK_TIMEOUT, read_kind()).await {
+            Ok(Ok(Some(kind))) => return Some(kind),
             Ok(Ok(None)) if tokio::time::timeout(RECHECK_TIMEOUT, is_delayed_by_logind()).await != Ok(false) => {
                 last_delayed_at = Some(clock::now());
             }
@@ -157,8 +161,7 @@ pub(super) fn is_in_run(snapshot: &Snapshot) -> bool {
 
 /// If PID 1 does not answer, the stop phase counts as under way: the machine stays drained, and the next poll asks again.
 pub(super) async fn is_under_way() -> bool {
-    let shutdown = async { Manager::connect().await?.shutdown().await };
-    shutdown.await.map_or(notify::is_supervised(), |shutdown| shutdown.is_some())
+    read_kind().await.map_or(notify::is_supervised(), |kind| kind.is_some())
 }
 
 /// Drains before the agent stops, if its stop is part of a shutdown that the guard has not held.

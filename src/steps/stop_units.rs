@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::units;
 use super::{Context, StepKind, service};
 use crate::host::placeholders::Place;
-use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
 #[cfg(target_os = "linux")]
-use crate::systemd::{KILLED, Manager, Unit, UnitResults};
+use crate::systemd::{GUARD_UNIT, KILLED, Manager, Unit, UnitResults};
+use crate::systemd::{UnitName, is_lameduck_unit};
 
 const POLL: Duration = Duration::from_millis(100);
 /// The results of a unit that did not get to finish its work.
@@ -222,10 +222,6 @@ async fn went_down_in_the_drain(unit: &Unit, context: &Context, manager: &Manage
     let is_in_shutdown =
         guard.state().await? == "deactivating" && unit.went_down_at().await? >= guard.began_to_stop_at().await?;
     Ok(is_in_shutdown || unit.went_down_time().await? >= context.attempt.run_started)
-}
-
-fn is_lameduck_unit(name: &str) -> bool {
-    [AGENT_UNIT, GUARD_UNIT].contains(&name)
 }
 
 /// The units that stop with `name`, and that run or wait to start.

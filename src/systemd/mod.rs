@@ -45,6 +45,10 @@ pub use {
 pub const AGENT_UNIT: &str = "lameduck.service";
 pub const GUARD_UNIT: &str = "lameduck-guard.service";
 
+pub fn is_lameduck_unit(name: &str) -> bool {
+    [AGENT_UNIT, GUARD_UNIT].contains(&name)
+}
+
 /// An id for this start of userspace, which a soft-reboot changes. Returns `None` if PID 1 cannot be reached.
 #[cfg(target_os = "linux")]
 pub async fn userspace_id() -> Option<String> {

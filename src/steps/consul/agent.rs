@@ -53,18 +53,21 @@ struct Proxy {
     destination_address: String,
 }
 
+impl Service {
+    /// Consul's own lookup by name ignores case.
+    fn is_named(&self, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name)
+    }
+}
+
 impl Proxy {
     /// Whether `service` has the name, port and address that the proxy forwards to.
     fn fits(&self, service: &Service) -> bool {
         let is_any_address =
             service.address.is_empty() || ["", "127.0.0.1", "localhost"].contains(&&*self.destination_address);
-        self.is_named_for(service)
+        service.is_named(&self.destination_name)
             && service.port == self.destination_port
             && (is_any_address || service.address == self.destination_address)
-    }
-
-    fn is_named_for(&self, service: &Service) -> bool {
-        service.name.eq_ignore_ascii_case(&self.destination_name)
     }
 
     /// Whether it stands in front of the service with the ID or name `wanted`. Returns `None` if that is unclear, as it
@@ -74,8 +77,8 @@ impl Proxy {
             return Some(true);
         }
         let may_be_its = match services.get(wanted) {
-            Some(service) => self.is_named_for(service),
-            None if services.values().any(|service| service.name.eq_ignore_ascii_case(wanted)) => false,
+            Some(service) => service.is_named(&self.destination_name),
+            None if services.values().any(|service| service.is_named(wanted)) => false,
             // It may have deregistered itself. A gateway has no destination.
             None => !self.destination_name.is_empty() && wanted.contains(&self.destination_name),
         };
@@ -97,10 +100,9 @@ struct CatalogNode {
 }
 
 /// The IDs of the services with that ID or name, after those of their proxies, which would keep them in the mesh.
-/// Consul's own lookup by name ignores case.
 fn matching(services: &Services, wanted: &str) -> Vec<String> {
     let (own, others): (Vec<_>, Vec<_>) =
-        services.iter().partition(|(id, service)| *id == wanted || service.name.eq_ignore_ascii_case(wanted));
+        services.iter().partition(|(id, service)| *id == wanted || service.is_named(wanted));
     let serves_it = |proxy: &Proxy| proxy.serves(wanted, services) == Some(true);
     let proxies = others.iter().filter(|(_, other)| other.proxy.as_ref().is_some_and(serves_it));
     proxies.chain(&own).map(|(id, _)| (*id).clone()).collect()

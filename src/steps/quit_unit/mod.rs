@@ -17,7 +17,7 @@ use super::{Context, StepKind, service};
 use crate::host::placeholders::Place;
 #[cfg(target_os = "linux")]
 use crate::systemd::Manager;
-use crate::systemd::{AGENT_UNIT, GUARD_UNIT, UnitName};
+use crate::systemd::{UnitName, is_lameduck_unit};
 
 /// The least time before a restart in which the next step can stop the unit.
 const SHORTEST_RESTART: Duration = Duration::from_secs(2);
@@ -64,7 +64,7 @@ impl StepKind for QuitUnit {
         self.unit.validate()?;
         let name = self.name();
         ensure!(name.ends_with(".service"), "{name} is not a service, so it has no process to signal");
-        ensure!(![AGENT_UNIT, GUARD_UNIT].contains(&name.as_str()), "{name} runs the drain, so a step cannot end it");
+        ensure!(!is_lameduck_unit(&name), "{name} runs the drain, so a step cannot end it");
         service::require_filled("program", self.program.as_deref())
     }
 
