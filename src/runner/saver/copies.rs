@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
+use super::spare;
 use crate::host::disk;
 use crate::runner::state_file;
 
@@ -76,7 +77,11 @@ impl FileCopy {
         let missing = text.bytes[start..].to_vec();
         drop(text);
         if start == 0 {
-            state_file::create(&self.path, &missing)?;
+            if let Err(error) = state_file::create(&self.path, &missing)
+                && !spare::save_in_spare(&self.path, &missing).unwrap_or(false)
+            {
+                return Err(error);
+            }
         } else if state_file::append(&self.path, &missing).is_err() {
             drop(state);
             return self.update(contents);

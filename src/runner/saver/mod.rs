@@ -1,8 +1,9 @@
-//! Saves a run as it goes. A disk that is full, read-only or hung does not stop the drain: the run is kept in the
-//! fallback folder, and the write is retried.
+//! Saves a run as it goes. A disk that is full, read-only or hung does not stop the drain: the run is kept in a
+//! spare file or in the fallback folder, and the write is retried.
 
 mod copies;
 mod load;
+mod spare;
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
@@ -152,7 +153,7 @@ impl Saver {
     }
 
     /// Writes and removes a sample run, so that a disk that cannot be written shows in `status` long before a drain
-    /// needs it.
+    /// needs it. Then reserves room for when the disk is full.
     async fn trial_save(&self, config: &DrainConfig) {
         let notice = Notice::new("rehearsal", Cause::ShutdownDelay, Kind::Stop);
         let run = Run::dry_run(Arc::new(config.plan.clone()), &notice, Timestamp::now(), clock::now());
@@ -165,7 +166,9 @@ impl Saver {
             let path = self.folders.state.join("rehearsal");
             self.run_writes.submit("run", move || {
                 state_file::create(&path, &line)?;
-                Ok(std::fs::remove_file(&path)?)
+                std::fs::remove_file(&path)?;
+                spare::reserve(&path.with_file_name(state_file::NAME));
+                Ok(())
             });
         }
         // `outcome_task` shows the outcome. A timeout is ignored, since a disk that is slow during a boot may be fine

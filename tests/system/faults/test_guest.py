@@ -47,6 +47,16 @@ def test_a_stepped_clock_and_a_stop_phase_in_the_delay_do_not_disturb_a_drain(gu
     assert guest.evidence.texts() == ["first", "held", "held", "held", "go", "last"]
 
 
+def test_a_drain_on_a_full_disk_is_undone_after_the_boot(guest):
+    guest.install_lameduck(CONFIG)
+    fill = "fallocate -l $(df -B1 --output=avail / | tail -1) /filler; cat /dev/zero >>/filler; sync"
+    for _ in range(3):
+        guest.run(f"touch /run/go; {fill}; cat /dev/zero >>/filler; lameduck drain && lameduck undrain")
+    guest.run("cat /dev/zero >>/filler; lameduck drain && systemctl --no-block reboot", check=False)
+    guest.wait_rebooted(120)
+    until(lambda: guest.evidence.texts() == ["first", "held", "last", "-held", "-first"] * 4)
+
+
 def test_a_full_and_a_read_only_disk_stop_no_drain_and_an_ordinary_user_starts_none(guest):
     guest.install_lameduck(CONFIG)
     guest.run("touch /run/go; useradd eve; mount -t tmpfs -o size=64k,mode=700 none /var/lib/lameduck")
