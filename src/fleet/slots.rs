@@ -65,7 +65,7 @@ impl<'a> SlotClient<'a> {
     /// Queues until the slot is taken or refused, and meanwhile shows why it waits.
     pub async fn take(&self, slot: Slot, status: &WaitStatus<'_>) -> Result<SlotUpdate> {
         let update = self.queue(slot, status).await;
-        self.is_queued.set(update.is_err());
+        self.is_queued.set(!matches!(update, Ok(SlotUpdate::Taken)));
         update
     }
 
@@ -169,6 +169,7 @@ impl<'a> SlotClient<'a> {
         loop {
             if let Some(ticket) = self.store.get(&self.ticket_key).await? {
                 if self.renew(&ticket).await? {
+                    self.is_queued.set(true);
                     return Ok(ticket);
                 }
                 self.store.remove(&ticket).await?;

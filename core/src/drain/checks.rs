@@ -32,7 +32,7 @@ impl Run {
             if let Some(why) = why_void {
                 self.cancel_check(index);
                 self.step_mut_unreported(index).check = Check::Found(CheckResult::Undone(why.to_owned()));
-            } else if rules.can_check {
+            } else if rules.can_check && !rules.is_dropped() {
                 self.step_mut_unreported(index).check = Check::Due;
             }
         }
@@ -81,7 +81,7 @@ impl Run {
         }
     }
 
-    /// Runs the checks of a run that was asked again. It seeks a fleet slot only if they leave something to do.
+    /// Runs the checks of a run that was asked again. It seeks a fleet slot only if that takes the machine further out.
     pub(super) fn advance_rechecking(&mut self, now: Moment) {
         self.activate_requests(now);
         let demand = self.demand();
@@ -89,7 +89,10 @@ impl Run {
             return;
         }
         let mut steps = self.plan.steps.iter().zip(&self.steps);
-        if steps.any(|(rules, step)| step.is_busy() && self.header.open_requests().any(|it| it.wants(rules))) {
+        let has_work =
+            steps.any(|(rules, step)| step.is_busy() && self.header.open_requests().any(|it| it.wants(rules)));
+        let is_in_service = self.plan.fleet.is_some() && !self.has_begun() && !self.header.is_drained_for_good();
+        if has_work || is_in_service {
             self.seek_slot(now);
         } else {
             self.header.phase = Phase::DRAINING;

@@ -81,7 +81,6 @@ impl<S: Clone> Controller<S> {
 
     /// Takes over a saved run. `since` is `Event::Restarted` or `Event::Booted`.
     pub fn resume(&mut self, mut current: RunWithSteps<S>, since: Event, now: Now) -> Vec<JobAction> {
-        current.run.follows_lost_run = self.has_lost_a_run;
         let actions = current.run.handle(since, now.moment).unwrap_or_default();
         self.cloud_events = Tracker::resuming(&current.run);
         self.current = Some(current);
@@ -180,7 +179,6 @@ impl<S: Clone> Controller<S> {
             (_, None) => {}
         }
         if let Some(current) = &mut self.current {
-            current.run.follows_lost_run = self.has_lost_a_run;
             actions.extend(current.run.handle(event, now.moment)?);
         }
         if is_cancel {

@@ -80,7 +80,7 @@ impl Run {
     }
 
     pub(super) fn cancel(&mut self, request: Option<String>, now: Moment) -> Result<(), Refusal> {
-        if self.header.shutting_down() || (self.is_going_down() && !self.header.summary.power_delayed) {
+        if self.is_past_recall() {
             return Err(Refusal::ShuttingDown);
         }
         if let Some(id) = request {
@@ -156,6 +156,11 @@ impl Run {
 
     pub(super) fn is_going_down(&self) -> bool {
         self.due_power().is_some()
+    }
+
+    /// Whether a shutdown has begun, or is about to with nothing in its way.
+    pub(super) fn is_past_recall(&self) -> bool {
+        self.header.shutting_down() || (self.is_going_down() && !self.header.summary.power_delayed)
     }
 
     pub(super) fn clear_power_actions(&mut self) {

@@ -83,6 +83,11 @@ impl StepRules {
         self.name == name || self.main_step() == Some(name)
     }
 
+    /// Whether the config no longer has the step, which a run keeps for its undo.
+    pub(super) fn is_dropped(&self) -> bool {
+        self.when.is_empty()
+    }
+
     pub fn runs_for(&self, kind: Kind) -> bool {
         self.when.contains(&kind) || (kind == Kind::Unknown && self.when.contains(&Kind::Reboot))
     }

@@ -33,8 +33,7 @@ impl Run {
             phase: Phase::Ended { outcome: Outcome::Aborted, age: Duration::ZERO, delivery: Delivery::Done },
             requests: Vec::new(),
             summary: Summary::new(notice.kind),
-            // A machine that has lost its saved state must not take a restored receipt for one of this run's.
-            slot: Slot { generation: now.wall.as_millisecond().unsigned_abs(), ..Slot::default() },
+            slot: Slot::starting_at(now.wall),
             retired: false,
             retired_earlier: false,
             dismissed: Vec::new(),
@@ -72,7 +71,7 @@ impl Run {
             Event::Cancel { .. } => is_at_rest,
             _ => false,
         };
-        if !asks || self.header.shutting_down() || self.is_going_down() {
+        if !asks || self.is_past_recall() {
             return None;
         }
         let Revision { plan, steps, sources } = self.revision(config, true)?;
@@ -116,7 +115,7 @@ impl Run {
             let is_owed = old.has_undo && step.began.is_some() && !undo_has_failed;
             if earlier.contains_key(&*old.name) && (is_owed || (keep_done && step.job().is_some())) {
                 let (after, when) = (Vec::new(), Vec::new());
-                rules.push(StepRules { after, when, optional: false, can_check: false, max_age: None, ..old.clone() });
+                rules.push(StepRules { after, when, optional: false, max_age: None, ..old.clone() });
                 steps.push(step);
                 sources.push(Source::Run(index));
             }

@@ -27,8 +27,6 @@ pub struct Run {
     pub(super) header: Header,
     pub(super) steps: Vec<Progress>,
     pub(super) actions: Vec<JobAction>,
-    /// An earlier run of this machine could not be read.
-    pub(super) follows_lost_run: bool,
     wake: Option<Moment>,
     /// A step has changed during this event.
     touched: bool,
@@ -38,16 +36,7 @@ pub struct Run {
 
 impl Run {
     pub(super) fn with(plan: Arc<Plan>, header: Header, steps: Vec<Progress>) -> Self {
-        Self {
-            plan,
-            header,
-            steps,
-            actions: Vec::new(),
-            wake: None,
-            touched: false,
-            unsaved: None,
-            follows_lost_run: false,
-        }
+        Self { plan, header, steps, actions: Vec::new(), wake: None, touched: false, unsaved: None }
     }
 
     /// Rebuilds a run from `everything` and the changes since, unless they do not fit the plan.

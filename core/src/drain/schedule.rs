@@ -36,7 +36,7 @@ impl Run {
         let demand = self.demand();
         // A step that the config has dropped is in no order, so it keeps all the others back until it has stopped.
         let mut steps = self.plan.steps.iter().zip(&self.steps);
-        let is_ending = steps.any(|(rules, step)| step.job().is_some_and(|job| job.undo || rules.when.is_empty()));
+        let is_ending = steps.any(|(rules, step)| step.job().is_some_and(|job| job.undo || rules.is_dropped()));
         self.advance_steps(&demand, checked && !is_ending, now);
         if checked {
             self.judge_requests(&demand, now);

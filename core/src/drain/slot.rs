@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::confirmation::RECENT;
@@ -27,6 +28,12 @@ pub struct Slot {
     /// With `Held`: it was taken by `Force`, and so perhaps past the limit.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_forced: bool,
+    /// With `Release`: no step has begun in it, so the work of a run that has been lost still stands.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_unused: bool,
+    /// The generation with which the saved runs begin. It is 0 if they go back to release 0.1.0.
+    #[serde(default)]
+    pub first_generation: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +64,17 @@ pub enum SlotUpdate {
 }
 
 impl Slot {
+    /// The slot of a machine with no saved run. Its generations must differ from those of any that has been lost.
+    pub(super) fn starting_at(time: Timestamp) -> Self {
+        let generation = time.as_millisecond().unsigned_abs();
+        Self { generation, first_generation: generation, ..Self::default() }
+    }
+
+    /// Whether the saved runs know of the slot that was held in `generation`.
+    pub fn remembers(self, generation: u64) -> bool {
+        (self.first_generation..=self.generation).contains(&generation)
+    }
+
     pub(super) fn set_desired(&mut self, desired: DesiredSlot) {
         if self.desired != desired {
             *self = Self {
@@ -64,13 +82,17 @@ impl Slot {
                 generation: self.generation.wrapping_add(1),
                 was_held: self.desired == DesiredSlot::Held,
                 was_forced: self.desired == DesiredSlot::Force,
+                was_unused: false,
+                first_generation: self.first_generation,
             };
         }
     }
 
     /// Takes back a `Wait`, so that the store's receipt for the earlier slot decides whether that still stands.
     fn return_to_held(&mut self) {
-        *self = Self { desired: DesiredSlot::Held, generation: self.generation.wrapping_sub(1), ..Self::default() };
+        let generation = self.generation.wrapping_sub(1);
+        *self =
+            Self { desired: DesiredSlot::Held, generation, first_generation: self.first_generation, ..Self::default() };
     }
 
     fn is_forced(self) -> bool {
@@ -172,15 +194,15 @@ impl Run {
         }
     }
 
-    /// Stops waiting for a slot. A machine that is part-way drained counts as down all the same, unless its slot has
-    /// been released or has expired.
+    /// Stops waiting for a slot. A machine that is part-way drained keeps the one that it had. It takes no other, which
+    /// would let its next request past the queue.
     pub(super) fn leave_queue(&mut self) {
         if self.header.slot.desired == DesiredSlot::Wait {
             let is_out = self.has_begun() || self.header.requests.iter().any(Request::is_drained);
-            match (is_out, self.header.slot.was_held) {
-                (true, true) => self.header.slot.return_to_held(),
-                (true, false) => self.header.slot.set_desired(DesiredSlot::Force),
-                (false, _) => self.give_back_slot(),
+            if is_out && self.header.slot.was_held {
+                self.header.slot.return_to_held();
+            } else {
+                self.give_back_slot();
             }
         }
     }
@@ -205,11 +227,9 @@ impl Run {
     }
 
     pub(super) fn give_back_slot(&mut self) {
-        // The slot that it has found may be that of the lost run, whose work still stands.
-        if self.follows_lost_run && !self.has_done_anything() {
-            self.header.slot.set_desired(DesiredSlot::None);
-        } else if self.header.slot.desired != DesiredSlot::None {
+        if !matches!(self.header.slot.desired, DesiredSlot::None | DesiredSlot::Release) {
             self.header.slot.set_desired(DesiredSlot::Release);
+            self.header.slot.was_unused = !self.has_done_anything();
         }
     }
 

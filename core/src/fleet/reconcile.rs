@@ -27,6 +27,9 @@ pub struct Owner {
 pub struct Receipt {
     /// The `Slot::generation` in which that slot is `Held`.
     pub generation: u64,
+    /// The slot was taken over from a run that has been lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inherited: bool,
 }
 
 /// What the store has under one member's own keys. A namesake has other keys.
@@ -35,6 +38,16 @@ pub struct Record {
     pub holder: Option<Holder>,
     /// Release 0.1.0 writes none.
     pub receipt: Option<Receipt>,
+}
+
+impl Record {
+    /// Whether it has the slot of an earlier run that `owner` does not know.
+    fn is_of_lost_run(&self, slot: Slot, owner: &Owner) -> bool {
+        // A slot without a receipt is from the first generations of release 0.1.0.
+        let Receipt { generation, inherited } = self.receipt.unwrap_or(Receipt { generation: 1, inherited: false });
+        let is_own = slot.remembers(generation) || (slot.desired != DesiredSlot::None && generation == held_in(slot));
+        !owner.has_history && self.holder.is_some() && (inherited || !is_own)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -47,6 +60,7 @@ pub struct Decision {
 
 /// Compares the slot that `owner` should hold with what is `stored`.
 pub fn reconcile(slot: Slot, owner: &Owner, stored: &Record, now: Timestamp) -> Decision {
+    let is_of_lost_run = stored.is_of_lost_run(slot, owner);
     let cleared = (*stored != Record::default()).then(Record::default);
     let taken = |forced| Decision {
         write: Some(held_record(slot, owner, stored, forced, now)),
@@ -54,16 +68,21 @@ pub fn reconcile(slot: Slot, owner: &Owner, stored: &Record, now: Timestamp) -> 
     };
     let is_live = stored.holder.as_ref().is_some_and(|holder| !holder.has_expired(now));
     let write = match (slot.desired, freshness(slot, stored)) {
-        (DesiredSlot::Release, _) => return Decision { write: cleared, update: Some(SlotUpdate::Released) },
+        (DesiredSlot::Release, _) => {
+            let write = cleared.filter(|_| !(is_of_lost_run && slot.was_unused));
+            return Decision { write, update: Some(SlotUpdate::Released) };
+        }
         (DesiredSlot::Force, _) => return taken(true),
         (DesiredSlot::Wait, Freshness::Outdated) if slot.was_held => return taken(true),
         // A restore brought back a slot that was given up, and another machine may be down in its place.
-        (DesiredSlot::Wait, Freshness::Outdated) if owner.has_history => cleared,
+        (DesiredSlot::Wait, Freshness::Outdated) if !is_of_lost_run => cleared,
         // The write makes a release that is still on its way miss.
         (DesiredSlot::Wait, _) if is_live => return taken(false),
         (DesiredSlot::Held, Freshness::Outdated) => Some(held_record(slot, owner, stored, true, now)),
-        (DesiredSlot::Held, Freshness::Unknown) => Some(Record { receipt: Some(receipt_for(slot)), ..stored.clone() }),
-        (DesiredSlot::None, _) if owner.has_history => cleared,
+        (DesiredSlot::Held, Freshness::Unknown) => {
+            Some(Record { receipt: Some(receipt_for(slot, owner, stored)), ..stored.clone() })
+        }
+        (DesiredSlot::None, _) if !is_of_lost_run => cleared,
         _ => None,
     };
     Decision { write, update: None }
@@ -88,18 +107,20 @@ enum Freshness {
 fn freshness(slot: Slot, stored: &Record) -> Freshness {
     let held_until_now = slot.desired == DesiredSlot::Wait && slot.was_held;
     match stored.receipt {
-        Some(receipt) if receipt == receipt_for(slot) => Freshness::Current,
+        Some(receipt) if receipt.generation == held_in(slot) => Freshness::Current,
         Some(receipt) if held_until_now && receipt.generation == slot.generation.wrapping_sub(1) => Freshness::Current,
         None if stored.holder.is_some() => Freshness::Unknown,
         _ => Freshness::Outdated,
     }
 }
 
-/// The receipt to write for `slot`. A `Wait` or a `Force` that succeeds becomes `Held` in the next generation.
-fn receipt_for(slot: Slot) -> Receipt {
-    Receipt {
-        generation: if slot.desired == DesiredSlot::Held { slot.generation } else { slot.generation.wrapping_add(1) },
-    }
+/// The generation in which `slot` is `Held`. A `Wait` or a `Force` that succeeds becomes so in the next.
+fn held_in(slot: Slot) -> u64 {
+    if slot.desired == DesiredSlot::Held { slot.generation } else { slot.generation.wrapping_add(1) }
+}
+
+fn receipt_for(slot: Slot, owner: &Owner, stored: &Record) -> Receipt {
+    Receipt { generation: held_in(slot), inherited: stored.is_of_lost_run(slot, owner) }
 }
 
 /// The record of a held slot. A holder that is there already keeps its `since` and `forced`.
@@ -113,14 +134,21 @@ fn held_record(slot: Slot, owner: &Owner, stored: &Record, forced: bool, now: Ti
         forced: before.map_or(forced, |before| before.forced),
         write: String::new(),
     };
-    Record { holder: Some(holder), receipt: Some(receipt_for(slot)) }
+    Record { holder: Some(holder), receipt: Some(receipt_for(slot, owner, stored)) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const WAIT: Slot = Slot { desired: DesiredSlot::Wait, generation: 5, was_held: false, was_forced: false };
+    const WAIT: Slot = Slot {
+        desired: DesiredSlot::Wait,
+        generation: 5,
+        was_held: false,
+        was_forced: false,
+        was_unused: false,
+        first_generation: 0,
+    };
     const HELD: Slot = Slot { desired: DesiredSlot::Held, generation: 6, ..WAIT };
     const RETRY: Slot = Slot { desired: DesiredSlot::Wait, generation: 7, was_held: true, ..WAIT };
     const FORCE: Slot = Slot { desired: DesiredSlot::Force, generation: 7, was_held: true, ..WAIT };
@@ -201,10 +229,20 @@ mod tests {
     }
 
     #[test]
-    fn a_lameduck_run_keeps_the_slot_of_a_run_that_failed() {
-        let run = Owner { has_history: false, ..agent() };
-        assert_eq!(reconcile(Slot::default(), &run, &taken(), at(1)), Decision::default());
-        assert_eq!(reconcile(NEXT_WAIT, &run, &taken(), at(1)).update, Some(SlotUpdate::Taken));
+    fn the_slot_of_a_lost_run_stays_until_a_later_drain_has_been_undone() {
+        let owner = Owner { has_history: false, ..agent() };
+        let decide = |slot, stored: &Record| reconcile(Slot { first_generation: 8, ..slot }, &owner, stored, at(1));
+        assert_eq!(reconcile(Slot::default(), &owner, &taken(), at(1)), Decision::default());
+        let Decision { write, update } = decide(NEXT_WAIT, &taken());
+        assert_eq!(update, Some(SlotUpdate::Taken));
+        let release = Slot { generation: 11, ..RELEASE };
+        let unused = Slot { was_unused: true, ..release };
+        for stored in [taken(), write.unwrap()] {
+            assert_eq!(decide(unused, &stored), Decision { write: None, update: Some(SlotUpdate::Released) });
+            assert_eq!(decide(Slot { generation: 12, ..IDLE }, &stored).write, None);
+            assert_eq!(decide(release, &stored).write, Some(Record::default()));
+        }
+        assert_eq!(decide(unused, &admit(NEXT_WAIT, &owner, at(0))).write, Some(Record::default()));
     }
 
     #[test]

@@ -122,7 +122,7 @@ def test_a_boot_that_finds_no_saved_run_frees_the_slot(fleet: Fleet) -> None:
     a = fleet.agent("a")
     a.stop()
     state, runtime = a.lameduck.state_dir, a.lameduck.runtime_dir
-    # A file in the place of the state folder refuses every write, as a full disk does.
+    # A file in the place of the state folder refuses every write, as a read-only disk does.
     shutil.rmtree(state)
     state.touch()
     a.start()

@@ -203,3 +203,36 @@ fn a_machine_takes_its_slot_back_if_its_terminate_is_called_off_during_a_check()
     world.end_checks(&[CheckResult::InEffect]);
     assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::Force));
 }
+
+#[test]
+fn a_machine_that_joins_after_a_failure_queues_on_every_retry() {
+    let mut world = World::new(chain());
+    world.notice(asked(Stop));
+    world.finish(false);
+    world.reconfigure(Plan {
+        fleet: Some(SlotRules { longest_wait: seconds(10), release_when_drained: false }),
+        ..chain()
+    });
+    for _ in 0..2 {
+        world.notice(asked(Stop));
+        assert_eq!(
+            (world.state_and_slot(), world.run().slot().was_held),
+            ((RunState::Waiting, DesiredSlot::Wait), false)
+        );
+        world.wait(seconds(10));
+        assert_eq!(world.state_and_slot(), (RunState::TimedOut, DesiredSlot::Release));
+        world.slot_update(SlotUpdate::Released);
+    }
+}
+
+#[test]
+fn a_machine_on_which_no_step_has_begun_needs_its_slot_for_every_pass() {
+    let fleet = Some(SlotRules { longest_wait: seconds(10), release_when_drained: false });
+    let mut world = World::new(Plan { fleet, ..plan(vec![StepRules { when: vec![Terminate], ..step("a", &[]) }]) });
+    for _ in 0..2 {
+        world.notice(asked(Reboot));
+        assert_eq!(world.state_and_slot(), (RunState::Waiting, DesiredSlot::Wait));
+        world.slot_update(SlotUpdate::Taken);
+        assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::Held));
+    }
+}

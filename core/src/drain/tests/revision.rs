@@ -1,7 +1,7 @@
 //! How a run takes up a changed config.
 
 use super::world::{World, asked, chain, plan, seconds, step};
-use crate::drain::{Cause, Event, Notice, PowerAction};
+use crate::drain::{Cause, CheckResult, Event, Notice, PowerAction, StepRules};
 use crate::protocol::Kind::Stop;
 use crate::protocol::RunState;
 
@@ -76,4 +76,20 @@ fn a_request_that_interrupts_an_undo_gets_the_current_config() {
     world.cancel().unwrap();
     world.finish_all();
     assert_eq!(world.started[2..], ["-new", "-c", "-b", "-a"]);
+}
+
+#[test]
+fn a_step_that_is_dropped_and_put_back_is_checked_again() {
+    let checked =
+        |names: &[&str]| plan(names.iter().map(|name| StepRules { can_check: true, ..step(name, &[]) }).collect());
+    let mut world = World::new(checked(&["a", "b"]));
+    world.notice(asked(Stop));
+    world.finish_all();
+    for (names, checks) in [(&["a"][..], 1), (&["a", "b"], 2)] {
+        world.reconfigure(checked(names));
+        world.notice(asked(Stop));
+        let jobs: Vec<_> = world.run().steps.iter().filter_map(|step| step.job()).collect();
+        assert_eq!(jobs.len(), checks);
+        jobs.into_iter().for_each(|job| world.send(Event::Checked { job, result: CheckResult::InEffect }));
+    }
 }
