@@ -71,8 +71,15 @@ impl Judge {
         let Some(last) = last_set.first() else { return };
         self.traces.compare_with(&last_set, self.occasion());
         let is_left_out = last.of <= Some(last_set.len() as u64) && !last_set.iter().any(|it| self.is_named_in(it));
-        if is_left_out && self.report().is_some_and(|own| answers.contains(own)) {
+        if is_left_out && self.report().is_some_and(|own| answers.contains(own) || own.seq < last.seq) {
             self.found_new_boot(now);
+        }
+    }
+
+    /// Takes a report from a second, slower way for answers, if it has followed the one to this gate.
+    pub fn read_if_later(&mut self, report: Answer, now: Duration) {
+        if self.report().is_some_and(|own| own.seq < report.seq) {
+            self.read(&[report], now);
         }
     }
 
@@ -133,7 +140,11 @@ impl Judge {
                     self.schedule.post_at = None;
                 }
             }
-            (true, _) => self.ask(Action::Poweroff, now, self.settings.off_timeout),
+            (true, _) => {
+                self.ask(Action::Poweroff, now, self.settings.off_timeout);
+                // Only a receipt that comes after this read refutes the report.
+                self.machine.record_at.take_if(|_| self.fresh_starts.count > 0);
+            }
         }
     }
 

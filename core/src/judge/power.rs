@@ -6,22 +6,15 @@ use jiff::Timestamp;
 
 use super::traces::Occasion;
 use super::{
-    Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, READ_CYCLE, Receipt,
-    Record,
+    Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, Receipt, Record,
 };
 use crate::protocol::{Action, Answer, LONGEST_STOP};
 
 impl Judge {
-    /// Records a read of the machine. After a change of power the answers are read again, unless they said `drained` a
-    /// moment ago.
+    /// Records a read of the machine. After a change of power the answers and the record are read again.
     pub fn observe(&mut self, observation: Observation, now: Duration) {
-        let has_changed = self.machine.observed.as_ref().is_none_or(|(last, _)| last.power != observation.power);
-        if has_changed {
-            let is_fresh = self.view.read_at.is_some_and(|at| now.saturating_sub(at) < READ_CYCLE * self.settings.pace);
-            if !(is_fresh && self.action() == Some(Action::Poweroff)) {
-                self.view.read_at = None;
-            }
-            self.machine.record_at = None;
+        if self.machine.observed.as_ref().is_none_or(|(last, _)| last.power != observation.power) {
+            (self.view.read_at, self.machine.record_at) = (None, None);
         }
         if observation.started.is_some() && observation.started != self.machine.started {
             self.machine.record_at = None;
@@ -73,8 +66,10 @@ impl Judge {
         let is_bare_metal = self.is_bare_metal();
         let before =
             std::mem::replace(&mut self.traces.record, record.unwrap_or(Record { is_bare_metal, ..Record::default() }));
-        // After a drain that was lost, the receipt may be older than this gate's `drained`.
-        let is_news = before.receipt == Receipt::Empty && self.fresh_starts.count == 0;
+        // After a drain that was lost, a receipt that is there before the power-off is asked for may be older than
+        // this gate's `drained`.
+        let is_unasked = matches!(self.phase, Phase::Asking { first, .. } if first == self.ids().len());
+        let is_news = before.receipt == Receipt::Empty && !(is_unasked && self.fresh_starts.count > 0);
         if is_news && self.traces.is_refuted() && self.action() == Some(Action::Poweroff) {
             self.found_new_boot(now);
         }

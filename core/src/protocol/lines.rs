@@ -122,18 +122,23 @@ pub struct BootWatch {
 }
 
 impl BootWatch {
-    /// The part of `console` that follows the last boot. Returns `None`, once, for a boot that no answer has followed.
+    /// The part of `console` that follows the last boot. Returns `None`, once, for a boot that has followed the last
+    /// answer of this read or of an earlier one.
     ///
     /// If the console `is_only_way` for answers, any drain has left one there, so a boot counts even if none is in sight.
     pub fn this_boot<'a>(&mut self, console: &'a str, is_only_way: bool) -> Option<&'a str> {
         let this_boot = since_last_of(&EARLY_SIGNS_OF_BOOT, console);
+        let shows_boot = this_boot.len() < console.len();
+        let has_followed_last_read =
+            shows_boot && !self.has_told_boot && self.last_answer.as_ref().is_some_and(|it| !this_boot.contains(it));
         if let Some(last) = last_answer(console).filter(|last| Some(*last) != self.last_answer.as_deref()) {
             (self.last_answer, self.has_told_boot) = (Some(last.to_owned()), false);
         }
         if last_answer(this_boot).is_some() {
             self.has_told_boot = false;
-        } else if this_boot.len() < console.len() && (is_only_way || self.last_answer.is_some()) && !self.has_told_boot
-        {
+            return (!has_followed_last_read).then_some(this_boot);
+        }
+        if shows_boot && (is_only_way || self.last_answer.is_some()) && !self.has_told_boot {
             self.has_told_boot = true;
             return None;
         }
@@ -239,5 +244,9 @@ mod tests {
         let (mut watch, boot) = (BootWatch::default(), "SeaBIOS\n");
         let reads = [boot, &first, "noise\n", boot, boot, &format!("{boot}{second}{boot}")];
         assert_eq!(reads.map(|it| watch.this_boot(it, false).is_none()), [false, false, false, true, false, true]);
+
+        let (mut watch, answered) = (BootWatch::default(), format!("{first}{boot}{second}"));
+        let reads = [&first, &answered, &answered];
+        assert_eq!(reads.map(|it| watch.this_boot(it, true).is_none()), [false, true, false]);
     }
 }

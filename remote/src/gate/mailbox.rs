@@ -49,8 +49,9 @@ pub enum Reading {
     Console { current: Vec<Answer>, all: Vec<Answer> },
     /// The machine has booted since the answers that were read before: see `lines::BootWatch`.
     NewBoot,
-    /// The console could be read before, and is now missing in the way that it is for a guest that is off.
-    NoConsole,
+    /// The console could be read before, and is now missing in the way that it is for a guest that is off. The
+    /// cloud may still show the agent's last report in another place.
+    NoConsole(Option<Box<Answer>>),
     /// The cloud does not show the answers at present, for this reason. That is not the agent's silence.
     Unavailable(&'static str),
 }

@@ -240,7 +240,10 @@ impl Session<'_> {
             }
             Next::ReadRecord => {
                 let result = bounded(mailbox.record()).await;
-                state.borrow_mut().judge.read_record(result.as_ref().ok().cloned(), started.elapsed());
+                // The record may refute the `drained` of a machine that is going off, so an outage is waited out.
+                if !(result.as_ref().is_err_and(retry::is_transient) && state.borrow().judge.is_stopping()) {
+                    state.borrow_mut().judge.read_record(result.as_ref().ok().cloned(), started.elapsed());
+                }
                 result?;
             }
             Next::Erase => {
@@ -272,7 +275,10 @@ impl Session<'_> {
                 self.take_reading(Reading::Answers(current), state);
             }
             Reading::NewBoot => state.judge.found_new_boot(now),
-            Reading::NoConsole => {
+            Reading::NoConsole(report) => {
+                if let Some(report) = report {
+                    state.judge.read_if_later(*report, now);
+                }
                 state.judge.found_no_console(now);
                 "the console has gone, though the cloud says that the machine is on".clone_into(&mut state.error);
             }

@@ -281,3 +281,30 @@ def test_a_login_prompt_does_not_hide_that_the_last_drain_was_a_lesser_one(
     if is_same_gate:
         first.signal(signal.SIGCONT)
     assert (first if is_same_gate else lameduck.spawn("gate", "aws")).wait() == 3
+
+
+def test_a_boot_voids_the_gates_own_drained_though_a_prompt_hides_the_answers_since(start, ec2, work, lameduck, tmp_path):
+    work.finish()
+    console = tmp_path / "console"
+    agent, gate = start(), lameduck.spawn("gate", "aws")
+    agent.process.wait_for_log('"do":"poweroff"')
+    ec2.inject(Reply(503), times=None)
+    agent.kill9()
+    with console.open("a") as file:
+        file.write("[    0.000000] Linux version 6.1.0\n")
+    start().cli("drain", "--kind", "stop", check=True)
+    ec2.console, ec2.power = lambda: console.read_text() + "\nweb-1 login: ", lambda: "stopped"
+    ec2.heal()
+    assert gate.wait() == 3
+
+
+def test_the_console_is_read_once_more_when_the_instance_has_stopped(start, ec2, work, lameduck):
+    work.finish()
+    agent, gate = start(), lameduck.spawn("gate", "aws", "--pace", "1s")
+    agent.process.wait_for_log('"do":"poweroff"')
+    reads = len(ec2.calls("GetConsoleOutput"))
+    until(lambda: len(ec2.calls("GetConsoleOutput")) > reads)
+    until(lambda: agent.cli("undrain").returncode == 0)
+    until(lambda: '"restored"' in ec2.console())
+    ec2.power = lambda: "stopped"
+    assert gate.wait() == 1

@@ -151,3 +151,38 @@ def test_a_short_drain_counts_that_follows_a_reboot_during_the_wait(server, prot
     server.record_action("reboot")
     protect()
     assert waiting.wait(90) == 0
+
+
+def test_a_receipt_refutes_the_drained_of_a_gate_that_began_during_a_boot(cloud, server, protect, gate):
+    server.machine.stops_slowly = True
+    banner, steps = "[    0.000000] Linux version 6.1.0\n", '[[step]]\nname = "too long for an offer"\nsleep = "11s"'
+    server.machine.print(banner)
+    waiting = gate(spawn=True)
+    cloud.wait_for_request(lambda request: b"os-getConsoleOutput" in request.body)
+    agent = protect(steps)
+    until(lambda: server.machine.began_to_stop, 60)
+    cloud.inject(Reply(503), times=None)
+    agent.kill9()
+    server.machine.print(banner)
+    protect(steps)
+    until(lambda: server.password)
+    server.machine.cut_power()
+    until(lambda: server.status == "SHUTOFF")
+    cloud.heal()
+    assert waiting.wait() == 3
+
+
+def test_a_missing_console_does_not_hide_an_undrain_that_the_metadata_shows(cloud, server, protect, gate):
+    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
+    table = f'report = ["metadata"]\nagency = true\nauth_url = "{cloud.url}"\n'
+    agent = protect(table + '[[step]]\nname = "work"\nrun = "true"\nundo = "true"')
+    waiting = gate(spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    waiting.signal(signal.SIGSTOP)
+    until(lambda: agent.cli("undrain").returncode == 0)
+    until(lambda: '"restored"' in server.metadata["lameduck.report"])
+    agent.kill9()
+    server.times = Times(notice_off=15)
+    server.machine.cut_power()
+    waiting.signal(signal.SIGCONT)
+    assert waiting.wait() == 1

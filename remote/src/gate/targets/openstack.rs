@@ -228,7 +228,9 @@ impl Mailbox for ServerMailbox {
                     None => Reading::NewBoot,
                 }
             }
-            Console::NotFound if self.console == ConsoleAccess::Works && !self.is_off() => Reading::NoConsole,
+            Console::NotFound if self.console == ConsoleAccess::Works && !self.is_off() => {
+                Reading::NoConsole(self.short_answer().map(Box::new))
+            }
             Console::NotFound | Console::NotReady => self.answers_without_console(),
             Console::Denied => {
                 self.console = ConsoleAccess::Denied;
