@@ -49,6 +49,10 @@ class Manager(Server):
         if "api-version" not in request.query:
             return problem(400, "MissingApiVersionParameter")
         path = "/" + request.path.lstrip("/").lower()
+        if (request.method, path) == ("POST", "/providers/microsoft.resourcegraph/resources"):
+            # The graph goes on listing a machine for a while after its deletion.
+            rows = [{"id": self.id}] if self.imds.compute["vmId"] in request.json()["query"] else []
+            return Reply.json({"totalRecords": len(rows), "count": len(rows), "resultTruncated": "false", "data": rows})
         if not path.startswith(f"/subscriptions/{SUBSCRIPTION}/"):
             return problem(404, "SubscriptionNotFound")
         if not self.exists or not path.startswith(self.id.lower()):

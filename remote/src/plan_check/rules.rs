@@ -112,7 +112,7 @@ fn drained(gate: &Gate, server: &Object) -> Option<Finding> {
         ));
     }
     if gate.has_old_azure_address() {
-        let message = format!("has moved, so its gate {label} would take it for gone");
+        let message = format!("has moved, so its gate {label} would not find it");
         return Some(error(
             "moved",
             server,

@@ -96,6 +96,14 @@ def test_only_azures_word_that_this_machine_is_gone_passes(gate, manager, azure)
     assert gate()[0] == 0
 
 
+def test_a_machine_that_has_moved_is_neither_gone_nor_asked(gate, manager, azure):
+    old, manager.id = manager.id, manager.id.replace(f"/{names.GROUP}/", "/other/")
+    code, text = gate("--server-id", azure.compute["vmId"], instance=old)
+    assert code == 3 and f"has moved to {manager.id}" in text and manager.tags == {"team": "shop"}
+    manager.exists = False
+    assert gate("--server-id", azure.compute["vmId"], instance=old)[0] == 0
+
+
 @pytest.mark.parametrize("manager", ["scale set"], indirect=True)
 def test_what_the_machine_lacks_is_named(start, gate, manager):
     manager.has_boot_diagnostics = False

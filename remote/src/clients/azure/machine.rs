@@ -18,6 +18,7 @@ use crate::retry;
 use crate::variables::Variables;
 
 const COMPUTE_VERSION: &str = "2024-07-01";
+const GRAPH_VERSION: &str = "2022-10-01";
 const TAGS_VERSION: &str = "2021-04-01";
 /// The codes of a 404 that is about the machine, its scale set or its resource group. Any other is an error.
 const MISSING: [&str; 4] = ["ResourceNotFound", "ResourceGroupNotFound", "ParentResourceNotFound", "NotFound"];
@@ -103,6 +104,34 @@ impl Machine {
         http::origin(&self.credentials.endpoint)
     }
 
+    /// The resource id of the machine whose `vmId` is the UUID `unique_id`, if it has moved to another group or
+    /// subscription. Resource Graph lags behind, so what it finds is looked up.
+    pub async fn moved_to(&self, unique_id: &str) -> Result<Option<String>> {
+        #[derive(Deserialize)]
+        struct Rows {
+            data: Vec<BTreeMap<String, String>>,
+        }
+        let query = format!(
+            "Resources | where type =~ 'microsoft.compute/virtualmachines' and properties.vmId =~ '{unique_id}' | project id"
+        );
+        let url = http::join(&self.credentials.endpoint, &["providers", "Microsoft.ResourceGraph", "resources"])?;
+        let request = self.client.post(url).query(&[("api-version", GRAPH_VERSION)]);
+        let reply = self.send(request.json(&json!({ "query": query }))).await?;
+        // An operator who may read nothing that is left is refused, and not every cloud has Resource Graph.
+        if reply.status.is_client_error() && !retry::is_transient(&reply.error()) {
+            return Ok(None);
+        }
+        for id in accepted(reply)?.json::<Rows>()?.data.into_iter().filter_map(|mut row| row.remove("id")) {
+            let found =
+                self.find(self.request_about(&ResourceId::parse(&id)?, Method::GET, &[], COMPUTE_VERSION)?).await?;
+            let document: Value = found.map(|reply| reply.json()).transpose()?.unwrap_or_default();
+            if document["properties"]["vmId"].as_str().is_some_and(|its| its.eq_ignore_ascii_case(unique_id)) {
+                return Ok(Some(id));
+            }
+        }
+        Ok(None)
+    }
+
     pub async fn describe(&self) -> Result<Option<Description>> {
         let mut request = self.request(Method::GET, &[], COMPUTE_VERSION)?;
         if self.id.is_in_scale_set() {
@@ -167,7 +196,11 @@ impl Machine {
     }
 
     fn request(&self, method: Method, path: &[&str], version: &str) -> Result<RequestBuilder> {
-        let segments: Vec<&str> = self.id.segments.iter().map(String::as_str).chain(path.iter().copied()).collect();
+        self.request_about(&self.id, method, path, version)
+    }
+
+    fn request_about(&self, id: &ResourceId, method: Method, path: &[&str], version: &str) -> Result<RequestBuilder> {
+        let segments: Vec<&str> = id.segments.iter().map(String::as_str).chain(path.iter().copied()).collect();
         let url = http::join(&self.credentials.endpoint, &segments)?;
         Ok(self.client.request(method, url).query(&[("api-version", version)]))
     }

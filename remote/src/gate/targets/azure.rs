@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use lameduck_core::judge::{Activity, Observation, PowerState};
 use lameduck_core::protocol::{Note, Request, lines};
@@ -54,7 +54,10 @@ impl GateTarget for Azure {
 
     async fn open(&self, options: &Options, variables: &Variables) -> Result<impl Mailbox> {
         let id = ResourceId::parse(&self.instance)?;
-        let is_uuid = |id: &String| id.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+        let is_uuid = |id: &String| {
+            id.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+                && id.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit())
+        };
         Ok(MachineMailbox {
             machine: Machine::new(id, self.endpoint_url.as_ref(), self.login_url.as_ref(), variables)?,
             unique_id: options.server_id.clone().filter(is_uuid),
@@ -93,6 +96,18 @@ impl MachineMailbox {
             _ => false,
         };
         Ok(self.machine.describe().await?.filter(|found| !is_replacement(found)))
+    }
+
+    /// What is known of a machine that is not under its resource id. One that has moved is not followed, since Terraform
+    /// may only have lost sight of it.
+    async fn observe_missing(&self) -> Result<Observation> {
+        if let Some(unique_id) = &self.unique_id {
+            self.budget.spend().await;
+            if let Some(id) = self.machine.moved_to(unique_id).await? {
+                bail!("the machine has moved to {id}; give the gate that id");
+            }
+        }
+        Ok(Observation::new(PowerState::Gone, Timestamp::now()))
     }
 
     async fn store(&self, values: impl IntoIterator<Item = (&str, String)>) -> Result<()> {
@@ -179,10 +194,9 @@ impl Mailbox for MachineMailbox {
     }
 
     async fn observe(&mut self) -> Result<Observation> {
-        let gone = || Ok(Observation::new(PowerState::Gone, Timestamp::now()));
-        let Some(seen) = self.describe().await? else { return gone() };
+        let Some(seen) = self.describe().await? else { return self.observe_missing().await };
         self.budget.spend().await;
-        let Some(state) = self.machine.power_state().await? else { return gone() };
+        let Some(state) = self.machine.power_state().await? else { return self.observe_missing().await };
         let (power, activity) = match state.as_str() {
             "stopped" | "deallocated" => (PowerState::Off, Activity::Other),
             "stopping" | "deallocating" => (PowerState::On, Activity::Stopping),
