@@ -29,12 +29,14 @@ pub async fn drain_for_shutdown(config_path: &Path, mut notice: Notice) -> Resul
         }
         let ended = drain_through_agent(&notice, || last_reply_at = clock::now()).await;
         // Another shutdown may have taken the place of the first.
-        let coming = if ended.is_ok() { stop_phase::coming_kind().await } else { stop_phase::current_kind().await };
+        let current = stop_phase::current_kind().await;
+        let coming = if ended.is_ok() && current.is_none() { stop_phase::coming_kind().await } else { current };
         if ended.is_ok() {
             last_reply_at = clock::now();
         }
         let kind = coming.unwrap_or(notice.kind);
-        let is_same = std::mem::replace(&mut notice.kind, kind) == kind;
+        // A report from before a shutdown that has been waited for says nothing of it.
+        let is_same = std::mem::replace(&mut notice.kind, kind) == kind && coming == current;
         match ended {
             // The run has taken a shutdown between the two for a reboot.
             Ok(report) if is_same && Some(report.kind) < coming && repeats < MOST_REPEATS => repeats += 1,
@@ -60,5 +62,6 @@ async fn drain_through_agent(notice: &Notice, mut on_update: impl FnMut()) -> Re
 
 async fn drain_alone(lock: InstanceLock, config_path: &Path, notice: Notice) -> Result<Arc<Report>> {
     let agent = Agent::start(lock, config_path, true).await?;
-    stop_phase::hold(&agent.handle.runner, notice).await?.report.context("the run left no report")
+    let ended = stop_phase::hold(&agent.handle.runner, notice, stop_phase::coming_kind).await?;
+    ended.report.context("the run left no report")
 }

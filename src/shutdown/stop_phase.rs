@@ -127,11 +127,14 @@ async fn follow_kind(runner: &Handle, kind: Kind) -> Result<bool> {
 }
 
 /// Drains for `notice` and for any shutdown that takes its place, in a process that does not [`follow`] already.
-pub async fn hold(runner: &Handle, notice: Notice) -> Result<Snapshot> {
+///
+/// `last_look` gives the kind once the run has settled: [`current_kind`] or [`coming_kind`].
+pub async fn hold(runner: &Handle, notice: Notice, last_look: impl AsyncFn() -> Option<Kind>) -> Result<Snapshot> {
     runner.notice(notice).await?;
     loop {
         let settled = tokio::time::timeout(POLL, runner.until(|snapshot| snapshot.settled)).await;
-        let has_changed = match current_kind().await {
+        let kind = if settled.is_ok() { last_look().await } else { current_kind().await };
+        let has_changed = match kind {
             Some(kind) => follow_kind(runner, kind).await?,
             None => false,
         };
@@ -179,7 +182,7 @@ pub async fn stand_in_for_guard(runner: &Handle) -> Result<()> {
     }
     tracing::warn!("the guard has not held this shutdown, so the agent drains before it stops");
     tokio::select! {
-        ended = hold(runner, notice) => match ended {
+        ended = hold(runner, notice, current_kind) => match ended {
             Err(refusal) if refusal.is::<Refusal>() => {
                 tracing::error!("{refusal}");
                 Ok(())

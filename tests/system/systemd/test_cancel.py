@@ -142,6 +142,32 @@ def test_the_guard_is_started_again_after_other_shutdowns_have_replaced_its_own(
     assert guest.evidence.texts()[-2:] == ["mark guard", "app stopped"]
 
 
+def test_a_guard_that_has_waited_for_a_delayed_shutdown_holds_a_drain_that_began_meanwhile(guest, add_service):
+    add_service(guest, "app")
+    guest.install_lameduck(STEPS + only_for("terminate").replace("echo", "sleep 6; echo"))
+    operator = """
+        systemctl cancel
+        systemd-inhibit --what=shutdown --mode=delay sh -c 'until test -e /run/free; do sleep 0.2; done' & sleep 2
+        systemctl poweroff; sleep 2; touch /run/go
+        until lameduck status --json | grep -q '"ended": *"'; do sleep 0.2; done; sleep 2
+        lameduck drain --kind terminate --no-wait; touch /run/free; wait
+    """
+    shut_down(guest, "systemctl start poweroff.target", operator)
+    guest.wait_off()
+    assert guest.evidence.texts() == ["mark guard", "only for terminate", "app stopped"]
+
+
+def test_a_guard_with_no_agent_waits_for_a_power_off_that_logind_delays(start_guest, add_service):
+    guest = start_guest(257)
+    add_service(guest, "app")
+    guest.install_lameduck(STEPS + only_for("stop"))
+    neighbour = "systemd-inhibit --what=shutdown --mode=delay sleep 12 & sleep 2"
+    operator = f"systemctl cancel; {neighbour}; systemctl poweroff; sleep 1; touch /run/go; wait"
+    shut_down(guest, "systemctl stop lameduck; systemctl start reboot.target", operator)
+    guest.wait_off()
+    assert guest.evidence.texts() == ["mark guard", "only for stop", "app stopped"]
+
+
 def test_a_final_power_off_that_logind_cannot_name_gets_its_steps_before_the_services_stop(start_guest, add_service):
     guest = start_guest(247)
     add_service(guest, "app")
