@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, ensure};
 use lameduck_remote::net::api::Api;
+use lameduck_remote::net::http::Reply;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::services::{Services, matching, names_no_instance, unclear_proxies, without_proxy};
 use crate::steps::service::require_own_node;
+
+/// How the ID of a sidecar ends, unless its registration gives another.
+const SIDECAR: &str = "-sidecar-proxy";
 
 /// A Consul agent whose node is known to be the right one.
 pub struct Agent<'a> {
@@ -29,83 +34,26 @@ pub struct Check {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Service {
-    #[serde(rename = "Service")]
-    name: String,
-    #[serde(default)]
-    port: u16,
-    #[serde(default)]
-    address: String,
-    proxy: Option<Proxy>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Proxy {
-    #[serde(rename = "DestinationServiceID")]
-    destination_id: String,
-    #[serde(rename = "DestinationServiceName")]
-    destination_name: String,
-    #[serde(rename = "LocalServicePort")]
-    destination_port: u16,
-    #[serde(rename = "LocalServiceAddress")]
-    destination_address: String,
-}
-
-impl Service {
-    /// Consul's own lookup by name ignores case.
-    fn is_named(&self, name: &str) -> bool {
-        self.name.eq_ignore_ascii_case(name)
-    }
-}
-
-impl Proxy {
-    /// Whether `service` has the name, port and address that the proxy forwards to.
-    fn fits(&self, service: &Service) -> bool {
-        let is_any_address =
-            service.address.is_empty() || ["", "127.0.0.1", "localhost"].contains(&&*self.destination_address);
-        service.is_named(&self.destination_name)
-            && service.port == self.destination_port
-            && (is_any_address || service.address == self.destination_address)
-    }
-
-    /// Whether it stands in front of the service with the ID or name `wanted`. Returns `None` if that is unclear, as it
-    /// can be for a proxy that does not name its instance.
-    fn serves(&self, wanted: &str, services: &Services) -> Option<bool> {
-        if self.destination_id == wanted || self.destination_name.eq_ignore_ascii_case(wanted) {
-            return Some(true);
-        }
-        let may_be_its = match services.get(wanted) {
-            Some(service) => service.is_named(&self.destination_name),
-            None if services.values().any(|service| service.is_named(wanted)) => false,
-            // It may have deregistered itself. A gateway has no destination.
-            None => !self.destination_name.is_empty() && wanted.contains(&self.destination_name),
-        };
-        if !may_be_its || !self.destination_id.is_empty() {
-            return Some(false);
-        }
-        let fitting: Vec<bool> = services.iter().filter(|(_, it)| self.fits(it)).map(|(id, _)| id == wanted).collect();
-        fitting.first().copied().filter(|first| fitting.iter().all(|it| it == first))
-    }
-}
-
-/// Services, by their ID.
-type Services = BTreeMap<String, Service>;
-
-#[derive(Deserialize)]
 struct CatalogNode {
     #[serde(rename = "Services")]
     services: Option<Services>,
 }
 
-/// The IDs of the services with that ID or name, after those of their proxies, which would keep them in the mesh.
-fn matching(services: &Services, wanted: &str) -> Vec<String> {
-    let (own, others): (Vec<_>, Vec<_>) =
-        services.iter().partition(|(id, service)| *id == wanted || service.is_named(wanted));
-    let serves_it = |proxy: &Proxy| proxy.serves(wanted, services) == Some(true);
-    let proxies = others.iter().filter(|(_, other)| other.proxy.as_ref().is_some_and(serves_it));
-    proxies.chain(&own).map(|(id, _)| (*id).clone()).collect()
+/// What an agent has of one service.
+#[derive(Default)]
+pub struct Found {
+    /// The IDs of the service and its proxies. A sidecar with Consul's default checks is left out: it follows its
+    /// service by itself, so the token need not cover it.
+    pub ids: Vec<String>,
+    /// The IDs of the proxies that may be another instance's.
+    pub unclear: Vec<String>,
+    /// Why the service may stay in the mesh without `ids`.
+    pub doubt: Option<String>,
+}
+
+/// Whether the token's rights have shortened a list.
+fn is_filtered(reply: &Reply) -> bool {
+    reply.header("X-Consul-Results-Filtered-By-ACLs") == Some("true")
 }
 
 impl<'a> Agent<'a> {
@@ -124,33 +72,45 @@ impl<'a> Agent<'a> {
         Ok(Self { api, node })
     }
 
-    async fn services(&self) -> Result<Services> {
-        self.api.get(&["v1", "agent", "services"]).await
-    }
-
-    /// The IDs of `service` and its proxies. A sidecar with Consul's default checks is left out: it follows its
-    /// service by itself, so the token need not cover it.
-    pub async fn service_ids(&self, service: &str) -> Result<Vec<String>> {
-        let (all, checks) = (matching(&self.services().await?, service), self.checks().await?);
+    /// Looks `service` up. `suspects` are the proxies that were unclear while it was still registered.
+    pub async fn find(&self, service: &str, suspects: &[String]) -> Result<Found> {
+        let reply = self.api.send(self.api.request(Method::GET, &["v1", "agent", "services"])?).await?.success()?;
+        let (services, checks) = (reply.json::<Services>()?, self.checks().await?);
+        let all = matching(&services, service);
         let is_alias = |check: &Check| {
             check.name.strip_prefix("Connect Sidecar Aliasing ").is_some_and(|to| all.iter().any(|id| id == to))
         };
         let follows = |id: &&String| {
-            id.ends_with("-sidecar-proxy") && checks.values().any(|check| check.service_id == **id && is_alias(check))
+            id.ends_with(SIDECAR) && checks.values().any(|check| check.service_id == **id && is_alias(check))
         };
-        Ok(all.iter().filter(|id| !follows(id)).cloned().collect())
+        let mut unclear = unclear_proxies(&services, service);
+        if all.is_empty() {
+            unclear.extend(suspects.iter().filter(|id| names_no_instance(&services, id)).cloned());
+        }
+        let doubt = match unclear.first() {
+            Some(id) => Some(format!(
+                "the proxy {id} may belong to `{service}` or to another instance; give it a `destination_service_id`"
+            )),
+            None if is_filtered(&reply) => self.hidden_proxy(&services, service).await?,
+            None => None,
+        };
+        Ok(Found { ids: all.iter().filter(|id| !follows(id)).cloned().collect(), unclear, doubt })
     }
 
-    /// Describes a proxy that may or may not be that of `service`, if there is one.
-    pub async fn unclear_proxy(&self, service: &str) -> Result<Option<String>> {
-        let services = self.services().await?;
-        let is_unclear = |proxy: &Proxy| proxy.serves(service, &services).is_none();
-        let found = services.iter().find(|(_, other)| other.proxy.as_ref().is_some_and(is_unclear));
-        Ok(found.map(|(id, _)| {
-            format!(
-                "the proxy {id} may belong to `{service}` or to another instance; give it a `destination_service_id`"
-            )
-        }))
+    /// Describes the problem if `service` is in the mesh, and the token sees no proxy for it on this node.
+    async fn hidden_proxy(&self, services: &Services, service: &str) -> Result<Option<String>> {
+        for (id, name) in without_proxy(services, service) {
+            let sidecar = self.api.request(Method::GET, &["v1", "agent", "service", &format!("{id}{SIDECAR}")])?;
+            if self.api.send_unchecked(sidecar).await?.status == StatusCode::FORBIDDEN {
+                continue;
+            }
+            let here = format!("Node.Node == {}", Value::from(self.node.as_str()));
+            let mesh = self.api.request(Method::GET, &["v1", "health", "connect", name])?;
+            if is_filtered(&self.api.send(mesh.query(&[("filter", &*here), ("stale", "")])).await?.success()?) {
+                return Ok(Some(format!("{id} may have a proxy that the token cannot see; let it read every service")));
+            }
+        }
+        Ok(None)
     }
 
     /// Fails if the token may not read `service`. The list of services would silently leave it out.

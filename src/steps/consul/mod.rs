@@ -3,8 +3,9 @@
 mod agent;
 mod maintenance;
 mod removal;
+mod services;
 
-use agent::Agent;
+use agent::{Agent, Found};
 use anyhow::{Result, anyhow, bail, ensure};
 use lameduck_remote::clients::consul::Connection;
 use lameduck_remote::net::address::Address;
@@ -73,19 +74,19 @@ impl Consul {
         Agent::identify(api, self.node.as_deref(), self.irreversible()).await
     }
 
-    /// The maintenance flags that the step is about. The list is empty if the agent does not have the service.
-    async fn flags(&self, agent: &Agent<'_>) -> Result<Vec<Option<String>>> {
-        let Some(service) = &self.service else { return Ok(vec![None]) };
-        let ids = agent.service_ids(service).await?;
-        if ids.is_empty() {
+    /// What the agent has of the step's service, if it has one.
+    async fn find(&self, agent: &Agent<'_>, context: &Context) -> Result<Found> {
+        let Some(service) = &self.service else { return Ok(Found::default()) };
+        let found = agent.find(service, &removal::suspects(context)?).await?;
+        if found.ids.is_empty() {
             agent.require_visible(service).await?;
         }
-        Ok(ids.into_iter().map(Some).collect())
+        Ok(found)
     }
 
-    async fn unclear_proxy(&self, agent: &Agent<'_>) -> Result<Option<String>> {
-        let Some(service) = &self.service else { return Ok(None) };
-        agent.unclear_proxy(service).await
+    /// The maintenance flags that the step is about. The list is empty if the agent does not have the service.
+    fn flags(&self, found: &Found) -> Vec<Option<String>> {
+        if self.service.is_some() { found.ids.iter().cloned().map(Some).collect() } else { vec![None] }
     }
 
     fn missing(&self, agent: &Agent<'_>) -> anyhow::Error {
@@ -93,8 +94,8 @@ impl Consul {
         anyhow!("{agent} has no service `{service}`; set `service` to the name or ID of one that it has")
     }
 
-    async fn enter_maintenance(&self, agent: &Agent<'_>, context: &Context) -> Result<()> {
-        let flags = context.retry(async || self.flags(agent).await).await?;
+    async fn enter_maintenance(&self, agent: &Agent<'_>, found: &Found, context: &Context) -> Result<()> {
+        let flags = self.flags(found);
         let service = match &self.service {
             Some(service) if flags.is_empty() => service,
             _ => return maintenance::enable(agent, &flags, context).await,
@@ -154,14 +155,14 @@ impl StepKind for Consul {
             return removal::leave(&api, self.node.as_deref(), context).await;
         }
         let agent = context.retry(async || self.agent(&api).await).await?;
-        let doubt = context.retry(async || self.unclear_proxy(&agent).await).await?;
+        let found = context.retry(async || self.find(&agent, context).await).await?;
         match (self.action, &self.service) {
-            // Without the service, a later attempt would have nothing to doubt.
-            (ConsulAction::Deregister, _) if doubt.is_some() && !context.goes_regardless() => {}
-            (ConsulAction::Deregister, Some(service)) => removal::deregister(&agent, service, context).await?,
-            _ => self.enter_maintenance(&agent, context).await?,
+            // Without the service, it would be harder still to tell which proxy is its own.
+            (ConsulAction::Deregister, _) if found.doubt.is_some() && !context.goes_regardless() => {}
+            (ConsulAction::Deregister, Some(service)) => removal::deregister(&agent, service, &found, context).await?,
+            _ => self.enter_maintenance(&agent, &found, context).await?,
         }
-        doubt.map_or(Ok(()), |doubt| Err(anyhow!(doubt)))
+        found.doubt.map_or(Ok(()), |doubt| Err(anyhow!(doubt)))
     }
 
     async fn check(&self, context: &Context) -> Result<Option<String>> {
@@ -170,11 +171,10 @@ impl StepKind for Consul {
             return removal::running_again(&api, self.node.as_deref()).await;
         }
         let agent = self.agent(&api).await?;
-        if let Some(doubt) = self.unclear_proxy(&agent).await? {
-            return Ok(Some(doubt));
-        }
-        let flags = self.flags(&agent).await?;
+        let found = self.find(&agent, context).await?;
+        let flags = self.flags(&found);
         match (self.action, &self.service) {
+            _ if found.doubt.is_some() => Ok(found.doubt),
             (_, Some(service)) if flags.is_empty() => removal::still_in_catalog(&agent, service).await,
             (ConsulAction::Deregister, Some(service)) => Ok(Some(format!("{service} is registered again"))),
             _ => maintenance::find_lifted(&agent, &flags).await,
@@ -191,13 +191,12 @@ impl StepKind for Consul {
     async fn probe(&self, context: &Context) -> Result<Option<String>> {
         let api = self.open(context)?;
         let agent = self.agent(&api).await?;
-        let flags = self.flags(&agent).await?;
-        ensure!(!flags.is_empty(), self.missing(&agent));
-        if let Some(doubt) = self.unclear_proxy(&agent).await? {
+        let found = self.find(&agent, context).await?;
+        ensure!(!self.flags(&found).is_empty(), self.missing(&agent));
+        if let Some(doubt) = found.doubt {
             bail!(doubt);
         }
-        let services: Vec<String> = flags.into_iter().flatten().collect();
-        let has = if services.is_empty() { "answers".to_owned() } else { format!("has {}", services.join(", ")) };
+        let has = if found.ids.is_empty() { "answers".to_owned() } else { format!("has {}", found.ids.join(", ")) };
         Ok(Some(format!("{agent} {has}")))
     }
 }

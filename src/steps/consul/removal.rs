@@ -6,7 +6,7 @@ use lameduck_remote::retry::{nothing_listens, transient};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 
-use super::agent::Agent;
+use super::agent::{Agent, Found};
 use crate::steps::Context;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -15,15 +15,22 @@ struct Record {
     /// The run whose request to leave may have reached the agent. Without such a request, an agent that is gone has
     /// died, not left.
     asked_by: Option<String>,
+    /// The proxies that were unclear when their service may have been deregistered.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    suspects: Vec<String>,
 }
 
-pub async fn deregister(agent: &Agent<'_>, service: &str, context: &Context) -> Result<()> {
+pub fn suspects(context: &Context) -> Result<Vec<String>> {
+    Ok(context.recall::<Record>()?.unwrap_or_default().suspects)
+}
+
+pub async fn deregister(agent: &Agent<'_>, service: &str, found: &Found, context: &Context) -> Result<()> {
+    if !found.unclear.is_empty() {
+        context.remember(&Record { suspects: found.unclear.clone(), ..Record::default() }).await?;
+    }
     let mut removed = Vec::new();
     let check = async || {
-        let ids = agent.service_ids(service).await?;
-        if ids.is_empty() && removed.is_empty() {
-            agent.require_visible(service).await?;
-        }
+        let ids = agent.find(service, &[]).await?.ids;
         for id in ids {
             agent.put(&["service", "deregister", &id], &[]).await?;
             removed.push(id);
@@ -59,7 +66,7 @@ pub async fn leave(api: &Api, node: Option<&str>, context: &Context) -> Result<(
             Err(error) if nothing_listens(&error) && earlier.asked_by == this_run => return Ok(()),
             agent => agent?,
         };
-        context.remember(&Record { asked_by: this_run.clone() }).await?;
+        context.remember(&Record { asked_by: this_run.clone(), ..Record::default() }).await?;
         context.detail(format!("waiting for {} to leave", agent.node));
         let failure = match api.send_unchecked(api.request(Method::PUT, &["v1", "agent", "leave"])?).await {
             Ok(reply) if reply.status.is_success() && reply.text().trim().is_empty() => return Ok(()),

@@ -1,6 +1,7 @@
 """`consul`, against real Consul with ACLs."""
 
 import itertools
+import json
 
 import pytest
 
@@ -310,3 +311,41 @@ def test_a_proxy_that_is_registered_apart_goes_with_its_own_instance(start_agent
     node.api("PUT", f"/v1/agent/service/deregister/{service}-unclear")
     agent.cli("drain", "--kind", "terminate", check=True)
     assert mesh() == {f"{service}-sibling"}
+
+
+def telling_of_hidden_results(node, env, cleanup):
+    """A front that adds the header by which Consul, since 1.11, says that the token's rights have shortened a list."""
+
+    def answer(request):
+        reply = forward(node.url, request, {"X-Consul-Token": env["CONSUL_HTTP_TOKEN"]})
+        is_list = request.path == "/v1/agent/services" or "/health/connect/" in request.path
+        if is_list and len(json.loads(reply.body)) < len(node.api("GET", request.target)):
+            return Reply(200, reply.body, {"X-Consul-Results-Filtered-By-ACLs": "true"})
+        return reply
+
+    return cleanup.enter_context(Server(answer))
+
+
+def test_a_proxy_that_names_its_instance_goes_with_it_under_any_name(lameduck, consul, node, env):
+    proxy = {"DestinationServiceName": "web-front", "DestinationServiceID": "web-a", "LocalServicePort": 80}
+    node.api("PUT", "/v1/agent/service/register", {"Kind": "connect-proxy", "Name": "web-p", "Port": 9, "Proxy": proxy})
+    assert run(lameduck, step('consul = { service = "web" }'), env=env)[0] == "done"
+    assert set(flags(consul, node)) == {"web-a", "web-b", "web-p"}
+
+
+def test_a_proxy_that_the_token_cannot_see_fails_the_step(lameduck, consul, node, env, cleanup):
+    env["CONSUL_HTTP_ADDR"] = telling_of_hidden_results(node, env, cleanup).url
+    proxy = {"DestinationServiceName": "web-shop", "LocalServicePort": 80}
+    node.api("PUT", "/v1/agent/service/register", {"Name": "web-shop", "Port": 80})
+    node.api("PUT", "/v1/agent/service/register", {"Kind": "connect-proxy", "Name": "envoy", "Port": 9, "Proxy": proxy})
+    sidecar = {"Name": "web-cart", "Port": 81, "Connect": {"SidecarService": {"Name": "cart-proxy"}}}
+    node.api("PUT", "/v1/agent/service/register", sidecar)
+    until(lambda: all(consul.api("GET", f"/v1/health/connect/{name}") for name in ("web-shop", "web-cart")))
+    state, detail = run(lameduck, step('consul = { service = "web-shop" }'), env=env)
+    assert state == "failed" and "cannot see" in detail
+    assert run(lameduck, step('consul = { service = "web-cart" }'), env=env)[0] == "done"
+
+    policy = POLICY.format(node=node.name) + 'service_prefix "" { policy = "write" }'
+    env["CONSUL_HTTP_TOKEN"] = consul.create_token(policy)
+    assert run(lameduck, step('consul = { service = "web-shop" }'), env=env)[0] == "done"
+    assert consul.api("GET", "/v1/health/connect/web-shop?passing") == []
