@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::future::OptionFuture;
 use lameduck_remote::retry;
 use lameduck_remote::values::{OneOrMore, Period};
 use schemars::JsonSchema;
@@ -69,17 +70,37 @@ impl Container {
         anyhow!("there is no container {name}; `{} ps --all` shows the names", self.engine())
     }
 
-    /// Stops a running container, and returns whether it was killed.
+    /// Stops a container, and returns whether that has taken all its time.
     async fn stop(&self, context: &Context, name: &str) -> Result<bool> {
         context.detail(format!("stopping {name}"));
         let seconds = self.kill_after.map_or(context.time_left(), |period| period.0).as_secs().max(1);
         let began = Instant::now();
         self.call(context, &["stop", "-t", &seconds.to_string()], name).await?;
-        Ok(match self.inspect(context, name).await? {
-            Some(ended) => ended.state.exit_code == KILLED,
-            // One that was started with --rm takes its exit code along.
-            None => began.elapsed() >= Duration::from_secs(seconds),
-        })
+        Ok(began.elapsed() >= Duration::from_secs(seconds))
+    }
+
+    /// Stops a running container, and returns whether it was killed.
+    async fn stop_and_judge(&self, context: &Context, name: &str, container: &Inspected) -> Result<bool> {
+        // One that was started with --rm takes its exit code along. `wait` misses that only if it ends at once.
+        let exit_code = async {
+            let wait = container.goes_when_stopped().then(|| self.call(context, &["wait"], name));
+            let printed = OptionFuture::from(wait).await.and_then(Result::ok).flatten();
+            Ok(printed.and_then(|text| String::from_utf8_lossy(&text).trim().parse::<i32>().ok()))
+        };
+        let (exit_code, ran_out) = tokio::try_join!(exit_code, self.stop(context, name))?;
+        let exit_code = exit_code.or(self.inspect(context, name).await?.map(|ended| ended.state.exit_code));
+        Ok(exit_code.map_or(ran_out, |code| code == KILLED))
+    }
+
+    /// Starts a container that the step has stopped. Returns whether it is still there.
+    async fn start_again(&self, context: &Context, Stopped { name, was_killed }: &Stopped) -> Result<bool> {
+        // The engine carries on with a stop that was interrupted, and a start meanwhile would do nothing.
+        if was_killed.is_none() {
+            self.stop(context, name).await?;
+        }
+        context.detail(format!("starting {name}"));
+        // Docker's `start` does not end with the reason when the container is gone.
+        Ok(self.inspect(context, name).await?.is_some() && self.call(context, &["start"], name).await?.is_some())
     }
 
     /// Stops one container, unless an earlier attempt has, and records how it ended.
@@ -87,14 +108,15 @@ impl Container {
         let mut record: Vec<Stopped> = context.recall()?.unwrap_or_default();
         let earlier = record.iter().position(|stopped| stopped.name == name).map(|index| record.remove(index));
         let was_killed = match (self.inspect(context, name).await?, earlier) {
-            (Some(container), _) if container.is_running() => {
+            (Some(container), earlier) if container.is_running() => {
                 require_unscheduled(&container)?;
                 let is_lost = context.attempt.is_rehearsal && container.goes_when_stopped();
                 ensure!(!is_lost, "{name} has --rm, so a rehearsal would lose it");
-                record.push(Stopped { name: name.to_owned(), was_killed: None });
+                let earlier_kill = earlier.and_then(|stopped| stopped.was_killed).filter(|was_killed| *was_killed);
+                record.push(Stopped { name: name.to_owned(), was_killed: earlier_kill });
                 context.remember(&record).await?;
                 record.pop();
-                self.stop(context, name).await?
+                self.stop_and_judge(context, name, &container).await? || earlier_kill.is_some()
             }
             (_, Some(Stopped { was_killed: Some(was_killed), .. })) => was_killed,
             (Some(ended), Some(_)) => ended.state.exit_code == KILLED,
@@ -190,20 +212,19 @@ impl StepKind for Container {
 
     async fn undo(&self, context: &Context) -> Result<()> {
         let mut record: Vec<Stopped> = context.recall()?.unwrap_or_default();
-        let mut removed = Vec::new();
-        while let Some(Stopped { name, was_killed }) = record.pop() {
-            // The engine carries on with a stop that was interrupted, and a start meanwhile would do nothing.
-            if was_killed.is_none() {
-                self.stop(context, &name).await?;
+        let (mut removed, mut outcome) = (Vec::new(), Ok(()));
+        for index in (0..record.len()).rev() {
+            match self.start_again(context, &record[index]).await {
+                Ok(is_there) => {
+                    let name = record.remove(index).name;
+                    removed.extend((!is_there).then_some(name));
+                    context.remember(&record).await?;
+                }
+                // One that fails to start must not keep the others down.
+                Err(error) => outcome = outcome.and(Err(error)),
             }
-            context.detail(format!("starting {name}"));
-            // Docker's `start` does not end with the reason when the container is gone.
-            let is_gone = self.inspect(context, &name).await?.is_none();
-            if is_gone || self.call(context, &["start"], &name).await?.is_none() {
-                removed.push(name);
-            }
-            context.remember(&record).await?;
         }
+        outcome?;
         context.detail(if removed.is_empty() {
             String::new()
         } else {

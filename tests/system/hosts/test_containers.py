@@ -62,6 +62,12 @@ def test_a_published_port_is_waited_for_and_a_container_stops_cleanly_or_fails(s
         sh("lameduck undrain")
     assert state("deaf").startswith("running")
 
+    worker = f"{container_image.NAME} /busybox sh -c 'trap \"/busybox sleep 60\" TERM; /busybox sleep 9999 & wait'"
+    guest.write("/etc/lameduck/config.toml", stop.replace('"web"', '"starved"'))
+    sh(f"{engine} run --detach --rm --name starved {worker} && systemctl reload lameduck && lameduck drain --no-wait")
+    sh(f"until pgrep -f 'sleep 6[0]$'; do sleep 1; done; kill -9 $({engine} inspect -f '{{{{.State.Pid}}}}' starved)")
+    assert "starved had to be killed" in sh("! lameduck drain 2>&1 && lameduck undrain")
+
     kill = f'[[step]]\nname = "kill"\nrun = "{engine} stop -t 1 deaf"\n'
     guest.write("/etc/lameduck/config.toml", kill + stop.replace('"web"', '"deaf"'))
     sh("systemctl reload lameduck && ! lameduck drain")
