@@ -4,12 +4,14 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow, ensure};
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
 use lameduck_core::text;
 use lameduck_remote::net::api::Api;
 use lameduck_remote::net::http;
 use lameduck_remote::net::http::Reply;
 use lameduck_remote::retry;
-use reqwest::header::CONTENT_TYPE;
+use reqwest::header::{CONTENT_TYPE, DATE};
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -33,6 +35,7 @@ pub struct Cluster<'a> {
     access: Access<'a>,
     api: Mutex<Rc<Api>>,
     page_size: Cell<usize>,
+    last_date: Cell<Option<Timestamp>>,
 }
 
 /// The body of an error reply.
@@ -87,7 +90,20 @@ impl<'a> Cluster<'a> {
         let address = session.api.address().to_string();
         context.detail(format!("waiting for {address} to answer"));
         let (namespace, api) = (session.namespace, Mutex::new(Rc::new(session.api)));
-        Ok(Self { context, address, namespace, access, api, page_size: Cell::new(PAGE_SIZE) })
+        Ok(Self {
+            context,
+            address,
+            namespace,
+            access,
+            api,
+            page_size: Cell::new(PAGE_SIZE),
+            last_date: Cell::new(None),
+        })
+    }
+
+    /// The time of the last reply by the server's clock, which dates the objects and may differ from this machine's.
+    pub fn server_time(&self) -> Timestamp {
+        self.last_date.get().unwrap_or_else(Timestamp::now)
     }
 
     /// Sends a request, and returns the reply whatever its status. Tokens and certificates expire during a long drain,
@@ -102,6 +118,8 @@ impl<'a> Cluster<'a> {
         };
         let used = self.api.lock().await.clone();
         let reply = send(&used).await?;
+        let date = reply.header(DATE.as_str()).and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
+        self.last_date.set(date.or(self.last_date.get()));
         if reply.status != StatusCode::UNAUTHORIZED {
             return Ok(reply);
         }

@@ -63,7 +63,7 @@ impl<'a> Drain<'a> {
         }
 
         let (chosen, others) = list_pods(self.settings, self.cluster, &self.nodes).await?;
-        let (leaving, mut staying) = self.pods.partition(self.settings, chosen);
+        let (leaving, mut staying) = self.pods.partition(self.settings, chosen, self.cluster.server_time());
         let kubelet_kills = self.kubelet_kills(&leaving).await?;
         let losses = self.settings.losses(&leaving);
         // As with kubectl, one such pod stops the drain before any is evicted.

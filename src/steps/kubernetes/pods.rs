@@ -37,10 +37,10 @@ struct LastEviction {
 
 impl Pods {
     /// Splits a fresh list into the pods that must leave and those that stay.
-    pub fn partition(&mut self, settings: &Kubernetes, pods: Vec<Pod>) -> (Vec<Pod>, Vec<Pod>) {
+    pub fn partition(&mut self, settings: &Kubernetes, pods: Vec<Pod>, listed_at: Timestamp) -> (Vec<Pod>, Vec<Pod>) {
         self.round += 1;
         self.returning.clear();
-        pods.into_iter().partition(|pod| !settings.skips(pod) && self.must_leave(pod))
+        pods.into_iter().partition(|pod| !settings.skips(pod) && self.must_leave(pod, listed_at))
     }
 
     /// Notes that a node is open to new pods, so those of the next list say nothing about the cordon.
@@ -76,11 +76,11 @@ impl Pods {
 
     /// Whether `pod` must leave. The scheduler may bind a pod long after it chose the node, so latecomers leave too.
     /// Only one that was created after its controller's first latecomer shows that the cordon does not stop them.
-    fn must_leave(&mut self, pod: &Pod) -> bool {
+    fn must_leave(&mut self, pod: &Pod, listed_at: Timestamp) -> bool {
         let late = self.round > self.rounds_while_open + 1 && !self.leaving.contains_key(&pod.metadata.uid);
         if late && let Some(placement) = pod.placement() {
             let is_first = !self.latecomers.contains_key(&placement);
-            let first = *self.latecomers.entry(placement.clone()).or_insert_with(Timestamp::now);
+            let first = *self.latecomers.entry(placement.clone()).or_insert(listed_at);
             if !is_first && pod.metadata.creation_timestamp > Some(first) {
                 self.returning.push((pod.to_string(), placement));
                 return false;

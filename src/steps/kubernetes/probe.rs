@@ -30,7 +30,8 @@ pub async fn run(settings: &Kubernetes, cluster: &Cluster<'_>) -> Result<String>
     if settings.delete_node {
         selection.require_proof(&nodes)?;
     }
-    let (leaving, _) = Pods::default().partition(settings, drain::list_pods(settings, cluster, &nodes).await?.0);
+    let (pods, _) = drain::list_pods(settings, cluster, &nodes).await?;
+    let (leaving, _) = Pods::default().partition(settings, pods, cluster.server_time());
     if let Some(losses) = settings.losses(&leaving) {
         bail!(losses);
     }
