@@ -74,6 +74,8 @@ const BACK: [Known; 5] = [
     known(&["vault"], include_str!("../../config/recipes/vault.toml")),
     Known { port: Some(2379), ..known(&["etcd"], include_str!("../../config/etcd.toml")) },
 ];
+/// The ports of socket units that have nothing to drain.
+const SSH_AND_RPCBIND: [u16; 2] = [22, 111];
 /// Programs that listen on behalf of a service above, or that have nothing to drain.
 const NEED_NO_STEP: [&str; 17] = [
     "nginx",
@@ -115,6 +117,9 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
     for socket in survey.listeners.iter().filter(|socket| is_public(socket)) {
         // systemd holds a socket beside the service that it starts for it.
         let name = match survey.holders(socket).min_by_key(|program| program.name == "systemd") {
+            Some(program) if program.name == "systemd" && !SSH_AND_RPCBIND.contains(&socket.local.port()) => {
+                "a socket unit of systemd".to_owned()
+            }
             Some(program) if is_covered(program) => continue,
             Some(program) => {
                 format!("{}{}", program.name, program.unit.as_ref().map(|it| format!(" ({it})")).unwrap_or_default())
