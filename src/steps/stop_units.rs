@@ -79,7 +79,8 @@ impl StopUnits {
         let mut failed = Vec::new();
         for name in self.names() {
             for unit in manager.units_stopped_with(&name).await? {
-                if unit.state().await? == "failed" && went_down_in_the_drain(&unit, context, manager).await? {
+                let has_failed = unit.state().await? == "failed" || unit.has_hidden_kill().await?;
+                if has_failed && went_down_in_the_drain(&unit, context, manager).await? {
                     failed.push(unit.name);
                 }
             }
@@ -262,12 +263,17 @@ async fn judge_results(
 ) -> Result<String> {
     let mut stopped = Vec::new();
     for name in names {
-        let (result, reset) = match recorded.get(name) {
-            Some(None) => {
+        let unit = manager.unit(name).await?;
+        let result = match recorded.get(name) {
+            Some(None) if unit.invocation().await?.is_empty() => {
                 bail!("systemd unloaded {name} unseen, and may have killed it; `lameduck undrain` clears this")
             }
-            Some(result) => (result.clone(), "lameduck undrain".to_owned()),
-            None => (manager.unit(name).await?.stop_result().await?, format!("systemctl reset-failed {name}")),
+            Some(result @ Some(_)) => result.clone(),
+            _ => unit.stop_result().await?,
+        };
+        let reset = match recorded.contains_key(name) || unit.has_hidden_kill().await? {
+            true => "lameduck undrain".to_owned(),
+            false => format!("systemctl reset-failed {name}"),
         };
         match result.as_deref() {
             Some("timeout") => bail!(

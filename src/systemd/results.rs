@@ -28,6 +28,8 @@ struct Seen {
     result: Option<String>,
     /// Its `KillSignal` is SIGKILL, so that a kill is its ordinary stop.
     is_stopped_by_kill: bool,
+    /// It runs, and a kill would show as a success.
+    hides_kills: bool,
     has_had_job: bool,
     /// When it left the active state, and when its main process ended. 0 stands for never.
     began_to_stop_at: u64,
@@ -56,9 +58,10 @@ impl UnitResults {
     /// Reads what it takes to judge the end of `unit`, before systemd unloads it.
     pub async fn expect(&self, unit: &Unit) -> Result<()> {
         let (is_stopped_by_kill, has_had_job) = (unit.is_stopped_by_kill().await?, unit.has_job().await?);
+        let hides_kills = unit.hides_kills().await? && unit.main_pid().await? != 0;
         let mut all = self.0.borrow_mut();
         let seen = all.entry(unit.object.path.clone()).or_default();
-        seen.is_stopped_by_kill = is_stopped_by_kill;
+        (seen.is_stopped_by_kill, seen.hides_kills) = (is_stopped_by_kill, hides_kills);
         seen.has_had_job |= has_had_job;
         Ok(())
     }
@@ -78,13 +81,15 @@ impl UnitResults {
         Ok(unit.fatal_signal().await?.or_else(|| self.seen(unit).fatal_signal))
     }
 
-    /// Whether the service left the active state before its main process ended, as it does when it is stopped.
-    pub async fn began_to_stop_first(&self, unit: &Unit) -> Result<bool> {
-        let shown = (unit.began_to_stop_at().await?, unit.main_ended_at().await?);
+    /// Whether the service left the active state before its main process ended, as it does when it is stopped. If it
+    /// outlives that process, only a job shows a stop, and only if its end `was_watched`.
+    pub async fn began_to_stop_first(&self, unit: &Unit, was_watched: bool) -> Result<bool> {
+        let (shown, since) =
+            ((unit.began_to_stop_at().await?, unit.main_ended_at().await?), unit.active_since().await?);
         let seen = self.seen(unit);
-        Ok([shown, (seen.began_to_stop_at, seen.main_ended_at)]
-            .iter()
-            .any(|(began, ended)| (1..*ended).contains(began)))
+        let is_first = |(began, ended): &(u64, u64)| (since + 1..*ended).contains(began);
+        Ok([shown, (seen.began_to_stop_at, seen.main_ended_at)].iter().any(is_first)
+            || (unit.outlives_main_process().await? && (seen.has_had_job || !was_watched)))
     }
 
     /// Whether it can have done that by itself, with `STOPPING=1`: no job for it has been seen.
@@ -121,7 +126,8 @@ impl Seen {
         };
         self.fatal_signal = self.fatal_signal.or(fatal_signal(code, status));
         let Some(Variant::Str(result)) = changed.get("Result") else { return };
-        if matches!(result.as_str(), "exit-code" | "signal") && is_kill(code, status) && !self.is_stopped_by_kill {
+        let may_be_kill = matches!(result.as_str(), "exit-code" | "signal") || (self.hides_kills && *result == SUCCESS);
+        if may_be_kill && is_kill(code, status) && !self.is_stopped_by_kill {
             self.result = Some(KILLED.to_owned());
         } else if self.result.as_ref().is_none_or(|known| known == SUCCESS) {
             self.result = Some(result.to_string());

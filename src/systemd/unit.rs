@@ -162,7 +162,8 @@ impl Unit {
     pub async fn stop_result(&self) -> Result<Option<String>> {
         let result = self.result().await?;
         if !matches!(result.as_deref(), Some("exit-code" | "signal" | "core-dump")) {
-            return Ok(result);
+            let is_hidden_kill = result.as_deref() == Some("success") && self.has_hidden_kill().await?;
+            return Ok(if is_hidden_kill { Some(KILLED.to_owned()) } else { result });
         }
         let (began, ended) = (self.began_to_stop_at().await?, self.went_down_at().await?);
         let took = Duration::from_micros(if began == 0 { 0 } else { ended.saturating_sub(began) });
@@ -179,6 +180,29 @@ impl Unit {
         }
         let (code, status) = self.main_exit().await?;
         Ok(is_kill(code, status) && !self.is_stopped_by_kill().await?)
+    }
+
+    /// Whether a kill would count as a success by accident: `ExecStart=-` excuses every exit, where
+    /// `SuccessExitStatus=` would name this one.
+    pub async fn hides_kills(&self) -> Result<bool> {
+        /// A command's path, its arguments, whether its failure is ignored, and how it last ran.
+        type Command = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
+        if !self.is_service() {
+            return Ok(false);
+        }
+        let service = self.type_interface();
+        if !service.get::<Vec<Command>>("ExecStart").await?.iter().any(|command| command.2) {
+            return Ok(false);
+        }
+        let (codes, signals) = service.get::<(Vec<i32>, Vec<i32>)>("SuccessExitStatus").await?;
+        Ok(!codes.contains(&(128 + libc::SIGKILL)) && !signals.contains(&libc::SIGKILL))
+    }
+
+    /// Whether such a kill has ended the service. A oneshot's main process ends before it is active.
+    pub async fn has_hidden_kill(&self) -> Result<bool> {
+        Ok(self.hides_kills().await?
+            && self.was_killed().await?
+            && self.main_ended_at().await? >= self.active_since().await?)
     }
 
     pub(super) async fn fatal_signal(&self) -> Result<Option<i32>> {
@@ -212,9 +236,10 @@ impl Unit {
         self.type_interface().get("KillSignal").await
     }
 
-    /// Whether systemd unloads it even after a failure, and its result with it.
+    /// Whether systemd may unload it even after a kill, and its result with it.
     pub async fn loses_its_result(&self) -> Result<bool> {
-        Ok(self.object.get::<String>("CollectMode").await? == "inactive-or-failed" && self.result().await?.is_some())
+        let is_collected = self.object.get::<String>("CollectMode").await? == "inactive-or-failed";
+        Ok((is_collected && self.result().await?.is_some()) || self.hides_kills().await?)
     }
 
     /// How long systemd waits before it kills the unit's processes.
@@ -231,6 +256,19 @@ impl Unit {
 
     pub async fn main_pid(&self) -> Result<u32> {
         self.type_interface().get("MainPID").await
+    }
+
+    /// Whether a service has its main process, or runs on without one, as it does with `ExitType=cgroup`.
+    pub async fn is_working(&self) -> Result<bool> {
+        Ok(self.main_pid().await? != 0 || self.object.get::<String>("SubState").await? == "running")
+    }
+
+    pub(super) async fn outlives_main_process(&self) -> Result<bool> {
+        match self.type_interface().get::<String>("ExitType").await {
+            // It came with systemd 250.
+            Err(error) if bus::is_error_named(&error, "UnknownProperty") => Ok(false),
+            exit_type => Ok(exit_type? == "cgroup"),
+        }
     }
 
     /// Queues a job without waiting for it. `verb` is `Start`, `Stop`, `Restart` or `Reload`.

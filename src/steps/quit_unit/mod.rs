@@ -84,22 +84,20 @@ impl StepKind for QuitUnit {
     #[cfg(target_os = "linux")]
     async fn check(&self, _: &Context) -> Result<Option<String>> {
         let unit = Manager::connect().await?.unit(&self.name()).await?;
-        Ok((unit.main_pid().await? != 0).then(|| format!("{} is running", unit.name)))
+        Ok(unit.is_working().await?.then(|| format!("{} is running", unit.name)))
     }
 
     #[cfg(target_os = "linux")]
     async fn undo(&self, context: &Context) -> Result<()> {
         let quits = context.recall::<Vec<quit::Quit>>()?.unwrap_or_default();
-        for quit in quits.iter().rev().filter(|quit| !quit.by_systemd) {
-            let unit = Manager::connect().await?.unit(&quit.unit).await?;
-            // A service that was told to quit goes on to do so, and can be started only afterwards.
-            quit.wait_for_exit(&unit, context).await?;
-            if unit.exists().await? {
-                unit.perform("Start").await?;
-            }
+        let mut outcome = Ok(());
+        for quit in quits.iter().rev() {
+            units::QuitMark::set_fault(&quit.unit, None, context).await;
+            // A unit that fails to start must not keep the others down.
+            outcome = outcome.and(quit.start_again(context).await);
         }
         context.detail("");
-        Ok(())
+        outcome
     }
 
     #[cfg(target_os = "linux")]

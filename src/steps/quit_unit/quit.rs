@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::steps::Context;
-use crate::systemd::{Unit, UnitResults};
+use crate::systemd::{Manager, Unit, UnitResults};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -23,8 +23,8 @@ pub struct Quit {
 }
 
 impl Quit {
-    async fn is_running(&self, unit: &Unit) -> Result<bool> {
-        Ok(unit.main_pid().await? != 0 && unit.invocation().await? == self.invocation)
+    pub async fn is_running(&self, unit: &Unit) -> Result<bool> {
+        Ok(unit.is_working().await? && unit.invocation().await? == self.invocation)
     }
 
     pub async fn wait_for_exit(&self, unit: &Unit, context: &Context) -> Result<()> {
@@ -35,10 +35,22 @@ impl Quit {
         Ok(())
     }
 
+    pub async fn start_again(&self, context: &Context) -> Result<()> {
+        if self.by_systemd {
+            return Ok(());
+        }
+        let unit = Manager::connect().await?.unit(&self.unit).await?;
+        // A service that was told to quit goes on to do so, and can be started only afterwards.
+        self.wait_for_exit(&unit, context).await?;
+        // With `RemainAfterExit=` it is still active.
+        let remains = unit.is_active().await? && unit.invocation().await? == self.invocation;
+        if unit.exists().await? { unit.perform(if remains { "Restart" } else { "Start" }).await } else { Ok(()) }
+    }
+
     pub async fn find_fault(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<Option<String>> {
         let (result, fatal_signal) = (results.of(unit).await?, results.fatal_signal(unit).await?);
         let is_own_doing = self.by_systemd || (was_watched && results.may_have_stopped_itself(unit).await?);
-        let was_stopped = results.began_to_stop_first(unit).await? && !is_own_doing;
+        let was_stopped = results.began_to_stop_first(unit, was_watched).await? && !is_own_doing;
         // systemd unloads a unit that has ended well and that nothing refers to.
         let invocation = unit.invocation().await?;
         Ok(match (result.filter(|result| result != "success"), fatal_signal) {

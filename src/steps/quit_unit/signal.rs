@@ -47,7 +47,8 @@ impl QuitUnit {
     async fn send_signal(&self, unit: &Unit, invocation: &str, context: &Context) -> Result<()> {
         let (file, signal) = (QuitMark::file(&unit.name), self.signal.number());
         let signals = file.load().filter(|mark| mark.invocation == invocation).unwrap_or_default().signals;
-        let mut mark = QuitMark { run: context.attempt.run.clone(), invocation: invocation.to_owned(), signals };
+        let fault = QuitMark::of_run(&unit.name, context).and_then(|mark| mark.fault);
+        let mut mark = QuitMark { run: context.attempt.run.clone(), invocation: invocation.to_owned(), signals, fault };
         let is_new = !mark.signals.contains(&signal);
         mark.signals.extend(is_new.then_some(signal));
         // The mark goes first, since a signal that a crash has lost costs only time.
@@ -69,7 +70,7 @@ impl QuitUnit {
         if quits.iter().all(|quit| quit.invocation != invocation) {
             let by_systemd = is_stopping && unit.stop_signal().await? == self.signal.number();
             quits.push(Quit {
-                unit: self.name(),
+                unit: unit.name.clone(),
                 invocation: invocation.clone(),
                 by_systemd,
                 is_judged: false,
@@ -84,16 +85,18 @@ impl QuitUnit {
     }
 
     pub(super) async fn quit(&self, context: &Context, manager: &Manager, results: &UnitResults) -> Result<()> {
-        let (mut quits, name) = (context.recall::<Vec<Quit>>()?.unwrap_or_default(), self.name());
+        let mut quits = context.recall::<Vec<Quit>>()?.unwrap_or_default();
+        // An alias must find what was done under the unit's main name.
+        let name = manager.unit(&self.name()).await?.id().await?;
         let unit = manager.unit(&name).await?;
         if quits.iter().all(|quit| quit.unit != name) {
             units::check_name(&unit, &[self.name()], manager, context).await??;
         }
         results.expect(&unit).await?;
-        let watched = if self.has_main_process(&unit).await? {
-            Some(self.begin(&unit, &mut quits, context).await?)
-        } else {
-            None
+        let watched = match quits.iter().rfind(|quit| quit.unit == name) {
+            Some(quit) if unit.main_pid().await? == 0 && quit.is_running(&unit).await? => Some(quit.invocation.clone()),
+            _ if self.has_main_process(&unit).await? => Some(self.begin(&unit, &mut quits, context).await?),
+            _ => None,
         };
         while let Some(quit) = quits.iter_mut().find(|quit| quit.unit == name && !quit.is_judged) {
             quit.wait_for_exit(&unit, context).await?;
@@ -102,7 +105,9 @@ impl QuitUnit {
             context.remember(&quits).await?;
         }
         quits.retain(|quit| quit.unit == name);
-        if let Some(fault) = quits.iter().find_map(|quit| quit.fault.as_ref()) {
+        let own_fault = quits.iter().find_map(|quit| quit.fault.clone());
+        if let Some(fault) = own_fault.or_else(|| QuitMark::of_run(&name, context)?.fault) {
+            QuitMark::set_fault(&name, Some(fault.clone()), context).await;
             bail!("{name} {fault}, so its work may be cut short; `lameduck undrain` clears this");
         }
         context.detail(format!("{name} {}", if quits.is_empty() { "is not running" } else { "has exited" }));

@@ -51,6 +51,15 @@ def test_a_service_that_does_not_end_by_itself_and_well_fails_every_attempt(gues
         guest.run("lameduck undrain")
 
 
+def test_a_step_that_is_renamed_after_a_crash_still_fails(guest):
+    guest.install_lameduck(STEP, FILES)
+    assert drain_with(guest, "systemctl kill -s SEGV app").returncode == 1
+    guest.write("/etc/lameduck/config.toml", STEP.replace('"quit"', '"renamed"'))
+    assert "did not end cleanly" in guest.run("systemctl reload lameduck && ! lameduck drain 2>&1").stdout
+    guest.run("lameduck undrain")
+    assert drain_with(guest, "echo 0 >/run/go").returncode == 0
+
+
 def test_a_crash_while_the_agent_is_down_fails_the_step(guest):
     guest.install_lameduck(STEP, FILES)
     guest.run(f"{START} && lameduck drain --no-wait")
@@ -99,3 +108,22 @@ def test_an_earlier_drain_does_not_excuse_a_unit_that_has_been_renamed(guest):
     assert drain_with(guest, "echo 0 >/run/go").returncode == 0
     guest.run("lameduck undrain && systemctl stop app && cd /etc/systemd/system && mv app.service new.service")
     assert "there is no unit" in guest.run("systemctl daemon-reload && ! lameduck drain 2>&1").stdout
+
+
+def test_a_service_that_outlives_its_main_process_is_waited_for(guest):
+    parent = "#!/bin/sh\ntrap 'touch /run/quitting; exit 0' USR1\n/opt/worker &\nwait\n"
+    files = {"/opt/app": parent, "/opt/worker": APP, "/etc/systemd/system/app.service": UNIT + "ExitType=cgroup\n"}
+    guest.install_lameduck(STEP + 'timeout = "4s"\nretries = 2\n', files)
+    assert drain_with(guest, "sleep 6; echo 0 >/run/go").returncode == 0
+    assert guest.evidence.texts() == ["work done"]
+    guest.run("lameduck undrain && systemctl is-active app")
+    assert "was stopped meanwhile" in drain_with(guest, "sleep 1; systemctl stop app").stdout
+
+
+def test_an_alias_names_the_unit_that_has_had_its_signal(guest):
+    guest.install_lameduck(STEP + 'timeout = "2s"\n', FILES)
+    guest.run(f"ln -s app.service /etc/systemd/system/other.service && systemctl daemon-reload && {START}")
+    guest.run("! lameduck drain")
+    guest.write("/etc/lameduck/config.toml", STEP.replace('unit = "app"', 'unit = "other"') + 'timeout = "2s"\n')
+    guest.run("systemctl reload lameduck && ! lameduck drain")
+    assert guest.evidence.texts() == ["quitting"]

@@ -251,6 +251,20 @@ def test_a_kill_that_systemd_did_not_send_fails_the_step(guest, end, is_kill, co
         assert (drain.returncode, "app.service was killed" in drain.stdout) == (int(is_kill), is_kill)
 
 
+@pytest.mark.parametrize("enable", ["true", "systemctl add-wants multi-user.target app"])
+def test_a_kill_is_excused_only_by_name(guest, enable):
+    script = "#!/bin/sh\ntrap 'exit $(cat /run/code)' TERM\ntouch /run/ready\nsleep infinity &\nwait\n"
+    guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]\n', {"/opt/app": script})
+    for more, code, passes in [("", 137, False), ("", 1, True), ("SuccessExitStatus=137", 137, True)]:
+        guest.write("/etc/systemd/system/app.service", f"[Service]\nExecStart=-/opt/app\n{more}\n")
+        guest.run(f"echo {code} >/run/code; systemctl daemon-reload; {enable}; systemctl start app")
+        guest.run("until [ -e /run/ready ]; do sleep 0.1; done; rm /run/ready")
+        for _ in range(2):
+            drain = guest.run("lameduck drain 2>&1", check=False)
+            assert (drain.returncode == 0, "app.service was killed" in drain.stdout) == (passes, not passes)
+        guest.run("lameduck undrain")
+
+
 def test_a_unit_that_waits_for_its_restart_fails_only_for_a_kill_in_the_drain(guest):
     service = "[Service]\nExecStart=/bin/sleep infinity\nRestart=always\nRestartSec=120\nWatchdogSec=20\n"
     ask = "until systemctl show app | grep -qx SubState=auto-restart; do sleep 0.2; done"
