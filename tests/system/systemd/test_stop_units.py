@@ -253,7 +253,7 @@ def test_a_kill_that_systemd_did_not_send_fails_the_step(guest, end, is_kill, co
 
 @pytest.mark.parametrize("enable", ["true", "systemctl add-wants multi-user.target app"])
 def test_a_kill_is_excused_only_by_name(guest, enable):
-    script = "#!/bin/sh\ntrap 'exit $(cat /run/code)' TERM\ntouch /run/ready\nsleep infinity &\nwait\n"
+    script = '#!/bin/sh\ntrap "exit $(cat /run/code)" TERM\ntouch /run/ready\nsleep infinity &\nwait\n'
     guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]\n', {"/opt/app": script})
     for more, code, passes in [("", 137, False), ("", 1, True), ("SuccessExitStatus=137", 137, True)]:
         guest.write("/etc/systemd/system/app.service", f"[Service]\nExecStart=-/opt/app\n{more}\n")
