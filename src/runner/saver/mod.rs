@@ -218,7 +218,7 @@ impl Saver {
 
     fn update_disk(&self) {
         let (disk, contents) = (self.disk.clone(), self.shared.contents.clone());
-        self.run_writes.submit("run", move || disk.update(&contents));
+        self.run_writes.submit("run", move || disk.update(&contents).inspect(|()| spare::reserve(&disk.path)));
     }
 }
 

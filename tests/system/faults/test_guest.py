@@ -57,6 +57,14 @@ def test_a_drain_on_a_full_disk_is_undone_after_the_boot(guest):
     until(lambda: guest.evidence.texts() == ["first", "held", "last", "-held", "-first"] * 4)
 
 
+def test_the_reserved_room_comes_back_when_the_disk_has_been_cleaned(guest):
+    guest.install_lameduck(CONFIG)
+    fill = "fallocate -l $(df -B1 --output=avail / | tail -1) /filler; cat /dev/zero >>/filler; sync"
+    for _ in range(3):
+        guest.run(f"touch /run/go; {fill}; cat /dev/zero >>/filler; lameduck drain; test ! -e /run/lameduck/run.jsonl")
+        guest.run("rm /filler; lameduck undrain && lameduck drain && lameduck undrain")
+
+
 def test_a_full_and_a_read_only_disk_stop_no_drain_and_an_ordinary_user_starts_none(guest):
     guest.install_lameduck(CONFIG)
     guest.run("touch /run/go; useradd eve; mount -t tmpfs -o size=64k,mode=700 none /var/lib/lameduck")
