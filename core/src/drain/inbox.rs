@@ -218,6 +218,7 @@ impl InboxState {
         if answers.is_empty() {
             answers.push(Answer::new(AnswerState::Idle));
         }
+        let drained_for = answers.iter().filter_map(|it| it.kind.filter(|kind| it.covers(*kind, false, None))).max();
         if with_replies || answers.iter().all(|answer| answer.to.is_empty()) {
             let fresh = self.replies.iter().filter(|(made, _)| now.since(*made) < REPLY_LIFETIME);
             answers.extend(fresh.map(|(_, reply)| reply.clone()));
@@ -231,6 +232,7 @@ impl InboxState {
         for answer in &mut answers {
             self.seq = floor.max(self.seq.saturating_add(1));
             answer.seq = self.seq;
+            answer.kind = if answer.state.is_reply() { drained_for } else { answer.kind };
             answer.stopping = run.is_going_down() && !answer.state.is_reply();
             answer.left = answer.left.map(|left| left.saturating_sub(elapsed));
             answer.age = answer.age.map(|age| age.saturating_add(elapsed));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Console, Contact, Goal, Judge, MOST_FRESH_STARTS, Phase, PowerState, Verdict};
+use super::{Console, Contact, Goal, Judge, MOST_FRESH_STARTS, Phase, PowerState, Record, Verdict};
 use crate::protocol::{Action, Answer, AnswerState};
 
 impl Judge {
@@ -19,6 +19,11 @@ impl Judge {
         let at_first = self.view.last_at_first_read.get_or_insert_with(|| answers.last().cloned());
         self.view.has_seen_agent |= answers.last().is_some_and(|last| Some(last) != at_first.as_ref());
         let last_set = last_set(answers);
+        // In a mailbox with room for one answer, a reply hides the report.
+        let hides_less = last_set.is_empty() && answers.last().is_some_and(|it| it.kind < Some(self.settings.kind));
+        if hides_less && self.last_pass().is_some() {
+            self.found_new_boot(now);
+        }
         let naming = last_set.iter().find(|report| self.is_named_in(report));
         self.view.read_at = Some(now);
         self.machine.console = Console::Present;
@@ -70,15 +75,20 @@ impl Judge {
         let last_set = last_set(answers);
         let Some(last) = last_set.first() else { return };
         self.traces.compare_with(&last_set, self.occasion());
-        let is_left_out = last.of <= Some(last_set.len() as u64) && !last_set.iter().any(|it| self.is_named_in(it));
-        if is_left_out && self.report().is_some_and(|own| answers.contains(own) || own.seq < last.seq) {
+        let Some(own) = self.report() else { return };
+        let upholds = |it: &&Answer| {
+            self.is_named_in(it) && (it.state == AnswerState::Drained || own.state != AnswerState::Drained)
+        };
+        let is_void = last.of <= Some(last_set.len() as u64) && !last_set.iter().any(upholds);
+        if is_void && (answers.contains(own) || own.seq < last.seq) {
             self.found_new_boot(now);
         }
     }
 
-    /// Takes a report from a second, slower way for answers, if it has followed the one to this gate.
+    /// Takes a report from a second, slower way for answers, if it speaks against a pass and is not known to be older.
     pub fn read_if_later(&mut self, report: Answer, now: Duration) {
-        if self.report().is_some_and(|own| own.seq < report.seq) {
+        let known = self.report().or(self.view.last.as_ref());
+        if !self.is_pass(&report) && known.is_none_or(|known| known.seq < report.seq) {
             self.read(&[report], now);
         }
     }
@@ -142,8 +152,9 @@ impl Judge {
             }
             (true, _) => {
                 self.ask(Action::Poweroff, now, self.settings.off_timeout);
-                // Only a receipt that comes after this read refutes the report.
-                self.machine.record_at.take_if(|_| self.fresh_starts.count > 0);
+                // A receipt that the gate has missed is best found while the agent can still be asked again.
+                let may_have_missed = self.fresh_starts.count > 0 || self.traces.record == Record::default();
+                self.machine.record_at.take_if(|_| may_have_missed);
             }
         }
     }

@@ -53,7 +53,7 @@ impl Judge {
         read.into_iter().chain(self.traces.proof(self.occasion())).collect()
     }
 
-    fn last_pass(&self) -> Option<Answer> {
+    pub(super) fn last_pass(&self) -> Option<Answer> {
         self.last_reports().into_iter().find(|report| self.settings.goal == Goal::Drain && self.is_pass(report))
     }
 

@@ -5,10 +5,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::traces::Occasion;
-use super::{
-    Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, Receipt, Record,
-};
-use crate::protocol::{Action, Answer, LONGEST_STOP};
+use super::{Activity, Console, Contact, Goal, Judge, MOST_OPTIONAL_TRIES, Observation, Phase, PowerState, Record};
+use crate::protocol::{Action, Answer, AnswerState, LONGEST_STOP};
 
 impl Judge {
     /// Records a read of the machine. After a change of power the answers and the record are read again.
@@ -66,12 +64,11 @@ impl Judge {
         let is_bare_metal = self.is_bare_metal();
         let before =
             std::mem::replace(&mut self.traces.record, record.unwrap_or(Record { is_bare_metal, ..Record::default() }));
-        // After a drain that was lost, a receipt that is there before the power-off is asked for may be older than
-        // this gate's `drained`.
-        let is_unasked = matches!(self.phase, Phase::Asking { first, .. } if first == self.ids().len());
-        let is_news = before.receipt == Receipt::Empty && !(is_unasked && self.fresh_starts.count > 0);
-        if is_news && self.traces.is_refuted() && self.action() == Some(Action::Poweroff) {
-            self.found_new_boot(now);
+        if self.traces.is_refuted() && before.receipt != self.traces.record.receipt {
+            // A receipt has no date, so one that is new to this gate counts as later than all that it has read.
+            let has_drained = self.action() == Some(Action::Poweroff)
+                || self.report().is_some_and(|report| report.state == AnswerState::Drained);
+            self.forget_earlier_boot(if has_drained { self.ids().len() } else { 0 }, now);
         }
         if let Some(start) = self.traces.record.started
             && self.machine.started.replace(start) != Some(start)

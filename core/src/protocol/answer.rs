@@ -80,6 +80,7 @@ pub struct Answer {
     /// Rises with every answer, repeats included.
     pub seq: u64,
     pub state: AnswerState,
+    /// With a reply: what the machine is fully drained for, if it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kind: Option<Kind>,
     #[serde(default, skip_serializing_if = "String::is_empty")]

@@ -48,6 +48,8 @@ struct State {
     started: Instant,
     /// Whether any read of the answers has worked.
     has_read_answers: bool,
+    /// The same for the record.
+    has_read_record: bool,
     /// Whether a post is under way.
     is_posting: bool,
     /// The last call's error, if it failed.
@@ -83,6 +85,7 @@ impl Session<'_> {
             judge,
             started: Instant::now(),
             has_read_answers: false,
+            has_read_record: false,
             is_posting: false,
             error: String::new(),
             last_line,
@@ -241,8 +244,13 @@ impl Session<'_> {
             Next::ReadRecord => {
                 let result = bounded(mailbox.record()).await;
                 // The record may refute the `drained` of a machine that is going off, so an outage is waited out.
-                if !(result.as_ref().is_err_and(retry::is_transient) && state.borrow().judge.is_stopping()) {
-                    state.borrow_mut().judge.read_record(result.as_ref().ok().cloned(), started.elapsed());
+                let mut state = state.borrow_mut();
+                state.has_read_record |= result.is_ok();
+                if !(result.as_ref().is_err_and(retry::is_transient)
+                    && state.has_read_record
+                    && state.judge.is_stopping())
+                {
+                    state.judge.read_record(result.as_ref().ok().cloned(), started.elapsed());
                 }
                 result?;
             }

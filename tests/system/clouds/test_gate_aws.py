@@ -308,3 +308,20 @@ def test_the_console_is_read_once_more_when_the_instance_has_stopped(start, ec2,
     until(lambda: '"restored"' in ec2.console())
     ec2.power = lambda: "stopped"
     assert gate.wait() == 1
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_a_probes_reply_in_the_tag_does_not_hide_an_undrain(start_agent, imds, ec2, work, lameduck, is_undone):
+    work.finish()
+    table = f'[aws]\nmetadata_url = "{imds.url}"\nendpoint_url = "{ec2.url}"\ninterval = "100ms"\nreport_tag = true\n'
+    agent = start_agent(table + work.step)
+    gate = lameduck.spawn("gate", "aws", "--reports", "tag")
+    agent.process.wait_for_log('"do":"poweroff"')
+    gate.signal(signal.SIGSTOP)
+    if is_undone:
+        until(lambda: agent.cli("undrain").returncode == 0)
+    lameduck.run("gate", "aws", "--reports", "tag", "--probe", check=True)
+    agent.kill9()
+    ec2.power = lambda: "stopped"
+    gate.signal(signal.SIGCONT)
+    assert gate.wait() == (3 if is_undone else 0)

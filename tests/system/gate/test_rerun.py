@@ -186,3 +186,35 @@ def test_a_missing_console_does_not_hide_an_undrain_that_the_metadata_shows(clou
     server.machine.cut_power()
     waiting.signal(signal.SIGCONT)
     assert waiting.wait() == 1
+
+
+@pytest.mark.parametrize("how", ["as a second gate", "after a record that could not be read"])
+def test_a_new_receipt_refutes_whatever_a_gate_has_read(cloud, server, protect, gate, how):
+    server.machine.stops_slowly = True
+    agent = protect('[[step]]\nname = "too long for an offer"\nsleep = "11s"')
+    if how != "as a second gate":
+        cloud.inject(Reply(503), times=None, when=lambda request: "os-server-password" in request.path)
+    waiting = gate(spawn=True)
+    until(lambda: server.machine.began_to_stop, 60)
+    if how == "as a second gate":
+        waiting.signal(signal.SIGINT)
+        waiting.wait()
+        server.metadata_api_is_down, calls = True, len(cloud.requests)
+        waiting = gate(spawn=True)
+        until(lambda: sum(b"os-getConsoleOutput" in request.body for request in cloud.requests[calls:]) > 1)
+    cloud.inject(Reply(503), times=None)
+    until(lambda: agent.cli("undrain").returncode == 0)
+    server.metadata.pop("lameduck.request", None)
+    server.metadata_api_is_down = False
+    until(lambda: server.password, 40)
+    agent.kill9()
+    server.machine.cut_power()
+    until(lambda: server.status == "SHUTOFF")
+    cloud.heal()
+    assert waiting.wait() == 3
+
+
+def test_a_record_that_can_never_be_read_does_not_block_a_pass(cloud, protect, gate):
+    protect('[[step]]\nname = "work"\nrun = "true"')
+    cloud.inject(Reply(500), times=None, when=lambda request: "os-server-password" in request.path)
+    assert gate().returncode == 0

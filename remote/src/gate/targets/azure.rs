@@ -176,10 +176,9 @@ impl Mailbox for MachineMailbox {
             status if status.is_success() => {
                 // The log is written in pages, which are filled up with zeros.
                 let text = reply.text().replace('\0', "");
-                let this_boot = self.boots.this_boot(&text, true);
-                let answers = Reading::of_console(this_boot.unwrap_or_default());
-                self.log = Some((reply.header(ETAG.as_str()).unwrap_or_default().to_owned(), answers));
-                if this_boot.is_none() {
+                let answers = self.boots.this_boot(&text, true).map(Reading::of_console);
+                self.log = answers.map(|it| (reply.header(ETAG.as_str()).unwrap_or_default().to_owned(), it));
+                if self.log.is_none() {
                     return Ok(Reading::NewBoot);
                 }
             }
