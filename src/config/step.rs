@@ -173,6 +173,7 @@ impl Draft {
             conditional: false,
             can_check: false,
             max_age: table.max_age.map(|period| period.0),
+            digest: String::new(),
         };
         let environment = Environment {
             user: table.user,

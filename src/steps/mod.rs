@@ -329,6 +329,8 @@ impl Step {
         rules.eased_by_teardown = is_eased_action || reads_teardown;
         rules.repeats_after_teardown = reads_teardown || (is_eased_action && self.check.is_some());
         rules.conditional = self.only_if.is_some();
+        let nameless = serde_json::to_vec(&Self { name: String::new(), ..self.clone() }).unwrap_or_default();
+        rules.digest = hex::encode(&ring::digest::digest(&ring::digest::SHA256, &nameless).as_ref()[..8]);
     }
 
     pub async fn run(&self, context: &Context) -> Result<()> {

@@ -67,6 +67,9 @@ pub struct StepRules {
     /// Work that is older than this is done again for a new asker.
     #[serde(default)]
     pub max_age: Option<Duration>,
+    /// A digest of what the step does, by which it is known under a new name. Empty if there is none.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub digest: String,
 }
 
 impl StepRules {

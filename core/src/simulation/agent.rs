@@ -53,6 +53,7 @@ pub fn config(dropped: Option<Step>, in_fleet: bool) -> (Plan, Arc<[Step]>) {
         conditional: false,
         can_check: step != Step::Deregister,
         max_age: None,
+        digest: String::new(),
     };
     let rules: Vec<StepRules> = steps.iter().enumerate().map(rules).collect();
     let plan = Plan {

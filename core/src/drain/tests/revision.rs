@@ -93,3 +93,28 @@ fn a_step_that_is_dropped_and_put_back_is_checked_again() {
         jobs.into_iter().for_each(|job| world.send(Event::Checked { job, result: CheckResult::InEffect }));
     }
 }
+
+#[test]
+fn an_unfinished_step_keeps_its_record_under_a_new_name() {
+    let named = |name: &str| plan(vec![StepRules { digest: "same".into(), ..step(name, &[]) }]);
+    let mut world = World::new(named("old"));
+    world.notice(asked(Stop));
+    world.finish(false);
+    world.reconfigure(named("new"));
+    world.notice(asked(Stop));
+    assert_eq!(Vec::from_iter(world.run().steps.iter().map(|step| step.attempts)), [2]);
+}
+
+#[test]
+fn a_power_off_that_was_blocked_takes_up_a_new_step_only_for_another_asker() {
+    for is_asked in [false, true] {
+        let mut world = World::new(chain());
+        world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
+        world.finish_all();
+        world.send(Event::Delivered);
+        world.send(Event::PowerDelayed("apt".into()));
+        world.reconfigure(plan(vec![step("new", &[])]));
+        world.notice(if is_asked { asked(Stop) } else { Notice::new("logind", Cause::ShutdownDelay, Stop) });
+        assert_eq!(world.started.contains(&"new".to_owned()), is_asked);
+    }
+}

@@ -35,6 +35,7 @@ pub fn step(name: &str, after: &[usize]) -> StepRules {
         conditional: false,
         can_check: false,
         max_age: None,
+        digest: String::new(),
     }
 }
 
