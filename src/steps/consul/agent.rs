@@ -9,7 +9,7 @@ use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::services::{Services, matching, names_no_instance, unclear_proxies, without_proxy};
+use super::services::{Services, matching, unclear_proxy, without_proxy};
 use crate::steps::service::require_own_node;
 
 /// How the ID of a sidecar ends, unless its registration gives another.
@@ -45,8 +45,6 @@ pub struct Found {
     /// The IDs of the service and its proxies. A sidecar with Consul's default checks is left out: it follows its
     /// service by itself, so the token need not cover it.
     pub ids: Vec<String>,
-    /// The IDs of the proxies that may be another instance's.
-    pub unclear: Vec<String>,
     /// Why the service may stay in the mesh without `ids`.
     pub doubt: Option<String>,
 }
@@ -72,8 +70,7 @@ impl<'a> Agent<'a> {
         Ok(Self { api, node })
     }
 
-    /// Looks `service` up. `suspects` are the proxies that were unclear while it was still registered.
-    pub async fn find(&self, service: &str, suspects: &[String]) -> Result<Found> {
+    pub async fn find(&self, service: &str) -> Result<Found> {
         let reply = self.api.send(self.api.request(Method::GET, &["v1", "agent", "services"])?).await?.success()?;
         let (services, checks) = (reply.json::<Services>()?, self.checks().await?);
         let all = matching(&services, service);
@@ -83,18 +80,14 @@ impl<'a> Agent<'a> {
         let follows = |id: &&String| {
             id.ends_with(SIDECAR) && checks.values().any(|check| check.service_id == **id && is_alias(check))
         };
-        let mut unclear = unclear_proxies(&services, service);
-        if all.is_empty() {
-            unclear.extend(suspects.iter().filter(|id| names_no_instance(&services, id)).cloned());
-        }
-        let doubt = match unclear.first() {
+        let doubt = match unclear_proxy(&services, service) {
             Some(id) => Some(format!(
                 "the proxy {id} may belong to `{service}` or to another instance; give it a `destination_service_id`"
             )),
             None if is_filtered(&reply) => self.hidden_proxy(&services, service).await?,
             None => None,
         };
-        Ok(Found { ids: all.iter().filter(|id| !follows(id)).cloned().collect(), unclear, doubt })
+        Ok(Found { ids: all.iter().filter(|id| !follows(id)).cloned().collect(), doubt })
     }
 
     /// Describes the problem if `service` is in the mesh, and the token sees no proxy for it on this node.

@@ -52,7 +52,8 @@ async fn missing_from_catalog(agent: &Agent<'_>, flags: &[Option<String>]) -> Re
     }))
 }
 
-pub async fn enable(agent: &Agent<'_>, flags: &[Option<String>], context: &Context) -> Result<()> {
+/// Sets `flags`. Unless they `are_complete`, the step does not count as done.
+pub async fn enable(agent: &Agent<'_>, flags: &[Option<String>], are_complete: bool, context: &Context) -> Result<()> {
     let reason = format!("Draining (lameduck run {})", context.attempt.run);
     let mut record: Record = context.recall()?.unwrap_or(Record { reason, ..Record::default() });
     let check = async || {
@@ -71,7 +72,7 @@ pub async fn enable(agent: &Agent<'_>, flags: &[Option<String>], context: &Conte
         missing_from_catalog(agent, flags).await
     };
     context.wait_while(check).await?;
-    record.done_in.clone_from(&context.attempt.run);
+    record.done_in = if are_complete { context.attempt.run.clone() } else { String::new() };
     context.remember(&record).await?;
     let services: Vec<&str> = flags.iter().flatten().map(String::as_str).collect();
     let subject = if services.is_empty() { String::new() } else { format!("{} on ", services.join(", ")) };

@@ -75,9 +75,9 @@ impl Consul {
     }
 
     /// What the agent has of the step's service, if it has one.
-    async fn find(&self, agent: &Agent<'_>, context: &Context) -> Result<Found> {
+    async fn find(&self, agent: &Agent<'_>) -> Result<Found> {
         let Some(service) = &self.service else { return Ok(Found::default()) };
-        let found = agent.find(service, &removal::suspects(context)?).await?;
+        let found = agent.find(service).await?;
         if found.ids.is_empty() {
             agent.require_visible(service).await?;
         }
@@ -98,7 +98,7 @@ impl Consul {
         let flags = self.flags(found);
         let service = match &self.service {
             Some(service) if flags.is_empty() => service,
-            _ => return maintenance::enable(agent, &flags, context).await,
+            _ => return maintenance::enable(agent, &flags, found.doubt.is_none(), context).await,
         };
         // A service often deregisters itself when a later step stops it.
         let record: maintenance::Record = context.recall()?.unwrap_or_default();
@@ -155,10 +155,8 @@ impl StepKind for Consul {
             return removal::leave(&api, self.node.as_deref(), context).await;
         }
         let agent = context.retry(async || self.agent(&api).await).await?;
-        let found = context.retry(async || self.find(&agent, context).await).await?;
+        let found = context.retry(async || self.find(&agent).await).await?;
         match (self.action, &self.service) {
-            // Without the service, it would be harder still to tell which proxy is its own.
-            (ConsulAction::Deregister, _) if found.doubt.is_some() && !context.goes_regardless() => {}
             (ConsulAction::Deregister, Some(service)) => removal::deregister(&agent, service, &found, context).await?,
             _ => self.enter_maintenance(&agent, &found, context).await?,
         }
@@ -171,7 +169,7 @@ impl StepKind for Consul {
             return removal::running_again(&api, self.node.as_deref()).await;
         }
         let agent = self.agent(&api).await?;
-        let found = self.find(&agent, context).await?;
+        let found = self.find(&agent).await?;
         let flags = self.flags(&found);
         match (self.action, &self.service) {
             _ if found.doubt.is_some() => Ok(found.doubt),
@@ -191,7 +189,7 @@ impl StepKind for Consul {
     async fn probe(&self, context: &Context) -> Result<Option<String>> {
         let api = self.open(context)?;
         let agent = self.agent(&api).await?;
-        let found = self.find(&agent, context).await?;
+        let found = self.find(&agent).await?;
         ensure!(!self.flags(&found).is_empty(), self.missing(&agent));
         if let Some(doubt) = found.doubt {
             bail!(doubt);

@@ -1,6 +1,6 @@
 //! The Consul actions that cannot be undone: deregistering a service, and leaving the cluster.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use lameduck_remote::net::api::Api;
 use lameduck_remote::retry::{nothing_listens, transient};
 use reqwest::Method;
@@ -15,22 +15,28 @@ struct Record {
     /// The run whose request to leave may have reached the agent. Without such a request, an agent that is gone has
     /// died, not left.
     asked_by: Option<String>,
-    /// The proxies that were unclear when their service may have been deregistered.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    suspects: Vec<String>,
+    /// The run whose last attempt has left a doubt about a proxy, which only the service itself could settle.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    doubted_in: Option<String>,
 }
 
-pub fn suspects(context: &Context) -> Result<Vec<String>> {
-    Ok(context.recall::<Record>()?.unwrap_or_default().suspects)
-}
-
+/// Deregisters what has been `found` of `service`. If there is a doubt, it does so only for a machine that goes regardless.
 pub async fn deregister(agent: &Agent<'_>, service: &str, found: &Found, context: &Context) -> Result<()> {
-    if !found.unclear.is_empty() {
-        context.remember(&Record { suspects: found.unclear.clone(), ..Record::default() }).await?;
+    let (this_run, earlier) = (Some(context.attempt.run.clone()), context.recall::<Record>()?.unwrap_or_default());
+    ensure!(
+        !found.ids.is_empty() || earlier.doubted_in != this_run,
+        "`{service}` has gone, and may have left a proxy in the mesh; `lameduck undrain` clears this"
+    );
+    let doubted_in = this_run.filter(|_| found.doubt.is_some());
+    if doubted_in != earlier.doubted_in {
+        context.remember(&Record { doubted_in, ..earlier }).await?;
+    }
+    if found.doubt.is_some() && !context.goes_regardless() {
+        return Ok(());
     }
     let mut removed = Vec::new();
     let check = async || {
-        let ids = agent.find(service, &[]).await?.ids;
+        let ids = agent.find(service).await?.ids;
         for id in ids {
             agent.put(&["service", "deregister", &id], &[]).await?;
             removed.push(id);

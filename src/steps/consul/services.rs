@@ -89,15 +89,10 @@ pub fn matching(services: &Services, wanted: &str) -> Vec<String> {
     proxies.chain(&own).map(|(id, _)| (*id).clone()).collect()
 }
 
-/// The IDs of the proxies that may or may not be those of `wanted`.
-pub fn unclear_proxies(services: &Services, wanted: &str) -> Vec<String> {
+/// The ID of a proxy that may or may not be that of `wanted`, if there is one.
+pub fn unclear_proxy<'a>(services: &'a Services, wanted: &str) -> Option<&'a String> {
     let is_unclear = |proxy: &Proxy| proxy.serves(wanted, services).is_none();
-    services.iter().filter(|(_, it)| it.proxy.as_ref().is_some_and(is_unclear)).map(|(id, _)| id.clone()).collect()
-}
-
-/// Whether the service `id` is a proxy that does not say which instance it is for.
-pub fn names_no_instance(services: &Services, id: &str) -> bool {
-    services.get(id).and_then(|it| it.proxy.as_ref()).is_some_and(|proxy| proxy.destination_id.is_empty())
+    services.iter().find(|(_, it)| it.proxy.as_ref().is_some_and(is_unclear)).map(|(id, _)| id)
 }
 
 /// The ID and name of each instance of `wanted` that has no way into the mesh among `services`.

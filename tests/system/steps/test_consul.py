@@ -349,3 +349,14 @@ def test_a_proxy_that_the_token_cannot_see_fails_the_step(lameduck, consul, node
     env["CONSUL_HTTP_TOKEN"] = consul.create_token(policy)
     assert run(lameduck, step('consul = { service = "web-shop" }'), env=env)[0] == "done"
     assert consul.api("GET", "/v1/health/connect/web-shop?passing") == []
+
+
+@pytest.mark.parametrize("action", ["maintenance", "deregister"])
+def test_a_doubt_about_a_proxy_outlasts_its_service(start_agent, node, env, action):
+    proxy = {"DestinationServiceName": "web-x", "LocalServicePort": 81}
+    node.api("PUT", "/v1/agent/service/register", {"Name": "web-x", "ID": "web-first", "Port": 80})
+    node.api("PUT", "/v1/agent/service/register", {"Kind": "connect-proxy", "Name": "web-p", "Port": 9, "Proxy": proxy})
+    agent = start_agent(step(f'consul = {{ action = "{action}", service = "web-first" }}'), env)
+    assert "destination_service_id" in agent.cli("drain", "--kind", "terminate").stdout
+    node.api("PUT", "/v1/agent/service/deregister/web-first")
+    assert agent.cli("drain", "--kind", "terminate").returncode == 1
