@@ -26,7 +26,7 @@ pub async fn undone(settings: &Kubernetes, cluster: &Cluster<'_>) -> Result<Opti
     let (chosen, mut staying) = drain::list_pods(settings, cluster, &nodes).await?;
     let may_stay = |pod: &Pod| {
         let is_returning = pod.placement().is_some_and(|placement| record.returning.contains(&placement));
-        settings.skips(pod) || pod.finished() || is_returning
+        settings.skips(pod, cluster.server_time()) || pod.finished() || is_returning
     };
     if let Some(arrived) = pods::some_of(chosen.iter().filter(|pod| !may_stay(pod))) {
         return Ok(Some(format!("{arrived} arrived after the drain")));

@@ -40,7 +40,7 @@ impl Pods {
     pub fn partition(&mut self, settings: &Kubernetes, pods: Vec<Pod>, listed_at: Timestamp) -> (Vec<Pod>, Vec<Pod>) {
         self.round += 1;
         self.returning.clear();
-        pods.into_iter().partition(|pod| !settings.skips(pod) && self.must_leave(pod, listed_at))
+        pods.into_iter().partition(|pod| !settings.skips(pod, listed_at) && self.must_leave(pod, listed_at))
     }
 
     /// Notes that a node is open to new pods, so those of the next list say nothing about the cordon.
@@ -158,8 +158,8 @@ impl Pods {
 
 impl Kubernetes {
     /// Whether the drain leaves `pod` alone: it belongs to the node, or has been terminating for too long.
-    pub(super) fn skips(&self, pod: &Pod) -> bool {
-        let overdue = pod.metadata.deletion_timestamp.map(|due| Timestamp::now().duration_since(due));
+    pub(super) fn skips(&self, pod: &Pod, listed_at: Timestamp) -> bool {
+        let overdue = pod.metadata.deletion_timestamp.map(|due| listed_at.duration_since(due));
         let overdue = overdue.and_then(|span| Duration::try_from(span).ok());
         let given_up = match (overdue, self.skip_wait_for_delete_timeout) {
             (Some(overdue), Some(limit)) => overdue >= limit.0,
