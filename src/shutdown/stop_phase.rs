@@ -138,8 +138,10 @@ pub async fn hold(runner: &Handle, notice: Notice, last_look: impl AsyncFn() -> 
             Some(kind) => follow_kind(runner, kind).await?,
             None => false,
         };
-        if let (Ok(snapshot), false) = (settled, has_changed) {
-            return snapshot;
+        // The last look may have taken long.
+        let snapshot = runner.snapshot();
+        if settled.ok().transpose()?.is_some() && snapshot.settled && !has_changed {
+            return Ok(snapshot);
         }
     }
 }
