@@ -26,26 +26,11 @@ pub struct QuitMark {
     pub run: String,
     pub invocation: String,
     pub signals: Vec<i32>,
-    /// How it has ended badly in that run, until the undo. A step that has been renamed since has no record of that.
-    #[serde(default)]
-    pub fault: Option<String>,
 }
 
 impl QuitMark {
     pub fn file(name: &str) -> JsonFile<Self> {
         JsonFile::new(paths::runtime_dir().join("quit").join(name))
-    }
-
-    /// The unit's mark, if the run of `context` has told it to quit.
-    pub fn of_run(name: &str, context: &Context) -> Option<Self> {
-        Self::file(name).load().filter(|mark| mark.run == context.attempt.run)
-    }
-
-    pub async fn set_fault(name: &str, fault: Option<String>, context: &Context) {
-        let Some(mark) = Self::of_run(name, context).filter(|mark| mark.fault != fault) else { return };
-        if let Err(error) = Self::file(name).save(&Self { fault, ..mark }).await {
-            tracing::warn!("cannot record how {name} has ended: {error:#}");
-        }
     }
 }
 
@@ -53,7 +38,7 @@ impl QuitMark {
 pub async fn check_name(unit: &Unit, names: &[String], manager: &Manager, context: &Context) -> Result<Result<()>> {
     let name = &unit.name;
     // systemd forgets a transient unit or an instance that has ended.
-    if QuitMark::of_run(&unit.id().await?, context).is_some() {
+    if QuitMark::file(&unit.id().await?).load().is_some_and(|mark| mark.run == context.attempt.run) {
         return Ok(Ok(()));
     }
     if !unit.exists().await? {

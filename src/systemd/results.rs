@@ -8,9 +8,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use lameduck_remote::retry;
+use nix::libc;
 use zbus::{Message, Variant};
 
-use super::unit::{KILLED, fatal_signal, is_kill};
+use super::unit::{KILLED, Successes, fatal_signal, is_kill};
 use super::{Manager, Unit};
 
 const SUCCESS: &str = "success";
@@ -28,9 +29,13 @@ struct Seen {
     result: Option<String>,
     /// Its `KillSignal` is SIGKILL, so that a kill is its ordinary stop.
     is_stopped_by_kill: bool,
-    /// It runs, and a kill would show as a success.
-    hides_kills: bool,
-    has_had_job: bool,
+    /// Set if it runs, and any end would show as a success.
+    named_successes: Option<Successes>,
+    /// The id of its last job, and of the last that has started or reloaded it.
+    last_job: u32,
+    harmless_job: u32,
+    /// The code that its main process exited with, unless that was 0.
+    exit_code: Option<i32>,
     /// When it left the active state, and when its main process ended. 0 stands for never.
     began_to_stop_at: u64,
     main_ended_at: u64,
@@ -57,12 +62,16 @@ impl UnitResults {
 
     /// Reads what it takes to judge the end of `unit`, before systemd unloads it.
     pub async fn expect(&self, unit: &Unit) -> Result<()> {
-        let (is_stopped_by_kill, has_had_job) = (unit.is_stopped_by_kill().await?, unit.has_job().await?);
-        let hides_kills = unit.hides_kills().await? && unit.main_pid().await? != 0;
+        let (is_stopped_by_kill, job, state) =
+            (unit.is_stopped_by_kill().await?, unit.job().await?, unit.state().await?);
+        let named_successes = match unit.named_successes().await? {
+            Some(named) if unit.main_pid().await? != 0 => Some(named),
+            _ => None,
+        };
         let mut all = self.0.borrow_mut();
         let seen = all.entry(unit.object.path.clone()).or_default();
-        (seen.is_stopped_by_kill, seen.hides_kills) = (is_stopped_by_kill, hides_kills);
-        seen.has_had_job |= has_had_job;
+        (seen.is_stopped_by_kill, seen.named_successes) = (is_stopped_by_kill, named_successes);
+        seen.note_job(job, matches!(state.as_str(), "activating" | "reloading"));
         Ok(())
     }
 
@@ -81,20 +90,26 @@ impl UnitResults {
         Ok(unit.fatal_signal().await?.or_else(|| self.seen(unit).fatal_signal))
     }
 
-    /// Whether the service left the active state before its main process ended, as it does when it is stopped. If it
-    /// outlives that process, only a job shows a stop, and only if its end `was_watched`.
-    pub async fn began_to_stop_first(&self, unit: &Unit, was_watched: bool) -> Result<bool> {
+    /// The bad exit code of a service's main process, if `ExecStart=-` has made a success of it.
+    pub async fn hidden_exit_code(&self, unit: &Unit) -> Result<Option<i32>> {
+        let seen = self.seen(unit);
+        let Some(named) = unit.named_successes().await?.or(seen.named_successes) else { return Ok(None) };
+        let (code, status) = unit.main_exit().await?;
+        Ok(bad_exit_code(code, status).or(seen.exit_code).filter(|code| !named.codes.contains(code)))
+    }
+
+    /// Whether the service left the active state before its main process ended, as it does when it is stopped.
+    pub async fn began_to_stop_first(&self, unit: &Unit) -> Result<bool> {
         let (shown, since) =
             ((unit.began_to_stop_at().await?, unit.main_ended_at().await?), unit.active_since().await?);
         let seen = self.seen(unit);
         let is_first = |(began, ended): &(u64, u64)| (since + 1..*ended).contains(began);
-        Ok([shown, (seen.began_to_stop_at, seen.main_ended_at)].iter().any(is_first)
-            || (unit.outlives_main_process().await? && (seen.has_had_job || !was_watched)))
+        Ok([shown, (seen.began_to_stop_at, seen.main_ended_at)].iter().any(is_first))
     }
 
-    /// Whether it can have done that by itself, with `STOPPING=1`: no job for it has been seen.
-    pub async fn may_have_stopped_itself(&self, unit: &Unit) -> Result<bool> {
-        Ok(unit.may_notify().await? && !self.seen(unit).has_had_job)
+    pub fn has_had_stop_job(&self, unit: &Unit) -> bool {
+        let seen = self.seen(unit);
+        seen.last_job != seen.harmless_job
     }
 
     fn record(&self, signal: &Message) {
@@ -106,7 +121,18 @@ impl UnitResults {
     }
 }
 
+fn bad_exit_code(code: i32, status: i32) -> Option<i32> {
+    (code == libc::CLD_EXITED && status != 0).then_some(status)
+}
+
 impl Seen {
+    fn note_job(&mut self, id: u32, is_harmless: bool) {
+        self.last_job = self.last_job.max(id);
+        if is_harmless {
+            self.harmless_job = self.harmless_job.max(id);
+        }
+    }
+
     /// A query about an unloaded unit loads a blank one, whose values must not replace what was seen.
     fn take_in(&mut self, changed: &Changes<'_>) {
         for (time, name) in [
@@ -117,16 +143,23 @@ impl Seen {
                 *time = *new;
             }
         }
-        if let Some(Variant::Structure(job)) = changed.get("Job") {
-            self.has_had_job |= matches!(job.fields().first(), Some(Variant::U32(1..)));
+        if let Some(Variant::Structure(job)) = changed.get("Job")
+            && let Some(Variant::U32(id)) = job.fields().first()
+        {
+            self.note_job(
+                *id,
+                matches!(changed.get("ActiveState"), Some(Variant::Str(state)) if *state == "reloading"),
+            );
         }
         let (code, status) = match (changed.get("ExecMainCode"), changed.get("ExecMainStatus")) {
             (Some(Variant::I32(code)), Some(Variant::I32(status))) => (*code, *status),
             _ => (0, 0),
         };
         self.fatal_signal = self.fatal_signal.or(fatal_signal(code, status));
+        self.exit_code = self.exit_code.or(bad_exit_code(code, status));
         let Some(Variant::Str(result)) = changed.get("Result") else { return };
-        let may_be_kill = matches!(result.as_str(), "exit-code" | "signal") || (self.hides_kills && *result == SUCCESS);
+        let hides_kills = self.named_successes.as_ref().is_some_and(|named| !named.has_kill());
+        let may_be_kill = matches!(result.as_str(), "exit-code" | "signal") || (hides_kills && *result == SUCCESS);
         if may_be_kill && is_kill(code, status) && !self.is_stopped_by_kill {
             self.result = Some(KILLED.to_owned());
         } else if self.result.as_ref().is_none_or(|known| known == SUCCESS) {

@@ -19,6 +19,19 @@ pub struct Unit {
     pub(super) object: Object,
 }
 
+/// A service's `SuccessExitStatus=`.
+#[derive(Clone)]
+pub(super) struct Successes {
+    pub codes: Vec<i32>,
+    signals: Vec<i32>,
+}
+
+impl Successes {
+    pub fn has_kill(&self) -> bool {
+        self.codes.contains(&(128 + libc::SIGKILL)) || self.signals.contains(&libc::SIGKILL)
+    }
+}
+
 impl Unit {
     pub(super) fn new(name: &str, object: Object) -> Self {
         Self { name: name.to_owned(), object }
@@ -104,7 +117,12 @@ impl Unit {
     }
 
     pub async fn has_job(&self) -> Result<bool> {
-        Ok(self.object.get::<(u32, OwnedObjectPath)>("Job").await?.0 != 0)
+        Ok(self.job().await? != 0)
+    }
+
+    /// The id of its job; 0 if it has none.
+    pub(super) async fn job(&self) -> Result<u32> {
+        Ok(self.object.get::<(u32, OwnedObjectPath)>("Job").await?.0)
     }
 
     /// When it last became active, in microseconds of the monotonic clock.
@@ -182,23 +200,23 @@ impl Unit {
         Ok(is_kill(code, status) && !self.is_stopped_by_kill().await?)
     }
 
-    /// Whether a kill would count as a success by accident: `ExecStart=-` excuses every exit, where
-    /// `SuccessExitStatus=` would name this one.
-    pub async fn hides_kills(&self) -> Result<bool> {
+    /// The ends that a service means to count as a success, if `ExecStart=-` makes systemd count all of them.
+    pub(super) async fn named_successes(&self) -> Result<Option<Successes>> {
         /// A command's path, its arguments, whether its failure is ignored, and how it last ran.
         type Command = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
-        if !self.is_service() {
-            return Ok(false);
-        }
         let service = self.type_interface();
-        if !service.get::<Vec<Command>>("ExecStart").await?.iter().any(|command| command.2) {
-            return Ok(false);
+        if !self.is_service() || !service.get::<Vec<Command>>("ExecStart").await?.iter().any(|command| command.2) {
+            return Ok(None);
         }
-        let (codes, signals) = service.get::<(Vec<i32>, Vec<i32>)>("SuccessExitStatus").await?;
-        Ok(!codes.contains(&(128 + libc::SIGKILL)) && !signals.contains(&libc::SIGKILL))
+        let (codes, signals) = service.get("SuccessExitStatus").await?;
+        Ok(Some(Successes { codes, signals }))
     }
 
-    /// Whether such a kill has ended the service. A oneshot's main process ends before it is active.
+    async fn hides_kills(&self) -> Result<bool> {
+        Ok(self.named_successes().await?.is_some_and(|named| !named.has_kill()))
+    }
+
+    /// Whether a kill has ended the service, and counts as a success by accident. A oneshot's main process ends before it is active.
     pub async fn has_hidden_kill(&self) -> Result<bool> {
         Ok(self.hides_kills().await?
             && self.was_killed().await?
@@ -209,12 +227,12 @@ impl Unit {
         self.main_exit().await.map(|(code, status)| fatal_signal(code, status))
     }
 
-    async fn main_exit(&self) -> Result<(i32, i32)> {
+    pub(super) async fn main_exit(&self) -> Result<(i32, i32)> {
         let service = self.type_interface();
         Ok((service.get("ExecMainCode").await?, service.get("ExecMainStatus").await?))
     }
 
-    pub(super) async fn may_notify(&self) -> Result<bool> {
+    pub async fn may_notify(&self) -> Result<bool> {
         Ok(self.type_interface().get::<String>("NotifyAccess").await? != "none")
     }
 
@@ -258,12 +276,13 @@ impl Unit {
         self.type_interface().get("MainPID").await
     }
 
-    /// Whether a service has its main process, or runs on without one, as it does with `ExitType=cgroup`.
+    /// Whether a service has its main process, is stopping, or runs on without one, as it does with `ExitType=cgroup`.
     pub async fn is_working(&self) -> Result<bool> {
-        Ok(self.main_pid().await? != 0 || self.object.get::<String>("SubState").await? == "running")
+        let (has_main_process, state) = (self.main_pid().await? != 0, self.object.get::<String>("SubState").await?);
+        Ok(has_main_process || ["running", "reload", "refresh", "stop", "final"].iter().any(|it| state.starts_with(it)))
     }
 
-    pub(super) async fn outlives_main_process(&self) -> Result<bool> {
+    pub async fn outlives_main_process(&self) -> Result<bool> {
         match self.type_interface().get::<String>("ExitType").await {
             // It came with systemd 250.
             Err(error) if bus::is_error_named(&error, "UnknownProperty") => Ok(false),

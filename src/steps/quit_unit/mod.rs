@@ -92,7 +92,6 @@ impl StepKind for QuitUnit {
         let quits = context.recall::<Vec<quit::Quit>>()?.unwrap_or_default();
         let mut outcome = Ok(());
         for quit in quits.iter().rev() {
-            units::QuitMark::set_fault(&quit.unit, None, context).await;
             // A unit that fails to start must not keep the others down.
             outcome = outcome.and(quit.start_again(context).await);
         }

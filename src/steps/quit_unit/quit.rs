@@ -17,6 +17,9 @@ pub struct Quit {
     pub invocation: String,
     /// systemd was stopping it already, with the same signal.
     pub by_systemd: bool,
+    /// It was not active yet, as a oneshot never is while it works.
+    #[serde(default)]
+    pub was_starting: bool,
     pub is_judged: bool,
     /// How it has ended, unless that was by itself and well.
     pub fault: Option<String>,
@@ -47,10 +50,23 @@ impl Quit {
         if unit.exists().await? { unit.perform(if remains { "Restart" } else { "Start" }).await } else { Ok(()) }
     }
 
+    async fn was_stopped(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<bool> {
+        let may_have_had_job = results.has_had_stop_job(unit) || !was_watched;
+        // The order of its stop and its main process's end says nothing of these.
+        if self.was_starting || unit.outlives_main_process().await? {
+            return Ok(may_have_had_job);
+        }
+        // With `STOPPING=1` a service begins to stop by itself.
+        Ok(results.began_to_stop_first(unit).await? && (may_have_had_job || !unit.may_notify().await?))
+    }
+
     pub async fn find_fault(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<Option<String>> {
         let (result, fatal_signal) = (results.of(unit).await?, results.fatal_signal(unit).await?);
-        let is_own_doing = self.by_systemd || (was_watched && results.may_have_stopped_itself(unit).await?);
-        let was_stopped = results.began_to_stop_first(unit, was_watched).await? && !is_own_doing;
+        let was_stopped = !self.by_systemd && self.was_stopped(unit, results, was_watched).await?;
+        let result = match results.hidden_exit_code(unit).await? {
+            Some(code) => Some(format!("exit code {code}")),
+            None => result,
+        };
         // systemd unloads a unit that has ended well and that nothing refers to.
         let invocation = unit.invocation().await?;
         Ok(match (result.filter(|result| result != "success"), fatal_signal) {

@@ -47,8 +47,7 @@ impl QuitUnit {
     async fn send_signal(&self, unit: &Unit, invocation: &str, context: &Context) -> Result<()> {
         let (file, signal) = (QuitMark::file(&unit.name), self.signal.number());
         let signals = file.load().filter(|mark| mark.invocation == invocation).unwrap_or_default().signals;
-        let fault = QuitMark::of_run(&unit.name, context).and_then(|mark| mark.fault);
-        let mut mark = QuitMark { run: context.attempt.run.clone(), invocation: invocation.to_owned(), signals, fault };
+        let mut mark = QuitMark { run: context.attempt.run.clone(), invocation: invocation.to_owned(), signals };
         let is_new = !mark.signals.contains(&signal);
         mark.signals.extend(is_new.then_some(signal));
         // The mark goes first, since a signal that a crash has lost costs only time.
@@ -66,13 +65,15 @@ impl QuitUnit {
     /// Tells the running service to quit, and returns the id of its run.
     async fn begin(&self, unit: &Unit, quits: &mut Vec<Quit>, context: &Context) -> Result<String> {
         units::require_recoverable(unit, context).await?;
-        let (invocation, is_stopping) = (unit.invocation().await?, unit.state().await? == "deactivating");
+        let (invocation, state) = (unit.invocation().await?, unit.state().await?);
+        let is_stopping = state == "deactivating";
         if quits.iter().all(|quit| quit.invocation != invocation) {
             let by_systemd = is_stopping && unit.stop_signal().await? == self.signal.number();
             quits.push(Quit {
                 unit: unit.name.clone(),
                 invocation: invocation.clone(),
                 by_systemd,
+                was_starting: state == "activating",
                 is_judged: false,
                 fault: None,
             });
@@ -105,9 +106,7 @@ impl QuitUnit {
             context.remember(&quits).await?;
         }
         quits.retain(|quit| quit.unit == name);
-        let own_fault = quits.iter().find_map(|quit| quit.fault.clone());
-        if let Some(fault) = own_fault.or_else(|| QuitMark::of_run(&name, context)?.fault) {
-            QuitMark::set_fault(&name, Some(fault.clone()), context).await;
+        if let Some(fault) = quits.iter().find_map(|quit| quit.fault.as_ref()) {
             bail!("{name} {fault}, so its work may be cut short; `lameduck undrain` clears this");
         }
         context.detail(format!("{name} {}", if quits.is_empty() { "is not running" } else { "has exited" }));

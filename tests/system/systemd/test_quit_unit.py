@@ -15,7 +15,7 @@ exit "$(cat /run/go)"
 UNIT = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/opt/app\nIgnoreSIGPIPE=no\nNotifyAccess=all\n"
 FILES = {"/opt/app": APP, "/etc/systemd/system/app.service": UNIT}
 STEP = '[[step]]\nname = "quit"\nquit_unit = { unit = "app", signal = "USR1", program = "app" }\n'
-START = "rm -f /run/ready && systemctl restart app && until [ -e /run/ready ]; do sleep 0.1; done"
+START = "rm -f /run/ready && systemctl restart --no-block app && until [ -e /run/ready ]; do sleep 0.1; done"
 
 
 def drain_with(guest, event):
@@ -113,8 +113,9 @@ def test_an_earlier_drain_does_not_excuse_a_unit_that_has_been_renamed(guest):
 def test_a_service_that_outlives_its_main_process_is_waited_for(guest):
     parent = "#!/bin/sh\ntrap 'touch /run/quitting; exit 0' USR1\n/opt/worker &\nwait\n"
     files = {"/opt/app": parent, "/opt/worker": APP, "/etc/systemd/system/app.service": UNIT + "ExitType=cgroup\n"}
+    files["/etc/systemd/system/app.service"] += "ExecReload=/bin/sleep 1\n"
     guest.install_lameduck(STEP + 'timeout = "4s"\nretries = 2\n', files)
-    assert drain_with(guest, "sleep 6; echo 0 >/run/go").returncode == 0
+    assert drain_with(guest, "sleep 1; systemctl reload app; sleep 4; echo 0 >/run/go").returncode == 0
     assert guest.evidence.texts() == ["work done"]
     guest.run("lameduck undrain && systemctl is-active app")
     assert "was stopped meanwhile" in drain_with(guest, "sleep 1; systemctl stop app").stdout
@@ -127,3 +128,25 @@ def test_an_alias_names_the_unit_that_has_had_its_signal(guest):
     guest.write("/etc/lameduck/config.toml", STEP.replace('unit = "app"', 'unit = "other"') + 'timeout = "2s"\n')
     guest.run("systemctl reload lameduck && ! lameduck drain")
     assert guest.evidence.texts() == ["quitting"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "event", "cause"),
+    [
+        (UNIT + "Type=oneshot\n", "systemctl stop app", "was stopped meanwhile"),
+        (UNIT.replace("=/opt", "=-/opt"), "echo 2 >/run/go", "exit code 2"),
+    ],
+    ids=["oneshot", "dash"],
+)
+def test_a_bad_end_that_systemd_calls_a_success_fails_the_step(guest, unit, event, cause):
+    guest.install_lameduck(STEP + 'undo = "true"\n', FILES | {"/etc/systemd/system/app.service": unit})
+    assert drain_with(guest, "echo 0 >/run/go").returncode == 0
+    guest.run("lameduck undrain")
+    assert cause in drain_with(guest, event).stdout
+
+
+def test_the_step_waits_for_the_stop_command(guest):
+    unit = UNIT + "ExecStop=/bin/sh -c 'sleep 5; echo flushed >/dev/ttyS1'\n"
+    guest.install_lameduck(STEP, FILES | {"/etc/systemd/system/app.service": unit})
+    assert drain_with(guest, "echo 0 >/run/go").returncode == 0
+    assert guest.evidence.texts() == ["quitting", "work done", "flushed"]

@@ -257,8 +257,8 @@ def test_a_kill_is_excused_only_by_name(guest, enable):
     guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]\n', {"/opt/app": script})
     for more, code, passes in [("", 137, False), ("", 1, True), ("SuccessExitStatus=137", 137, True)]:
         guest.write("/etc/systemd/system/app.service", f"[Service]\nExecStart=-/opt/app\n{more}\n")
-        guest.run(f"echo {code} >/run/code; systemctl daemon-reload; {enable}; systemctl start app")
-        guest.run("until [ -e /run/ready ]; do sleep 0.1; done; rm /run/ready")
+        guest.run(f"echo {code} >/run/code; systemctl daemon-reload; {enable}; systemctl stop app; rm -f /run/ready")
+        guest.run("systemctl start app; until [ -e /run/ready ]; do sleep 0.1; done")
         for _ in range(2):
             drain = guest.run("lameduck drain 2>&1", check=False)
             assert (drain.returncode == 0, "app.service was killed" in drain.stdout) == (passes, not passes)
