@@ -163,7 +163,10 @@ impl Config {
 
     /// A short hash of what the config means; its layout, comments and folder play no part.
     pub fn digest(&self) -> String {
-        let json = serde_json::to_string(&(&self.settings, &self.clouds, &self.plan, &self.steps, &self.callbacks))
+        let mut plan = self.plan.clone();
+        // A step's own digest covers its folder.
+        plan.steps.iter_mut().for_each(|rules| rules.digest.clear());
+        let json = serde_json::to_string(&(&self.settings, &self.clouds, &plan, &self.steps, &self.callbacks))
             .unwrap_or_default();
         let json = without_folder(&json, self.path.parent().unwrap_or(&self.path));
         hex::encode(&ring::digest::digest(&ring::digest::SHA256, json.as_bytes()).as_ref()[..6])

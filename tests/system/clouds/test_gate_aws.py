@@ -283,7 +283,9 @@ def test_a_login_prompt_does_not_hide_that_the_last_drain_was_a_lesser_one(
     assert (first if is_same_gate else lameduck.spawn("gate", "aws")).wait() == 3
 
 
-def test_a_boot_voids_the_gates_own_drained_though_a_prompt_hides_the_answers_since(start, ec2, work, lameduck, tmp_path):
+def test_a_boot_voids_the_gates_own_drained_though_a_prompt_hides_the_answers_since(
+    start, ec2, work, lameduck, tmp_path
+):
     work.finish()
     console = tmp_path / "console"
     agent, gate = start(), lameduck.spawn("gate", "aws")
