@@ -218,27 +218,30 @@ impl InboxState {
         if answers.is_empty() {
             answers.push(Answer::new(AnswerState::Idle));
         }
-        let drained_for = answers.iter().filter_map(|it| it.kind.filter(|kind| it.covers(*kind, false, None))).max();
+        let drained = answers.iter().find(|it| it.state == AnswerState::Drained).cloned().unwrap_or_default();
         if with_replies || answers.iter().all(|answer| answer.to.is_empty()) {
             let fresh = self.replies.iter().filter(|(made, _)| now.since(*made) < REPLY_LIFETIME);
-            answers.extend(fresh.map(|(_, reply)| reply.clone()));
-            answers.extend(challenges);
+            let replies = fresh.map(|(_, reply)| reply.clone()).chain(challenges);
+            answers.extend(replies.map(|reply| reply.with_work_of(&drained)));
         }
-        // The report's `seq` keeps rising through a boot, and the time since boot through a crash.
-        let changes = run.report.as_ref().map_or(0, |report| report.seq);
-        let tenths = now.since(Moment::default()).as_millis() as u64 / 100;
-        let floor = changes.saturating_mul(1_000_000_000).saturating_add(tenths);
         let elapsed = now.since(run.reported_at).as_secs();
         for answer in &mut answers {
-            self.seq = floor.max(self.seq.saturating_add(1));
-            answer.seq = self.seq;
-            answer.kind = if answer.state.is_reply() { drained_for } else { answer.kind };
+            answer.seq = self.next_seq(run, now);
             answer.stopping = run.is_going_down() && !answer.state.is_reply();
             answer.left = answer.left.map(|left| left.saturating_sub(elapsed));
             answer.age = answer.age.map(|age| age.saturating_add(elapsed));
             answer.after = if answer.state == AnswerState::Ignored { self.ledger.newest } else { None };
         }
         answers
+    }
+
+    /// The `seq` of an answer that is sent now. The report's keeps rising through a boot, and the time since boot
+    /// through a crash.
+    pub fn next_seq(&mut self, run: &Snapshot, now: Moment) -> u64 {
+        let changes = run.report.as_ref().map_or(0, |report| report.seq);
+        let tenths = now.since(Moment::default()).as_millis() as u64 / 100;
+        self.seq = changes.saturating_mul(1_000_000_000).saturating_add(tenths).max(self.seq.saturating_add(1));
+        self.seq
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Console, Contact, Goal, Judge, MOST_FRESH_STARTS, Phase, PowerState, Record, Verdict};
+use super::{Console, Contact, Goal, Judge, MOST_FRESH_STARTS, Phase, PowerState, Record, Settings, Verdict};
 use crate::protocol::{Action, Answer, AnswerState};
 
 impl Judge {
@@ -20,7 +20,9 @@ impl Judge {
         self.view.has_seen_agent |= answers.last().is_some_and(|last| Some(last) != at_first.as_ref());
         let last_set = last_set(answers);
         // In a mailbox with room for one answer, a reply hides the report.
-        let hides_less = last_set.is_empty() && answers.last().is_some_and(|it| it.kind < Some(self.settings.kind));
+        let Settings { kind, teardown, ref skip_step, .. } = self.settings;
+        let is_less = |reply: &Answer| !reply.shown_work().covers(kind, teardown, skip_step.as_deref());
+        let hides_less = last_set.is_empty() && answers.last().is_some_and(is_less);
         if hides_less && self.last_pass().is_some() {
             self.found_new_boot(now);
         }
@@ -69,27 +71,24 @@ impl Judge {
         }
     }
 
-    /// Takes answers that may be from an earlier boot. The last of them still void a note that they contradict, and a
-    /// report to this gate that they have followed.
-    pub fn read_outdated(&mut self, answers: &[Answer], now: Duration) {
+    /// Takes answers that cannot give a pass, since they may be from an earlier boot or lag behind. Unless they are
+    /// known to be older, the last of them still void a note or a report that they contradict.
+    pub fn read_doubtful(&mut self, answers: &[Answer], now: Duration) {
         let last_set = last_set(answers);
         let Some(last) = last_set.first() else { return };
-        self.traces.compare_with(&last_set, self.occasion());
-        let Some(own) = self.report() else { return };
-        let upholds = |it: &&Answer| {
-            self.is_named_in(it) && (it.state == AnswerState::Drained || own.state != AnswerState::Drained)
-        };
-        let is_void = last.of <= Some(last_set.len() as u64) && !last_set.iter().any(upholds);
-        if is_void && (answers.contains(own) || own.seq < last.seq) {
-            self.found_new_boot(now);
+        let known = self.report().or(self.view.last.as_ref()).cloned();
+        if known.as_ref().is_some_and(|known| known.seq >= last.seq && !answers.contains(known)) {
+            return;
         }
-    }
-
-    /// Takes a report from a second, slower way for answers, if it speaks against a pass and is not known to be older.
-    pub fn read_if_later(&mut self, report: Answer, now: Duration) {
-        let known = self.report().or(self.view.last.as_ref());
-        if !self.is_pass(&report) && known.is_none_or(|known| known.seq < report.seq) {
-            self.read(&[report], now);
+        self.traces.compare_with(&last_set, self.occasion());
+        let Some(known) = known else { return };
+        let upholds = |it: &&Answer| match (self.is_named_in(&known), known.state) {
+            (true, AnswerState::Drained) => self.is_named_in(it) && it.state == AnswerState::Drained,
+            (true, _) => self.is_named_in(it),
+            (false, _) => !self.is_pass(&known) || self.is_pass(it),
+        };
+        if last.of <= Some(last_set.len() as u64) && !last_set.iter().any(upholds) {
+            self.found_new_boot(now);
         }
     }
 

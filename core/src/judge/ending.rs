@@ -49,7 +49,8 @@ impl Judge {
     /// What is known of the machine's last state. The agent's answer to this gate outranks whatever else lies in the
     /// mailbox. A receipt or a note may be later than either, since an answer that contradicts one makes it void.
     fn last_reports(&self) -> Vec<Answer> {
-        let read = self.report().or(self.view.last.as_ref()).cloned();
+        let of_others = self.view.last.as_ref().filter(|last| !self.traces.may_refute(last));
+        let read = self.report().or(of_others).cloned();
         read.into_iter().chain(self.traces.proof(self.occasion())).collect()
     }
 
@@ -78,6 +79,7 @@ impl Judge {
             return None;
         }
         Some(match self.contact {
+            _ if self.power() == Some(PowerState::Off) => Verdict::Unreachable,
             Contact::Answered if self.action() == Some(Action::Poweroff) => Verdict::StillOn,
             _ if self.is_stopping() => Verdict::Stopping,
             Contact::Answered => Verdict::Late(self.report().cloned()),

@@ -42,6 +42,12 @@ impl Traces {
         self.receipt().is_some_and(|receipt| receipt.state != AnswerState::Drained)
     }
 
+    /// Whether such a receipt may have followed the `drained` in `report`. An idle agent may have lost its `seq`.
+    pub fn may_refute(&self, report: &Answer) -> bool {
+        let may_follow = |receipt: &Answer| receipt.seq > report.seq || receipt.state == AnswerState::Idle;
+        report.state == AnswerState::Drained && self.is_refuted() && self.receipt().is_some_and(may_follow)
+    }
+
     pub fn is_contradicted(&self) -> bool {
         self.note.is_some() && self.note == self.void
     }

@@ -80,7 +80,7 @@ pub struct Answer {
     /// Rises with every answer, repeats included.
     pub seq: u64,
     pub state: AnswerState,
-    /// With a reply: what the machine is fully drained for, if it is.
+    /// A reply has this, `teardown`, `lacks` and `skipped` from the run's `drained`, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kind: Option<Kind>,
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -146,6 +146,17 @@ impl Answer {
         }
     }
 
+    /// The `drained` that a reply stands for. It has no kind if the machine is not drained.
+    pub fn shown_work(&self) -> Self {
+        Self { state: AnswerState::Drained, ..self.clone() }
+    }
+
+    /// Copies what `drained` covers.
+    pub fn with_work_of(self, drained: &Self) -> Self {
+        let Self { kind, teardown, lacks, skipped, .. } = drained.clone();
+        Self { kind, teardown, lacks, skipped, ..self }
+    }
+
     /// Whether it is a pass for an asker that it does not name.
     pub fn covers(&self, kind: Kind, teardown: bool, skip_step: Option<&str>) -> bool {
         let lacks_a_step =
@@ -200,6 +211,8 @@ impl Answer {
             cut(&mut self.detail);
         } else if self.step.chars().count() > 1 {
             cut(&mut self.step);
+        } else if self.state.is_reply() && self.kind.is_some() {
+            *self = self.clone().with_work_of(&Self::default());
         } else {
             return false;
         }

@@ -44,9 +44,8 @@ impl Default for MailboxProperties {
 pub enum Reading {
     /// All that can be read now, whoever they are for, in the order written: see `protocol::lines`.
     Answers(Vec<Answer>),
-    /// The `current` answers of a console, and `all` since its last boot: a late sign of a boot may have ended some,
-    /// which can then void a pass but not give one.
-    Console { current: Vec<Answer>, all: Vec<Answer> },
+    /// The `current` answers, and `all` with those that may be from an earlier boot, which can void a pass but not give one.
+    Sifted { current: Vec<Answer>, all: Vec<Answer> },
     /// The machine has booted since the answers that were read before: see `lines::BootWatch`.
     NewBoot,
     /// The console could be read before, and is now missing in the way that it is for a guest that is off. The
@@ -57,9 +56,14 @@ pub enum Reading {
 }
 
 impl Reading {
+    /// The reading of answers that may all be from an earlier boot.
+    pub(super) fn doubtful(answers: impl IntoIterator<Item = Answer>) -> Self {
+        Self::Sifted { current: Vec::new(), all: answers.into_iter().collect() }
+    }
+
     /// The reading of the part of a console that follows a boot, where there is no other way for answers.
     pub(super) fn of_console(this_boot: &str) -> Self {
-        Self::Console { current: lines::decode_boot(this_boot, |_| false), all: lines::decode(this_boot) }
+        Self::Sifted { current: lines::decode_boot(this_boot, |_| false), all: lines::decode(this_boot) }
     }
 }
 

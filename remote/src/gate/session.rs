@@ -276,17 +276,15 @@ impl Session<'_> {
                 state.has_read_answers = true;
                 state.error.clear();
             }
-            Reading::Console { current, all } => {
+            Reading::Sifted { current, all } => {
                 if all.iter().rfind(|answer| !answer.state.is_reply()).is_some_and(|last| !current.contains(last)) {
-                    state.judge.read_outdated(&all, now);
+                    state.judge.read_doubtful(&all, now);
                 }
                 self.take_reading(Reading::Answers(current), state);
             }
             Reading::NewBoot => state.judge.found_new_boot(now),
             Reading::NoConsole(report) => {
-                if let Some(report) = report {
-                    state.judge.read_if_later(*report, now);
-                }
+                state.judge.read_doubtful(report.map(|it| *it).as_slice(), now);
                 state.judge.found_no_console(now);
                 "the console has gone, though the cloud says that the machine is on".clone_into(&mut state.error);
             }

@@ -316,8 +316,8 @@ def test_the_console_is_read_once_more_when_the_instance_has_stopped(start, ec2,
 def test_a_probes_reply_in_the_tag_does_not_hide_an_undrain(start_agent, imds, ec2, work, lameduck, is_undone):
     work.finish()
     table = f'[aws]\nmetadata_url = "{imds.url}"\nendpoint_url = "{ec2.url}"\ninterval = "100ms"\nreport_tag = true\n'
-    agent = start_agent(table + work.step)
-    gate = lameduck.spawn("gate", "aws", "--reports", "tag")
+    agent = start_agent(table + work.step + '\n[[step]]\nname = "extra"\nrun = "true"\n')
+    gate = lameduck.spawn("gate", "aws", "--reports", "tag", "--skip-step", "extra")
     agent.process.wait_for_log('"do":"poweroff"')
     gate.signal(signal.SIGSTOP)
     if is_undone:
@@ -327,3 +327,24 @@ def test_a_probes_reply_in_the_tag_does_not_hide_an_undrain(start_agent, imds, e
     ec2.power = lambda: "stopped"
     gate.signal(signal.SIGCONT)
     assert gate.wait() == (3 if is_undone else 0)
+
+
+def test_a_lesser_drain_before_a_prompt_voids_what_a_second_gate_has_read(start, ec2, work, lameduck, tmp_path):
+    work.finish()
+    agent, first = start(), lameduck.spawn("gate", "aws")
+    agent.process.wait_for_log('"do":"poweroff"')
+    first.signal(signal.SIGINT)
+    first.wait()
+    agent.process.signal(signal.SIGSTOP)
+    reads, second = len(ec2.calls("GetConsoleOutput")), lameduck.spawn("gate", "aws")
+    until(lambda: len(ec2.calls("GetConsoleOutput")) > reads + 1)
+    ec2.inject(Reply(503), times=None)
+    asked = agent.process.log().count("a gate asks")
+    agent.process.signal(signal.SIGCONT)
+    until(lambda: agent.process.log().count("a gate asks") > asked)
+    until(lambda: agent.cli("undrain").returncode == 0)
+    agent.cli("drain", "--kind", "stop", check=True)
+    until(lambda: '"state":"drained","kind":"stop"' in ec2.console())
+    ec2.console, ec2.power = lambda: (tmp_path / "console").read_text() + "\nweb-1 login: ", lambda: "stopped"
+    ec2.heal()
+    assert second.wait() == 3

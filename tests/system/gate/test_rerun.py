@@ -174,8 +174,7 @@ def test_a_receipt_refutes_the_drained_of_a_gate_that_began_during_a_boot(cloud,
 
 def test_a_missing_console_does_not_hide_an_undrain_that_the_metadata_shows(cloud, server, protect, gate):
     server.machine.stops_slowly, server.password = True, "c2VjcmV0"
-    table = f'report = ["metadata"]\nagency = true\nauth_url = "{cloud.url}"\n'
-    agent = protect(table + '[[step]]\nname = "work"\nrun = "true"\nundo = "true"')
+    agent = protect(reporting_in_metadata(cloud))
     waiting = gate(spawn=True)
     until(lambda: server.machine.began_to_stop)
     waiting.signal(signal.SIGSTOP)
@@ -185,7 +184,7 @@ def test_a_missing_console_does_not_hide_an_undrain_that_the_metadata_shows(clou
     server.times = Times(notice_off=15)
     server.machine.cut_power()
     waiting.signal(signal.SIGCONT)
-    assert waiting.wait() == 1
+    assert waiting.wait() == 3
 
 
 @pytest.mark.parametrize("how", ["as a second gate", "after a record that could not be read"])
@@ -218,3 +217,39 @@ def test_a_record_that_can_never_be_read_does_not_block_a_pass(cloud, protect, g
     protect('[[step]]\nname = "work"\nrun = "true"')
     cloud.inject(Reply(500), times=None, when=lambda request: "os-server-password" in request.path)
     assert gate().returncode == 0
+
+
+def reporting_in_metadata(cloud, action='run = "true"'):
+    return f'report = ["metadata"]\nagency = true\nauth_url = "{cloud.url}"\n[[step]]\nname = "work"\n{action}'
+
+
+def test_a_receipt_refutes_a_drained_that_an_outage_has_left_in_the_metadata(cloud, server, protect, gate):
+    server.machine.stops_slowly = True
+    agent, first = protect(reporting_in_metadata(cloud, 'sleep = "11s"')), gate(spawn=True)
+    until(lambda: server.machine.began_to_stop and '"drained"' in server.metadata["lameduck.report"], 60)
+    first.signal(signal.SIGINT)
+    first.wait()
+    cloud.inject(Reply(503), times=None)
+    until(lambda: agent.cli("undrain").returncode == 0)
+    until(lambda: server.password, 40)
+    agent.kill9()
+    server.machine.cut_power()
+    until(lambda: server.status == "SHUTOFF")
+    cloud.heal()
+    assert [gate().returncode for _ in range(2)] == [3, 3]
+
+
+def test_a_later_report_that_cannot_be_dated_voids_the_gates_own_drained(cloud, server, protect, gate):
+    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
+    cloud.inject(Reply(403), times=None, when=lambda request: request.path.endswith("os-instance-actions"))
+    agent, waiting = protect(reporting_in_metadata(cloud)), gate(spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    waiting.signal(signal.SIGSTOP)
+    agent.kill9()
+    agent.start_after_boot()
+    until(lambda: '"idle"' in server.metadata["lameduck.report"], 90)
+    agent.kill9()
+    server.machine.cut_power()
+    until(lambda: server.status == "SHUTOFF")
+    waiting.signal(signal.SIGCONT)
+    assert waiting.wait() == 3

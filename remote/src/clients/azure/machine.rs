@@ -117,10 +117,6 @@ impl Machine {
         let url = http::join(&self.credentials.endpoint, &["providers", "Microsoft.ResourceGraph", "resources"])?;
         let request = self.client.post(url).query(&[("api-version", GRAPH_VERSION)]);
         let reply = self.send(request.json(&json!({ "query": query }))).await?;
-        // An operator who may read nothing that is left is refused, and not every cloud has Resource Graph.
-        if reply.status.is_client_error() && !retry::is_transient(&reply.error()) {
-            return Ok(None);
-        }
         for id in accepted(reply)?.json::<Rows>()?.data.into_iter().filter_map(|mut row| row.remove("id")) {
             let found =
                 self.find(self.request_about(&ResourceId::parse(&id)?, Method::GET, &[], COMPUTE_VERSION)?).await?;

@@ -148,8 +148,8 @@ impl Description {
         self.tag_set.as_ref()?.member.iter().find(|tag| tag.key == key).map(|tag| tag.value.as_str())
     }
 
-    /// The answer in the tag, unless it may be from an earlier start. `posted` has this gate's requests.
-    fn answer(&self, posted: &[(String, String)]) -> Option<Answer> {
+    /// The answer in the tag. `posted` has this gate's requests.
+    fn reading(&self, posted: &[(String, String)]) -> Option<Reading> {
         let (answer, written_at) = (Answer::decode(self.tag(Answer::KEY)?)?, self.tag(written::KEY));
         let is_stale = if self.instance_state.name == "stopped" {
             !written::is_since(written_at, self.launch_time)
@@ -157,7 +157,10 @@ impl Description {
             let is_ours = posted.iter().any(|(id, _)| answer.to.contains(id));
             !is_ours && written::may_be_old_pass(&answer, written_at, self.launch_time)
         };
-        (!is_stale).then(|| written::without_old_shutdown(answer, written_at, Timestamp::now()))
+        Some(match is_stale {
+            true => Reading::doubtful([answer]),
+            false => Reading::Answers(vec![written::without_old_shutdown(answer, written_at, Timestamp::now())]),
+        })
     }
 }
 
@@ -241,9 +244,10 @@ impl Mailbox for Instance<'_> {
                 let Some(this_boot) = self.boots.this_boot(&text, true) else { return Ok(Reading::NewBoot) };
                 Reading::of_console(this_boot)
             }
-            Reports::Tag => Reading::Answers(Vec::from_iter(
-                self.describe().await?.and_then(|instance| instance.answer(&self.posted)),
-            )),
+            Reports::Tag => {
+                let reading = self.describe().await?.and_then(|instance| instance.reading(&self.posted));
+                reading.unwrap_or(Reading::Answers(Vec::new()))
+            }
         })
     }
 

@@ -65,6 +65,7 @@ impl GateTarget for Azure {
             budget: CallBudget::new(self.pace.map_or(PACE, |pace| pace.0)),
             name: None,
             is_off: false,
+            may_have_moved: false,
             has_posted: false,
             boots: lines::BootWatch::default(),
             log_url: None,
@@ -81,6 +82,8 @@ struct MachineMailbox {
     budget: CallBudget,
     name: Option<String>,
     is_off: bool,
+    /// It is missing, and Azure has refused to say whether it is elsewhere.
+    may_have_moved: bool,
     has_posted: bool,
     boots: lines::BootWatch,
     log_url: Option<Url>,
@@ -100,11 +103,15 @@ impl MachineMailbox {
 
     /// What is known of a machine that is not under its resource id. One that has moved is not followed, since Terraform
     /// may only have lost sight of it.
-    async fn observe_missing(&self) -> Result<Observation> {
+    async fn observe_missing(&mut self) -> Result<Observation> {
         if let Some(unique_id) = &self.unique_id {
             self.budget.spend().await;
-            if let Some(id) = self.machine.moved_to(unique_id).await? {
-                bail!("the machine has moved to {id}; give the gate that id");
+            match self.machine.moved_to(unique_id).await {
+                Ok(None) => {}
+                Ok(Some(id)) => bail!("the machine has moved to {id}; give the gate that id"),
+                Err(error) if retry::is_transient(&error) => return Err(error),
+                // An operator who may read nothing that is left is refused, and not every cloud has Resource Graph.
+                Err(_) => self.may_have_moved = true,
             }
         }
         Ok(Observation::new(PowerState::Gone, Timestamp::now()))
@@ -141,8 +148,9 @@ impl Mailbox for MachineMailbox {
 
     fn place(&self) -> String {
         let id = self.unique_id.as_ref().map(|id| format!(", with the machine id {id}")).unwrap_or_default();
+        let doubt = if self.may_have_moved { " (Azure refused to say whether it has moved)" } else { "" };
         format!(
-            "subscription {}, resource group {}{id}",
+            "subscription {}, resource group {}{id}{doubt}",
             self.machine.id.subscription(),
             self.machine.id.resource_group()
         )

@@ -266,7 +266,7 @@ impl Mailbox for Instance<'_> {
         };
         let written_at = text.lines().next();
         if self.is_off && !written::is_since(written_at, self.record.started) {
-            return Ok(Reading::Answers(Vec::new()));
+            return Ok(Reading::doubtful(lines::decode(&text)));
         }
         let is_ours = |answer: &Answer| answer.to.iter().any(|id| self.posted.contains(id));
         let is_current = |it: &Answer| is_ours(it) || !written::may_be_old_pass(it, written_at, self.record.started);

@@ -167,7 +167,10 @@ impl ServerMailbox {
         if self.is_off() {
             // This one alone would let the server go, so it must describe the last boot.
             let is_current = written::is_since(self.meta(written::KEY), self.started);
-            return Reading::Answers(answer.into_iter().filter(|it| is_current || self.is_ours(it)).collect());
+            return match answer {
+                Some(answer) if is_current || self.is_ours(&answer) => Reading::Answers(vec![answer]),
+                answer => Reading::doubtful(answer),
+            };
         }
         let may_mislead =
             |it: &Answer| !self.is_status && written::may_be_old_pass(it, self.meta(written::KEY), self.started);
@@ -224,7 +227,7 @@ impl Mailbox for ServerMailbox {
             Console::Text(text) => {
                 self.console = ConsoleAccess::Works;
                 match self.boots.this_boot(&text, self.short_answer().is_none()) {
-                    Some(text) => Reading::Console { current: self.answers_on(text), all: lines::decode(text) },
+                    Some(text) => Reading::Sifted { current: self.answers_on(text), all: lines::decode(text) },
                     None => Reading::NewBoot,
                 }
             }
