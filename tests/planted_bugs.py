@@ -176,7 +176,7 @@ BUGS = [
         "an idle machine keeps a slot that it finds in the store",
         WHOLE,
         "fleet/reconcile.rs",
-        "(DesiredSlot::None, _) if «owner.has_history»",
+        "(DesiredSlot::None, _) if «!is_of_lost_run»",
         "false",
     ),
     Bug(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::demand::Demand;
 use super::header::Phase;
 use super::progress::{Activity, Check, Interruption, Progress};
-use super::request::{Stage, Verdict};
+use super::request::{Request, Stage, Verdict};
 use super::{CheckResult, JobAction, Moment, Run, Start};
 use crate::protocol::{RunState, StepState};
 
@@ -88,11 +88,15 @@ impl Run {
         if !self.advance_checks(&demand, now) {
             return;
         }
-        let mut steps = self.plan.steps.iter().zip(&self.steps);
+        let steps = || self.plan.steps.iter().zip(&self.steps);
         let has_work =
-            steps.any(|(rules, step)| step.is_busy() && self.header.open_requests().any(|it| it.wants(rules)));
-        let is_in_service = self.plan.fleet.is_some() && !self.has_begun() && !self.header.is_drained_for_good();
-        if has_work || is_in_service {
+            steps().any(|(rules, step)| step.is_busy() && self.header.open_requests().any(|it| it.wants(rules)));
+        let is_down_for = |request: &Request| {
+            steps()
+                .any(|(rules, step)| request.wants(rules) && rules.changes_something() && step.state == StepState::Done)
+        };
+        let is_down = self.header.is_drained_for_good() || self.header.open_requests().all(is_down_for);
+        if has_work || (self.plan.fleet.is_some() && !is_down) {
             self.seek_slot(now);
         } else {
             self.header.phase = Phase::DRAINING;

@@ -71,7 +71,8 @@ impl Run {
             Event::Cancel { .. } => is_at_rest,
             _ => false,
         };
-        let is_own_shutdown = matches!(event, Event::Notice(it) if it.cause.is_shutdown()) && self.is_going_down();
+        let is_own_shutdown = matches!(event, Event::Notice(notice)
+            if notice.cause.is_shutdown() && self.due_power().is_some_and(|it| it.may_look_like(notice.kind)));
         if !asks || self.is_past_recall() || is_own_shutdown {
             return None;
         }
@@ -83,8 +84,8 @@ impl Run {
         Some(sources)
     }
 
-    /// Joins `config` with the run's progress, matching steps by name. An unfinished step that has only been renamed
-    /// keeps its record, which may be all that shows a failure.
+    /// Joins `config` with the run's progress, matching steps by name. A step that has failed and is only renamed
+    /// passes on its record, which may be all that shows the failure. It stays for its undo too, which may use its name.
     ///
     /// With `keep_done`, a finished step keeps its definition until a cancel reaches it, so that its undo and its
     /// check match what it did.
@@ -101,14 +102,13 @@ impl Run {
         let mut earlier: HashMap<&str, usize> = self.plan.steps.iter().map(|rules| &*rules.name).zip(0..).collect();
         let (mut rules, mut steps, mut sources) = (Vec::new(), Vec::new(), Vec::new());
         let namesakes: Vec<Option<usize>> = config.steps.iter().map(|new| earlier.remove(&*new.name)).collect();
-        let is_unfinished = |old: &usize| progress[*old].began.is_some() && !is_in_effect(&progress[*old]);
+        let is_unfinished = |old: &usize| progress[*old].began.is_some() && progress[*old].has_failed();
         let mut unfinished: Vec<usize> = earlier.values().copied().filter(is_unfinished).collect();
         unfinished.sort_unstable();
         for (index, (new, namesake)) in config.steps.iter().zip(namesakes).enumerate() {
             let old = namesake.or_else(|| {
                 let is_same = |old: &usize| !new.digest.is_empty() && self.plan.steps[*old].digest == new.digest;
-                let old = unfinished.remove(unfinished.iter().position(is_same)?);
-                earlier.remove(&*self.plan.steps[old].name)
+                Some(unfinished.remove(unfinished.iter().position(is_same)?))
             });
             let done = old.filter(|&old| keep_done && is_in_effect(&progress[old]));
             let &StepRules {

@@ -266,9 +266,10 @@ impl Run {
         self.steps.iter().any(|step| step.began.is_some())
     }
 
-    /// Whether any step has begun, even if it is undone by now.
+    /// Whether a step that changes something has begun, even if it is undone by now.
     pub(super) fn has_done_anything(&self) -> bool {
-        self.has_begun() || self.steps.iter().any(|step| step.attempts > 0 || step.state == StepState::Undone)
+        let has_begun = |step: &Progress| step.began.is_some() || step.attempts > 0 || step.state == StepState::Undone;
+        self.plan.steps.iter().zip(&self.steps).any(|(rules, step)| rules.changes_something() && has_begun(step))
     }
 
     /// The record of the step that the one at `index` was split off from.

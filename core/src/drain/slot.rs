@@ -28,7 +28,7 @@ pub struct Slot {
     /// With `Held`: it was taken by `Force`, and so perhaps past the limit.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_forced: bool,
-    /// With `Release`: no step has begun in it, so the work of a run that has been lost still stands.
+    /// With `Release`: no step has changed anything in it, so the work of a run that has been lost still stands.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_unused: bool,
     /// The generation with which the saved runs begin. It is 0 if they go back to release 0.1.0.

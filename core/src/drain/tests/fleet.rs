@@ -226,13 +226,32 @@ fn a_machine_that_joins_after_a_failure_queues_on_every_retry() {
 }
 
 #[test]
-fn a_machine_on_which_no_step_has_begun_needs_its_slot_for_every_pass() {
+fn a_machine_that_no_step_has_taken_out_needs_its_slot_for_every_pass() {
     let fleet = Some(SlotRules { longest_wait: seconds(10), release_when_drained: false });
-    let mut world = World::new(Plan { fleet, ..plan(vec![StepRules { when: vec![Terminate], ..step("a", &[]) }]) });
+    let steps =
+        vec![StepRules { when: vec![Terminate], ..step("a", &[]) }, StepRules { has_undo: false, ..step("wait", &[]) }];
+    let mut world = World::new(Plan { fleet, ..plan(steps) });
     for _ in 0..2 {
         world.notice(asked(Reboot));
         assert_eq!(world.state_and_slot(), (RunState::Waiting, DesiredSlot::Wait));
         world.slot_update(SlotUpdate::Taken);
+        world.finish_all();
         assert_eq!(world.state_and_slot(), (RunState::Drained, DesiredSlot::Held));
+    }
+}
+
+#[test]
+fn a_retired_machine_that_has_booted_queues_on_every_try() {
+    let fleet = Some(SlotRules { longest_wait: seconds(10), release_when_drained: false });
+    let mut world = World::new(Plan { fleet, ..plan(vec![StepRules { when: vec![Terminate], ..step("a", &[]) }]) });
+    world.notice(asked(Terminate));
+    world.slot_update(SlotUpdate::Taken);
+    world.finish_all();
+    world.slot_update(SlotUpdate::Released);
+    world.boot();
+    for _ in 0..2 {
+        world.notice(asked(Reboot));
+        world.wait(seconds(10));
+        assert_eq!(world.state_and_slot(), (RunState::TimedOut, DesiredSlot::Release));
     }
 }

@@ -95,14 +95,18 @@ fn a_step_that_is_dropped_and_put_back_is_checked_again() {
 }
 
 #[test]
-fn an_unfinished_step_keeps_its_record_under_a_new_name() {
+fn a_failed_step_passes_on_its_record_to_its_new_name_and_is_still_undone() {
     let named = |name: &str| plan(vec![StepRules { digest: "same".into(), ..step(name, &[]) }]);
     let mut world = World::new(named("old"));
     world.notice(asked(Stop));
     world.finish(false);
     world.reconfigure(named("new"));
     world.notice(asked(Stop));
-    assert_eq!(Vec::from_iter(world.run().steps.iter().map(|step| step.attempts)), [2]);
+    assert_eq!(Vec::from_iter(world.run().steps.iter().map(|step| step.attempts)), [2, 1]);
+    world.finish_all();
+    world.cancel().unwrap();
+    world.finish_all();
+    assert_eq!(world.started[2..], ["-old", "-new"]);
 }
 
 #[test]
