@@ -74,6 +74,10 @@ const BACK: [Known; 5] = [
     known(&["vault"], include_str!("../../config/recipes/vault.toml")),
     Known { port: Some(2379), ..known(&["etcd"], include_str!("../../config/etcd.toml")) },
 ];
+const NGINX: Known =
+    Known { unit: "nginx.service", ..known(&["nginx"], include_str!("../../config/recipes/nginx.toml")) };
+/// Units that run other programs beside the one that was found in them.
+const SHARED_UNITS: [&str; 7] = ["cron", "crond", "atd", "supervisor", "supervisord", "ssh", "sshd"];
 /// The ports of socket units that have nothing to drain.
 const SSH_AND_RPCBIND: [u16; 2] = [22, 111];
 /// Programs that listen on behalf of a service above, or that have nothing to drain.
@@ -133,7 +137,7 @@ pub fn undrained(survey: &Survey) -> Vec<String> {
     let without_step =
         schedulers.into_iter().filter(|scheduler| !["Kubernetes", "Nomad", "GitLab Runner"].contains(scheduler));
     listening
-        .chain(FRONT.iter().flat_map(|known| known.in_other_units(survey)))
+        .chain(FRONT.iter().chain([&NGINX]).flat_map(|known| known.in_other_units(survey)))
         .chain(without_step.map(|scheduler| format!("the containers of {scheduler}")))
         .chain(survey.units_of_unknown_containers().into_iter().map(|unit| {
             format!("{unit}, which runs a container; if it starts that again, stop it with `stop_units` instead")
@@ -186,7 +190,7 @@ impl Known {
 }
 
 fn usable_unit(program: &Program) -> Option<&str> {
-    program.unit.as_deref().filter(|unit| is_plain(unit))
+    program.unit.as_deref().filter(|unit| is_plain(unit) && !SHARED_UNITS.contains(&unit.trim_end_matches(".service")))
 }
 
 /// The steps that take nginx and the containers' published ports out of a balancer.
@@ -202,10 +206,10 @@ fn web(survey: &Survey) -> Option<Section> {
     if ports.is_empty() {
         return None;
     }
-    let recipe = include_str!("../../config/recipes/nginx.toml").replace("[80]", &format!("[{}]", list(&ports)));
+    let recipe = NGINX.recipe.replace("[80]", &format!("[{}]", list(&ports)));
     let (leaving, _) = recipe.split_once("\n[[step]]\nname = \"nginx-finishes\"")?;
     Some(match survey.program("nginx").map(usable_unit) {
-        Some(Some(unit)) => Section { service: "nginx".to_owned(), text: recipe.replace("nginx.service", unit) },
+        Some(Some(unit)) => Section { service: "nginx".to_owned(), text: recipe.replace(NGINX.unit, unit) },
         Some(None) => Section { service: "nginx".to_owned(), text: leaving.replace(", and stops.", ".") },
         None => Section {
             service: "the containers' ports".to_owned(),

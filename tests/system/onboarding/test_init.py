@@ -30,6 +30,7 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
     ]:
         start_lookalike(guest, name, address)
     guest.run("systemd-run --unit second-etcd /opt/etcd --listen 0.0.0.0:4001 true")
+    guest.run("systemd-run --unit second-nginx /opt/nginx --listen 127.0.0.1:8443 true")
     guest.run("systemd-run --unit api --socket-property ListenStream=9000 sleep 999")
     guest.run("mkdir /run/dmi && echo 'Amazon EC2' >/run/dmi/sys_vendor && mount --bind /run/dmi /sys/class/dmi/id")
 
@@ -48,6 +49,7 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
     for note in [
         "Not drained: billing (my-billing.service) on port 7000",
         "etcd (second-etcd.service) on port 4001",
+        "Not drained: nginx (second-nginx.service)",
         "a socket unit of systemd on port 9000",
         "steps for vault are turned off",
         "listen 8099",
