@@ -31,7 +31,7 @@ struct Seen {
     is_stopped_by_kill: bool,
     /// Set if it runs, and any end would show as a success.
     named_successes: Option<Successes>,
-    /// The id of its last job, and of the last that has started or reloaded it.
+    /// The id of its last job, and of the last that is known not to have stopped it.
     last_job: u32,
     harmless_job: u32,
     /// The code that its main process exited with, unless that was 0.
@@ -62,8 +62,7 @@ impl UnitResults {
 
     /// Reads what it takes to judge the end of `unit`, before systemd unloads it.
     pub async fn expect(&self, unit: &Unit) -> Result<()> {
-        let (is_stopped_by_kill, job, state) =
-            (unit.is_stopped_by_kill().await?, unit.job().await?, unit.state().await?);
+        let (is_stopped_by_kill, (job, is_stop)) = (unit.is_stopped_by_kill().await?, unit.job().await?);
         let named_successes = match unit.named_successes().await? {
             Some(named) if unit.main_pid().await? != 0 => Some(named),
             _ => None,
@@ -71,7 +70,8 @@ impl UnitResults {
         let mut all = self.0.borrow_mut();
         let seen = all.entry(unit.object.path.clone()).or_default();
         (seen.is_stopped_by_kill, seen.named_successes) = (is_stopped_by_kill, named_successes);
-        seen.note_job(job, matches!(state.as_str(), "activating" | "reloading"));
+        seen.last_job = seen.last_job.max(job);
+        seen.harmless_job = seen.harmless_job.max(if is_stop { 0 } else { job });
         Ok(())
     }
 
@@ -90,12 +90,16 @@ impl UnitResults {
         Ok(unit.fatal_signal().await?.or_else(|| self.seen(unit).fatal_signal))
     }
 
-    /// The bad exit code of a service's main process, if `ExecStart=-` has made a success of it.
-    pub async fn hidden_exit_code(&self, unit: &Unit) -> Result<Option<i32>> {
-        let seen = self.seen(unit);
-        let Some(named) = unit.named_successes().await?.or(seen.named_successes) else { return Ok(None) };
+    /// The code that a service's main process has exited with, unless that is 0.
+    pub async fn exit_code(&self, unit: &Unit) -> Result<Option<i32>> {
         let (code, status) = unit.main_exit().await?;
-        Ok(bad_exit_code(code, status).or(seen.exit_code).filter(|code| !named.codes.contains(code)))
+        Ok(bad_exit_code(code, status).or(self.seen(unit).exit_code))
+    }
+
+    /// That code, if `ExecStart=-` has made a success of it.
+    pub async fn hidden_exit_code(&self, unit: &Unit) -> Result<Option<i32>> {
+        let Some(named) = unit.named_successes().await?.or(self.seen(unit).named_successes) else { return Ok(None) };
+        Ok(self.exit_code(unit).await?.filter(|code| !named.codes.contains(code)))
     }
 
     /// Whether the service left the active state before its main process ended, as it does when it is stopped.
@@ -126,13 +130,6 @@ fn bad_exit_code(code: i32, status: i32) -> Option<i32> {
 }
 
 impl Seen {
-    fn note_job(&mut self, id: u32, is_harmless: bool) {
-        self.last_job = self.last_job.max(id);
-        if is_harmless {
-            self.harmless_job = self.harmless_job.max(id);
-        }
-    }
-
     /// A query about an unloaded unit loads a blank one, whose values must not replace what was seen.
     fn take_in(&mut self, changed: &Changes<'_>) {
         for (time, name) in [
@@ -146,10 +143,11 @@ impl Seen {
         if let Some(Variant::Structure(job)) = changed.get("Job")
             && let Some(Variant::U32(id)) = job.fields().first()
         {
-            self.note_job(
-                *id,
-                matches!(changed.get("ActiveState"), Some(Variant::Str(state)) if *state == "reloading"),
-            );
+            self.last_job = self.last_job.max(*id);
+            // A job that has ended and left the unit active was no stop.
+            if *id == 0 && matches!(changed.get("ActiveState"), Some(Variant::Str(state)) if *state == "active") {
+                self.harmless_job = self.last_job;
+            }
         }
         let (code, status) = match (changed.get("ExecMainCode"), changed.get("ExecMainStatus")) {
             (Some(Variant::I32(code)), Some(Variant::I32(status))) => (*code, *status),

@@ -117,12 +117,24 @@ impl Unit {
     }
 
     pub async fn has_job(&self) -> Result<bool> {
-        Ok(self.job().await? != 0)
+        Ok(self.object.get::<(u32, OwnedObjectPath)>("Job").await?.0 != 0)
     }
 
-    /// The id of its job; 0 if it has none.
-    pub(super) async fn job(&self) -> Result<u32> {
-        Ok(self.object.get::<(u32, OwnedObjectPath)>("Job").await?.0)
+    /// The id of its job, and whether that stops it. The id is 0 if it has none.
+    pub(super) async fn job(&self) -> Result<(u32, bool)> {
+        let (id, path) = self.object.get::<(u32, OwnedObjectPath)>("Job").await?;
+        if id == 0 {
+            return Ok((0, false));
+        }
+        let job = Object {
+            path: path.to_string(),
+            interface: "org.freedesktop.systemd1.Job".to_owned(),
+            ..self.object.clone()
+        };
+        match job.get::<String>("JobType").await {
+            Err(error) if bus::is_error_named(&error, "UnknownObject") => Ok((id, false)),
+            kind => Ok((id, matches!(kind?.as_str(), "stop" | "restart" | "try-restart"))),
+        }
     }
 
     /// When it last became active, in microseconds of the monotonic clock.
@@ -276,10 +288,10 @@ impl Unit {
         self.type_interface().get("MainPID").await
     }
 
-    /// Whether a service has its main process, is stopping, or runs on without one, as it does with `ExitType=cgroup`.
+    /// Whether a service is starting, running or stopping, with its main process or without.
     pub async fn is_working(&self) -> Result<bool> {
-        let (has_main_process, state) = (self.main_pid().await? != 0, self.object.get::<String>("SubState").await?);
-        Ok(has_main_process || ["running", "reload", "refresh", "stop", "final"].iter().any(|it| state.starts_with(it)))
+        let state = self.object.get::<String>("SubState").await?;
+        Ok(!["dead", "failed", "exited", "auto-restart"].iter().any(|at_rest| state.starts_with(at_rest)))
     }
 
     pub async fn outlives_main_process(&self) -> Result<bool> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::steps::Context;
 use crate::systemd::{Manager, Unit, UnitResults};
 
-const POLL: Duration = Duration::from_millis(100);
+pub const POLL: Duration = Duration::from_millis(100);
 
 /// One run of a service that the step has told to quit. The undo record is a list of these.
 #[derive(Serialize, Deserialize)]
@@ -47,7 +47,12 @@ impl Quit {
         self.wait_for_exit(&unit, context).await?;
         // With `RemainAfterExit=` it is still active.
         let remains = unit.is_active().await? && unit.invocation().await? == self.invocation;
-        if unit.exists().await? { unit.perform(if remains { "Restart" } else { "Start" }).await } else { Ok(()) }
+        match (unit.exists().await?, if remains { "Restart" } else { "Start" }) {
+            (false, _) => Ok(()),
+            // Its start may last as long as its work.
+            (true, verb) if self.was_starting => unit.queue(verb, "replace").await,
+            (true, verb) => unit.perform(verb).await,
+        }
     }
 
     async fn was_stopped(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<bool> {
@@ -63,9 +68,11 @@ impl Quit {
     pub async fn find_fault(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<Option<String>> {
         let (result, fatal_signal) = (results.of(unit).await?, results.fatal_signal(unit).await?);
         let was_stopped = !self.by_systemd && self.was_stopped(unit, results, was_watched).await?;
+        // systemd runs `ExecStop=` even after the exit, when one that sends a signal fails.
+        let is_well_ended = !self.was_starting && results.exit_code(unit).await?.is_none();
         let result = match results.hidden_exit_code(unit).await? {
             Some(code) => Some(format!("exit code {code}")),
-            None => result,
+            None => result.filter(|result| !(is_well_ended && result == "exit-code")),
         };
         // systemd unloads a unit that has ended well and that nothing refers to.
         let invocation = unit.invocation().await?;

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use lameduck_remote::retry;
 use nix::libc;
 
-use super::quit::Quit;
+use super::quit::{POLL, Quit};
 use super::{QuitSignal, QuitUnit};
 use crate::steps::Context;
 use crate::steps::units::{self, QuitMark};
@@ -96,8 +96,13 @@ impl QuitUnit {
         results.expect(&unit).await?;
         let watched = match quits.iter().rfind(|quit| quit.unit == name) {
             Some(quit) if unit.main_pid().await? == 0 && quit.is_running(&unit).await? => Some(quit.invocation.clone()),
-            _ if self.has_main_process(&unit).await? => Some(self.begin(&unit, &mut quits, context).await?),
-            _ => None,
+            _ => {
+                wait_while_in_between(&unit, context).await?;
+                match self.has_main_process(&unit).await? {
+                    true => Some(self.begin(&unit, &mut quits, context).await?),
+                    false => None,
+                }
+            }
         };
         while let Some(quit) = quits.iter_mut().find(|quit| quit.unit == name && !quit.is_judged) {
             quit.wait_for_exit(&unit, context).await?;
@@ -112,4 +117,13 @@ impl QuitUnit {
         context.detail(format!("{name} {}", if quits.is_empty() { "is not running" } else { "has exited" }));
         Ok(())
     }
+}
+
+/// Waits while the service runs a command before its main process or after it.
+async fn wait_while_in_between(unit: &Unit, context: &Context) -> Result<()> {
+    while unit.main_pid().await? == 0 && unit.is_working().await? && !unit.is_active().await? {
+        context.detail(format!("{} is {}", unit.name, unit.state().await?));
+        tokio::time::sleep(POLL).await;
+    }
+    Ok(())
 }

@@ -114,8 +114,11 @@ def test_a_service_that_outlives_its_main_process_is_waited_for(guest):
     parent = "#!/bin/sh\ntrap 'touch /run/quitting; exit 0' USR1\n/opt/worker &\nwait\n"
     files = {"/opt/app": parent, "/opt/worker": APP, "/etc/systemd/system/app.service": UNIT + "ExitType=cgroup\n"}
     files["/etc/systemd/system/app.service"] += "ExecReload=/bin/sleep 1\n"
-    guest.install_lameduck(STEP + 'timeout = "4s"\nretries = 2\n', files)
-    assert drain_with(guest, "sleep 1; systemctl reload app; sleep 4; echo 0 >/run/go").returncode == 0
+    guest.install_lameduck(STEP + 'timeout = "3s"\n', files)
+    assert drain_with(guest, "true").returncode == 1
+    guest.write("/etc/lameduck/config.toml", STEP)
+    meanwhile = "sleep 4; systemctl reload app; systemctl start app; sleep 1; echo 0 >/run/go"
+    guest.run(f"systemctl reload lameduck; ({meanwhile}) & lameduck drain")
     assert guest.evidence.texts() == ["work done"]
     guest.run("lameduck undrain && systemctl is-active app")
     assert "was stopped meanwhile" in drain_with(guest, "sleep 1; systemctl stop app").stdout
@@ -135,8 +138,13 @@ def test_an_alias_names_the_unit_that_has_had_its_signal(guest):
     [
         (UNIT + "Type=oneshot\n", "systemctl stop app", "was stopped meanwhile"),
         (UNIT.replace("=/opt", "=-/opt"), "echo 2 >/run/go", "exit code 2"),
+        (
+            UNIT + "ExecReload=-/bin/sleep 9\n",
+            "systemctl reload --no-block app; sleep 1; systemctl stop app",
+            "stopped",
+        ),
     ],
-    ids=["oneshot", "dash"],
+    ids=["oneshot", "dash", "reloading"],
 )
 def test_a_bad_end_that_systemd_calls_a_success_fails_the_step(guest, unit, event, cause):
     guest.install_lameduck(STEP + 'undo = "true"\n', FILES | {"/etc/systemd/system/app.service": unit})
@@ -146,7 +154,17 @@ def test_a_bad_end_that_systemd_calls_a_success_fails_the_step(guest, unit, even
 
 
 def test_the_step_waits_for_the_stop_command(guest):
-    unit = UNIT + "ExecStop=/bin/sh -c 'sleep 5; echo flushed >/dev/ttyS1'\n"
+    unit = UNIT + "ExecStop=/bin/sh -c 'sleep 5; echo flushed >/dev/ttyS1'\nExecStop=/bin/kill $MAINPID\n"
     guest.install_lameduck(STEP, FILES | {"/etc/systemd/system/app.service": unit})
     assert drain_with(guest, "echo 0 >/run/go").returncode == 0
     assert guest.evidence.texts() == ["quitting", "work done", "flushed"]
+    guest.run("lameduck undrain && sleep 2 && echo 0 >/run/go && sleep 1 && lameduck drain")
+    assert guest.evidence.texts()[3:] == ["work done", "flushed"]
+
+
+def test_a_oneshot_is_waited_for_to_its_last_command_and_started_again(guest):
+    unit = UNIT + "Type=oneshot\nExecStartPost=/bin/sh -c 'sleep 5; echo uploaded >/dev/ttyS1'\n"
+    guest.install_lameduck(STEP, FILES | {"/etc/systemd/system/app.service": unit})
+    assert drain_with(guest, "echo 0 >/run/go").returncode == 0
+    assert guest.evidence.texts() == ["quitting", "work done", "uploaded"]
+    guest.run("lameduck undrain && systemctl is-active app | grep -x activating")
