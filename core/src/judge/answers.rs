@@ -19,13 +19,7 @@ impl Judge {
         let at_first = self.view.last_at_first_read.get_or_insert_with(|| answers.last().cloned());
         self.view.has_seen_agent |= answers.last().is_some_and(|last| Some(last) != at_first.as_ref());
         let last_set = last_set(answers);
-        // In a mailbox with room for one answer, a reply hides the report.
-        let Settings { kind, teardown, ref skip_step, .. } = self.settings;
-        let is_less = |reply: &Answer| !reply.shown_work().covers(kind, teardown, skip_step.as_deref());
-        let hides_less = last_set.is_empty() && answers.last().is_some_and(is_less);
-        if hides_less && self.last_pass().is_some() {
-            self.found_new_boot(now);
-        }
+        self.note_contradiction(answers, now);
         let naming = last_set.iter().find(|report| self.is_named_in(report));
         self.view.read_at = Some(now);
         self.machine.console = Console::Present;
@@ -75,9 +69,13 @@ impl Judge {
     /// known to be older, the last of them still void a note or a report that they contradict.
     pub fn read_doubtful(&mut self, answers: &[Answer], now: Duration) {
         let last_set = last_set(answers);
-        let Some(last) = last_set.first() else { return };
+        let Some(last) = last_set.first().copied().or(answers.last()) else { return };
         let known = self.report().or(self.view.last.as_ref()).cloned();
         if known.as_ref().is_some_and(|known| known.seq >= last.seq && !answers.contains(known)) {
+            return;
+        }
+        self.note_contradiction(answers, now);
+        if last_set.is_empty() {
             return;
         }
         self.traces.compare_with(&last_set, self.occasion());
@@ -90,6 +88,23 @@ impl Judge {
         if last.of <= Some(last_set.len() as u64) && !last_set.iter().any(upholds) {
             self.found_new_boot(now);
         }
+    }
+
+    /// Remembers how late the machine was seen not to be drained for this gate.
+    fn note_contradiction(&mut self, answers: &[Answer], now: Duration) {
+        let Settings { kind, teardown, ref skip_step, .. } = self.settings;
+        let last_set = last_set(answers);
+        let against = match (last_set.first(), answers.last()) {
+            (Some(last), _) if last.of > Some(last_set.len() as u64) => None,
+            (Some(last), _) => last_set.iter().all(|it| !self.is_pass(it)).then_some(*last),
+            // In a mailbox with room for one answer, a reply hides the report.
+            (None, reply) => reply.filter(|it| !it.shown_work().covers(kind, teardown, skip_step.as_deref())),
+        };
+        let Some(against) = against else { return };
+        if against.state.is_reply() && self.last_pass().is_some() {
+            self.found_new_boot(now);
+        }
+        self.view.contradicted_at = self.view.contradicted_at.max(against.seq);
     }
 
     /// The mailbox shows no report. The last one stands only if a shutdown has pushed it out or taken the console away.

@@ -42,10 +42,10 @@ impl Traces {
         self.receipt().is_some_and(|receipt| receipt.state != AnswerState::Drained)
     }
 
-    /// Whether such a receipt may have followed the `drained` in `report`. An idle agent may have lost its `seq`.
-    pub fn may_refute(&self, report: &Answer) -> bool {
-        let may_follow = |receipt: &Answer| receipt.seq > report.seq || receipt.state == AnswerState::Idle;
-        report.state == AnswerState::Drained && self.is_refuted() && self.receipt().is_some_and(may_follow)
+    /// The `seq` up to which such a receipt refutes a `drained`. An idle agent may have lost its `seq`.
+    pub fn refuted_until(&self) -> Option<u64> {
+        let receipt = self.receipt().filter(|_| self.is_refuted())?;
+        Some(if receipt.state == AnswerState::Idle { u64::MAX } else { receipt.seq })
     }
 
     pub fn is_contradicted(&self) -> bool {

@@ -277,7 +277,8 @@ impl Session<'_> {
                 state.error.clear();
             }
             Reading::Sifted { current, all } => {
-                if all.iter().rfind(|answer| !answer.state.is_reply()).is_some_and(|last| !current.contains(last)) {
+                let last = all.iter().rfind(|answer| !answer.state.is_reply()).or(all.last());
+                if last.is_some_and(|last| !current.contains(last)) {
                     state.judge.read_doubtful(&all, now);
                 }
                 self.take_reading(Reading::Answers(current), state);

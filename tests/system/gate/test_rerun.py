@@ -223,7 +223,8 @@ def reporting_in_metadata(cloud, action='run = "true"'):
     return f'report = ["metadata"]\nagency = true\nauth_url = "{cloud.url}"\n[[step]]\nname = "work"\n{action}'
 
 
-def test_a_receipt_refutes_a_drained_that_an_outage_has_left_in_the_metadata(cloud, server, protect, gate):
+@pytest.mark.parametrize("notice_off", [0, 8])
+def test_a_receipt_refutes_a_drained_that_an_outage_has_left_in_the_metadata(cloud, server, protect, gate, notice_off):
     server.machine.stops_slowly = True
     agent, first = protect(reporting_in_metadata(cloud, 'sleep = "11s"')), gate(spawn=True)
     until(lambda: server.machine.began_to_stop and '"drained"' in server.metadata["lameduck.report"], 60)
@@ -233,8 +234,9 @@ def test_a_receipt_refutes_a_drained_that_an_outage_has_left_in_the_metadata(clo
     until(lambda: agent.cli("undrain").returncode == 0)
     until(lambda: server.password, 40)
     agent.kill9()
+    server.times = Times(notice_off=notice_off)
     server.machine.cut_power()
-    until(lambda: server.status == "SHUTOFF")
+    until(lambda: notice_off or server.status == "SHUTOFF")
     cloud.heal()
     assert [gate().returncode for _ in range(2)] == [3, 3]
 
@@ -251,5 +253,34 @@ def test_a_later_report_that_cannot_be_dated_voids_the_gates_own_drained(cloud, 
     agent.kill9()
     server.machine.cut_power()
     until(lambda: server.status == "SHUTOFF")
+    waiting.signal(signal.SIGCONT)
+    assert waiting.wait() == 3
+
+
+def test_a_drained_that_is_stuck_in_the_metadata_does_not_outrank_the_console(cloud, server, protect, gate, tmp_path):
+    agent = protect(reporting_in_metadata(cloud, f'wait_for = "test ! -e {tmp_path}/busy"'))
+    assert gate("--then", "hold").returncode == 0
+    until(lambda: '"drained"' in server.metadata["lameduck.report"])
+    cloud.inject(Reply(503), times=None, when=lambda request: b"lameduck.report" in request.body)
+    assert gate("--cancel").returncode == 0
+    (tmp_path / "busy").touch()
+    waiting = gate(spawn=True)
+    waiting.wait_for_log("draining")
+    agent.kill9()
+    server.machine.cut_power()
+    assert (waiting.wait(), gate().returncode) == (3, 3)
+
+
+def test_a_probes_reply_in_the_metadata_does_not_hide_an_undrain(cloud, server, protect, gate):
+    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
+    agent, waiting = protect(reporting_in_metadata(cloud)), gate(spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    waiting.signal(signal.SIGSTOP)
+    until(lambda: agent.cli("undrain").returncode == 0)
+    assert gate("--probe").returncode == 0
+    until(lambda: '"ready"' in server.metadata["lameduck.report"])
+    agent.kill9()
+    server.times = Times(notice_off=8)
+    server.machine.cut_power()
     waiting.signal(signal.SIGCONT)
     assert waiting.wait() == 3

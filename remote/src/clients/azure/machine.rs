@@ -18,7 +18,7 @@ use crate::retry;
 use crate::variables::Variables;
 
 const COMPUTE_VERSION: &str = "2024-07-01";
-const GRAPH_VERSION: &str = "2022-10-01";
+const GRAPH_VERSION: &str = "2021-03-01";
 const TAGS_VERSION: &str = "2021-04-01";
 /// The codes of a 404 that is about the machine, its scale set or its resource group. Any other is an error.
 const MISSING: [&str; 4] = ["ResourceNotFound", "ResourceGroupNotFound", "ParentResourceNotFound", "NotFound"];
@@ -116,7 +116,8 @@ impl Machine {
         );
         let url = http::join(&self.credentials.endpoint, &["providers", "Microsoft.ResourceGraph", "resources"])?;
         let request = self.client.post(url).query(&[("api-version", GRAPH_VERSION)]);
-        let reply = self.send(request.json(&json!({ "query": query }))).await?;
+        let reply =
+            self.send(request.json(&json!({ "query": query, "options": { "resultFormat": "objectArray" } }))).await?;
         for id in accepted(reply)?.json::<Rows>()?.data.into_iter().filter_map(|mut row| row.remove("id")) {
             let found =
                 self.find(self.request_about(&ResourceId::parse(&id)?, Method::GET, &[], COMPUTE_VERSION)?).await?;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use lameduck_core::judge::{Observation, PowerState, Receipt, Record};
-use lameduck_core::protocol::{Answer, Note, Request, lines, written};
+use lameduck_core::protocol::{Answer, AnswerState, Note, Request, lines, written};
 use serde_json::json;
 
 use super::GateTarget;
@@ -83,6 +83,8 @@ struct ServerMailbox {
     /// At the last read, other output filled all of `RECENT_LINES`.
     is_console_noisy: bool,
     boots: lines::BootWatch,
+    /// The highest `seq` with which the console or the receipt has last said something other than `drained`.
+    undrained_at: u64,
 }
 
 impl ServerMailbox {
@@ -99,6 +101,7 @@ impl ServerMailbox {
             console: ConsoleAccess::Unproven,
             is_console_noisy: false,
             boots: lines::BootWatch::default(),
+            undrained_at: 0,
         }
     }
 
@@ -183,6 +186,17 @@ impl ServerMailbox {
         }
     }
 
+    fn note_report(&mut self, report: Option<&Answer>) {
+        let against = report.filter(|report| report.state != AnswerState::Drained && report.of.is_none());
+        self.undrained_at = self.undrained_at.max(against.map_or(0, |report| report.seq));
+    }
+
+    /// Removes a `drained` that the agent has failed to replace in the metadata, where a later gate would believe it.
+    async fn drop_stale_pass(&self) -> Result<()> {
+        let is_stale = |it: Answer| it.state == AnswerState::Drained && it.seq < self.undrained_at;
+        if self.short_answer().is_some_and(is_stale) { self.api().await.unset(Answer::KEY).await } else { Ok(()) }
+    }
+
     async fn receipt(&self) -> Result<Receipt> {
         Ok(match self.api().await.stored_password().await? {
             None => Receipt::Unavailable,
@@ -227,7 +241,11 @@ impl Mailbox for ServerMailbox {
             Console::Text(text) => {
                 self.console = ConsoleAccess::Works;
                 match self.boots.this_boot(&text, self.short_answer().is_none()) {
-                    Some(text) => Reading::Sifted { current: self.answers_on(text), all: lines::decode(text) },
+                    Some(text) => {
+                        let all = lines::decode(text);
+                        self.note_report(all.iter().rfind(|answer| !answer.state.is_reply()));
+                        Reading::Sifted { current: self.answers_on(text), all }
+                    }
                     None => Reading::NewBoot,
                 }
             }
@@ -252,7 +270,7 @@ impl Mailbox for ServerMailbox {
         if self.request().is_some_and(|request| ids.contains(&request.id)) {
             self.api().await.unset(Request::KEY).await?;
         }
-        Ok(())
+        self.drop_stale_pass().await
     }
 
     async fn observe(&mut self) -> Result<Observation> {
@@ -290,7 +308,9 @@ impl Mailbox for ServerMailbox {
     async fn erase(&mut self) -> Result<()> {
         self.api().await.unset(Note::KEY).await?;
         // A real password is never cleared.
-        if matches!(self.receipt().await?, Receipt::Written(_)) {
+        if let Receipt::Written(receipt) = self.receipt().await? {
+            self.note_report(Some(&receipt));
+            self.drop_stale_pass().await?;
             self.api().await.clear_stored_password().await?;
         }
         Ok(())
