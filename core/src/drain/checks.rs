@@ -92,8 +92,9 @@ impl Run {
         let has_work =
             steps().any(|(rules, step)| step.is_busy() && self.header.open_requests().any(|it| it.wants(rules)));
         let is_down_for = |request: &Request| {
-            steps()
-                .any(|(rules, step)| request.wants(rules) && rules.changes_something() && step.state == StepState::Done)
+            steps().any(|(rules, step)| {
+                request.wants(rules) && rules.always_changes_something() && step.state == StepState::Done
+            })
         };
         let is_down = self.header.is_drained_for_good() || self.header.open_requests().all(is_down_for);
         if has_work || (self.plan.fleet.is_some() && !is_down) {

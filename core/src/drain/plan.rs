@@ -104,6 +104,11 @@ impl StepRules {
         self.has_undo || self.lasting
     }
 
+    /// Whether an attempt shows that the machine is out of service. With an `only_if`, it may have done nothing.
+    pub(super) fn always_changes_something(&self) -> bool {
+        self.changes_something() && !self.conditional
+    }
+
     /// The time that is kept for the step when the machine goes regardless.
     fn reserved_time(&self) -> Duration {
         if self.essential { self.timeout.unwrap_or_default() } else { Duration::ZERO }

@@ -16,6 +16,14 @@ pub enum Source {
     Config(usize),
 }
 
+/// Why a run meets the config.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    NewRun,
+    Request,
+    Cancel,
+}
+
 /// A config's steps, joined with what a run has done.
 struct Revision {
     plan: Plan,
@@ -47,7 +55,7 @@ impl Run {
 
     /// Takes over what `previous` left to undo, and trusts none of it as done.
     pub(super) fn inherit(&mut self, previous: &Self) -> Option<Vec<Source>> {
-        let Revision { plan, steps, sources } = previous.revision(&self.plan, false)?;
+        let Revision { plan, steps, sources } = previous.revision(&self.plan, Purpose::NewRun)?;
         let owed = |step: Progress| Progress { began: step.began, memo: step.memo, ..Progress::default() };
         self.replace_steps(Arc::new(plan), steps.into_iter().map(owed).collect());
         let (header, earlier) = (&mut self.header, &previous.header);
@@ -76,7 +84,8 @@ impl Run {
         if !asks || self.is_past_recall() || is_own_shutdown {
             return None;
         }
-        let Revision { plan, steps, sources } = self.revision(config, true)?;
+        let purpose = if matches!(event, Event::Notice(_)) { Purpose::Request } else { Purpose::Cancel };
+        let Revision { plan, steps, sources } = self.revision(config, purpose)?;
         if plan != *self.plan {
             self.replace_steps(Arc::new(plan), steps);
             self.revoke_verdicts("the config has gained a step since");
@@ -84,15 +93,16 @@ impl Run {
         Some(sources)
     }
 
-    /// Joins `config` with the run's progress, matching steps by name. A step that has failed and is only renamed
-    /// passes on its record, which may be all that shows the failure. It stays for its undo too, which may use its name.
+    /// Joins `config` with the run's progress, matching steps by name. An unfinished step that is only renamed
+    /// passes on its record, which may be all that shows a failure. It stays for its undo too, which may use its name.
     ///
-    /// With `keep_done`, a finished step keeps its definition until a cancel reaches it, so that its undo and its
+    /// Within a run, a finished step keeps its definition until a cancel reaches it, so that its undo and its
     /// check match what it did.
     ///
     /// A step that the config has dropped stays for its undo alone, unless that has failed: dropping it is the way
-    /// out of an undo that cannot work. With `keep_done`, it also stays while it has a job to end.
-    fn revision(&self, config: &Plan, keep_done: bool) -> Option<Revision> {
+    /// out of an undo that cannot work. Within a run, it also stays while it has a job to end.
+    fn revision(&self, config: &Plan, purpose: Purpose) -> Option<Revision> {
+        let keep_done = purpose != Purpose::NewRun;
         // Distinct ranks keep the order of the undo when the order of the plan changes.
         let mut progress = self.steps.clone();
         for (rank, index) in (1..).zip(self.undo_stack()) {
@@ -102,7 +112,10 @@ impl Run {
         let mut earlier: HashMap<&str, usize> = self.plan.steps.iter().map(|rules| &*rules.name).zip(0..).collect();
         let (mut rules, mut steps, mut sources) = (Vec::new(), Vec::new(), Vec::new());
         let namesakes: Vec<Option<usize>> = config.steps.iter().map(|new| earlier.remove(&*new.name)).collect();
-        let is_unfinished = |old: &usize| progress[*old].began.is_some() && progress[*old].has_failed();
+        let is_unfinished = |old: &usize| {
+            let step = &progress[*old];
+            purpose != Purpose::Cancel && step.began.is_some() && step.is_idle() && !is_in_effect(step)
+        };
         let mut unfinished: Vec<usize> = earlier.values().copied().filter(is_unfinished).collect();
         unfinished.sort_unstable();
         for (index, (new, namesake)) in config.steps.iter().zip(namesakes).enumerate() {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::header::{Delivery, Header, Outcome, Phase};
 use super::progress::Progress;
 use super::request::Request;
-use super::{Event, Job, JobAction, MARGIN, Moment, Plan, Refusal};
+use super::{Event, Job, JobAction, MARGIN, Moment, Plan, Refusal, StepRules};
 use crate::protocol::StepState;
 
 /// What changed since the last save.
@@ -266,10 +266,10 @@ impl Run {
         self.steps.iter().any(|step| step.began.is_some())
     }
 
-    /// Whether a step that changes something has begun, even if it is undone by now.
-    pub(super) fn has_done_anything(&self) -> bool {
+    /// Whether any step that `counts` has begun, even if it is undone by now.
+    pub(super) fn has_ever_begun(&self, counts: impl Fn(&StepRules) -> bool) -> bool {
         let has_begun = |step: &Progress| step.began.is_some() || step.attempts > 0 || step.state == StepState::Undone;
-        self.plan.steps.iter().zip(&self.steps).any(|(rules, step)| rules.changes_something() && has_begun(step))
+        self.plan.steps.iter().zip(&self.steps).any(|(rules, step)| counts(rules) && has_begun(step))
     }
 
     /// The record of the step that the one at `index` was split off from.

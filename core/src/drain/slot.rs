@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::confirmation::RECENT;
 use super::header::Phase;
 use super::request::{Request, Stage, Verdict};
-use super::{Moment, Run};
+use super::{Moment, Run, StepRules};
 use crate::protocol::RunState;
 
 /// How long a machine that cannot wait stays up to give its slot back.
@@ -229,7 +229,7 @@ impl Run {
     pub(super) fn give_back_slot(&mut self) {
         if !matches!(self.header.slot.desired, DesiredSlot::None | DesiredSlot::Release) {
             self.header.slot.set_desired(DesiredSlot::Release);
-            self.header.slot.was_unused = !self.has_done_anything();
+            self.header.slot.was_unused = !self.has_ever_begun(StepRules::always_changes_something);
         }
     }
 

@@ -72,7 +72,7 @@ pub fn warning(state_dir: &Path) -> Option<String> {
     let path = state_dir.join(state_file::NAME).with_extension(UNREADABLE);
     if path.exists() {
         return Some(format!(
-            "a saved run could not be read, so it is not undone, and keeps any fleet slot until a later drain is. \
+            "a saved run could not be read, so it is not undone, and keeps any fleet slot. \
              Once the machine is back in service, delete {} and restart the agent",
             path.display()
         ));

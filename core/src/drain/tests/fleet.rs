@@ -228,8 +228,11 @@ fn a_machine_that_joins_after_a_failure_queues_on_every_retry() {
 #[test]
 fn a_machine_that_no_step_has_taken_out_needs_its_slot_for_every_pass() {
     let fleet = Some(SlotRules { longest_wait: seconds(10), release_when_drained: false });
-    let steps =
-        vec![StepRules { when: vec![Terminate], ..step("a", &[]) }, StepRules { has_undo: false, ..step("wait", &[]) }];
+    let steps = vec![
+        StepRules { when: vec![Terminate], ..step("a", &[]) },
+        StepRules { has_undo: false, ..step("wait", &[]) },
+        StepRules { conditional: true, ..step("maybe", &[]) },
+    ];
     let mut world = World::new(Plan { fleet, ..plan(steps) });
     for _ in 0..2 {
         world.notice(asked(Reboot));

@@ -2,7 +2,7 @@
 
 use super::world::{World, asked, chain, plan, seconds, step};
 use crate::drain::{Cause, CheckResult, Event, Notice, PowerAction, StepRules};
-use crate::protocol::Kind::Stop;
+use crate::protocol::Kind::{Reboot, Stop};
 use crate::protocol::RunState;
 
 fn drained_then(steps: &[&str]) -> World {
@@ -107,6 +107,26 @@ fn a_failed_step_passes_on_its_record_to_its_new_name_and_is_still_undone() {
     world.cancel().unwrap();
     world.finish_all();
     assert_eq!(world.started[2..], ["-old", "-new"]);
+}
+
+#[test]
+fn a_renamed_step_passes_on_its_record_after_a_skip_and_not_for_a_cancel() {
+    let named = |name: &str| plan(vec![StepRules { digest: "same".into(), when: vec![Stop], ..step(name, &[]) }]);
+    for is_cancelled in [false, true] {
+        let mut world = World::new(named("old"));
+        world.notice(asked(Stop));
+        world.finish(false);
+        world.notice(asked(Reboot));
+        world.reconfigure(named("new"));
+        if is_cancelled {
+            world.cancel().unwrap();
+            world.finish_all();
+            assert_eq!(world.started, ["old", "-old"]);
+        } else {
+            world.notice(asked(Stop));
+            assert_eq!(world.run().steps[0].attempts, 2);
+        }
+    }
 }
 
 #[test]
