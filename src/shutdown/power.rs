@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lameduck_core::drain::{Event, PowerAction};
 use lameduck_remote::retry;
 use lameduck_remote::retry::Backoff;
@@ -77,6 +77,8 @@ async fn shut_down(power: PowerAction) -> Result<()> {
         if manager.shutdown().await?.is_some() {
             return Ok(());
         }
+        // Before systemd 257, logind lets root past a block lock.
+        ensure!(blocker().await.is_none(), "it has to wait");
         tracing::info!("asking systemd to {verb}");
         match Logind::connect().await {
             Ok(Some(logind)) => logind.shut_down(power).await,
