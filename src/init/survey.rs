@@ -55,7 +55,7 @@ impl Survey {
         self.programs.iter().find(|program| program.name == name)
     }
 
-    /// The service that runs `container`: the one in Podman's label, or the one that has started Docker's client for it.
+    /// The service that runs `container`: the one in Podman's label, or the one that has started the engine's client for it.
     pub fn unit_of(&self, container: &Inspected) -> Option<&str> {
         let runs_it = |program: &&Program| match container.label("PODMAN_SYSTEMD_UNIT") {
             // podman-compose sets the label whether there is such a unit or not.
@@ -78,7 +78,8 @@ impl Survey {
     /// The services that run containers, though it is not known which. They may start one again that is stopped.
     pub fn units_of_unknown_containers(&self) -> BTreeSet<&str> {
         let known: BTreeSet<_> = self.containers.iter().filter_map(|(_, container)| self.unit_of(container)).collect();
-        let units = self.programs.iter().filter(|it| is_attached_client(it)).filter_map(|it| it.unit.as_deref());
+        let runners = self.programs.iter().filter(|it| is_attached_client(it) || it.name == "conmon");
+        let units = runners.filter_map(|it| it.unit.as_deref());
         units.filter(|unit| !known.contains(unit)).collect()
     }
 
@@ -93,9 +94,9 @@ impl Survey {
     }
 }
 
-/// Whether it is a client of Docker that lasts as long as the containers that it has started.
+/// Whether it is a client of an engine that lasts as long as the containers that it has started.
 fn is_attached_client(program: &Program) -> bool {
-    ["docker", "docker-compose"].contains(&program.name.as_str())
+    ["docker", "docker-compose", "podman", "podman-compose"].contains(&program.name.as_str())
         && program.arguments().iter().any(|it| ["run", "start", "up"].contains(&it.as_str()))
 }
 

@@ -85,7 +85,7 @@ impl Container {
         let exit_code = async {
             let wait = container.goes_when_stopped().then(|| self.call(context, &["wait"], name));
             let printed = OptionFuture::from(wait).await.and_then(Result::ok).flatten();
-            Ok(printed.and_then(|text| String::from_utf8_lossy(&text).trim().parse::<i32>().ok()))
+            Ok(printed.and_then(|text| String::from_utf8_lossy(&text).trim().parse::<u8>().ok().map(i32::from)))
         };
         let (exit_code, ran_out) = tokio::try_join!(exit_code, self.stop(context, name))?;
         let exit_code = exit_code.or(self.inspect(context, name).await?.map(|ended| ended.state.exit_code));
