@@ -66,7 +66,11 @@ impl StopUnits {
     async fn still_running(&self, manager: &Manager) -> Result<Option<String>> {
         for name in self.names() {
             if let Some(unit) = running_with(manager, &name).await?.last() {
-                let state = if unit.is_down().await? { "about to start".to_owned() } else { unit.state().await? };
+                let state = if unit.is_down().await? {
+                    "about to start, or has left its process".to_owned()
+                } else {
+                    unit.state().await?
+                };
                 return Ok(Some(format!("{} is {state}", unit.name)));
             }
         }
@@ -230,7 +234,7 @@ async fn went_down_in_the_drain(unit: &Unit, context: &Context, manager: &Manage
 async fn running_with(manager: &Manager, name: &str) -> Result<Vec<Unit>> {
     let (mut running, starting) = (Vec::new(), manager.starting().await?);
     for unit in manager.units_stopped_with(name).await? {
-        if !unit.is_down().await? || starting.contains(&unit.id().await?) {
+        if !unit.is_down().await? || starting.contains(&unit.id().await?) || unit.has_left_main_process().await? {
             running.push(unit);
         }
     }
@@ -241,8 +245,8 @@ async fn running_with(manager: &Manager, name: &str) -> Result<Vec<Unit>> {
 async fn wait_until_down(manager: &Manager, unit: &Unit) -> Result<()> {
     loop {
         match unit.state().await?.as_str() {
-            "inactive" | "failed" => return Ok(()),
-            "deactivating" => {}
+            "inactive" | "failed" if !unit.has_left_main_process().await? => return Ok(()),
+            "inactive" | "failed" | "deactivating" => {}
             // In the stop phase the unit's job waits for the guard, which waits for this step.
             _ if manager.shutdown().await?.is_some() => unit.queue("Stop", "ignore-dependencies").await?,
             // Someone has started it again, or cancelled the job.

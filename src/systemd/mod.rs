@@ -28,6 +28,8 @@ mod results;
 mod stop_set;
 #[cfg(target_os = "linux")]
 mod unit;
+#[cfg(target_os = "linux")]
+mod unit_end;
 pub mod unit_files;
 mod unit_name;
 
@@ -39,7 +41,8 @@ pub use {
     lock::{Inherited, inherit},
     manager::Manager,
     results::UnitResults,
-    unit::{KILLED, Unit},
+    unit::Unit,
+    unit_end::KILLED,
 };
 
 pub const AGENT_UNIT: &str = "lameduck.service";

@@ -5,13 +5,14 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::time::Duration;
 
 use anyhow::Result;
 use lameduck_remote::retry;
 use nix::libc;
 use zbus::{Message, Variant};
 
-use super::unit::{KILLED, Successes, fatal_signal, is_kill};
+use super::unit_end::{KILLED, Successes, fatal_signal, has_run_out, is_kill};
 use super::{Manager, Unit};
 
 const SUCCESS: &str = "success";
@@ -36,9 +37,11 @@ struct Seen {
     harmless_job: u32,
     /// The code that its main process exited with, unless that was 0.
     exit_code: Option<i32>,
-    /// When it left the active state, and when its main process ended. 0 stands for never.
+    /// When it left the active state, when its main process ended, and when it went down. 0 stands for never.
     began_to_stop_at: u64,
     main_ended_at: u64,
+    went_down_at: u64,
+    stop_timeout: Option<Duration>,
     /// The signal that its main process died of.
     fatal_signal: Option<i32>,
 }
@@ -67,10 +70,11 @@ impl UnitResults {
             Some(named) if unit.main_pid().await? != 0 => Some(named),
             _ => None,
         };
+        let stop_timeout = unit.stop_timeout().await?;
         let mut all = self.0.borrow_mut();
         let seen = all.entry(unit.object.path.clone()).or_default();
         (seen.is_stopped_by_kill, seen.named_successes) = (is_stopped_by_kill, named_successes);
-        seen.last_job = seen.last_job.max(job);
+        (seen.stop_timeout, seen.last_job) = (stop_timeout, seen.last_job.max(job));
         seen.harmless_job = seen.harmless_job.max(if is_stop { 0 } else { job });
         Ok(())
     }
@@ -82,7 +86,11 @@ impl UnitResults {
     /// The result of a unit that is down. Returns `None` if the unit shows no failure and no signal gave its result.
     pub async fn of(&self, unit: &Unit) -> Result<Option<String>> {
         let failure = unit.stop_result().await?.filter(|result| result != SUCCESS);
-        Ok(failure.or_else(|| self.seen(unit).result))
+        let seen = self.seen(unit);
+        // As in `Unit::stop_result`, a bad exit hides a later timeout.
+        let hides_timeout = seen.result.as_deref().is_some_and(|result| ![SUCCESS, KILLED].contains(&result))
+            && has_run_out(seen.began_to_stop_at, seen.went_down_at, seen.stop_timeout);
+        Ok(failure.or(if hides_timeout { Some("timeout".to_owned()) } else { seen.result }))
     }
 
     /// The signal that a service's main process has died of. systemd counts some as a success.
@@ -135,6 +143,7 @@ impl Seen {
         for (time, name) in [
             (&mut self.began_to_stop_at, "ActiveExitTimestampMonotonic"),
             (&mut self.main_ended_at, "ExecMainExitTimestampMonotonic"),
+            (&mut self.went_down_at, "InactiveEnterTimestampMonotonic"),
         ] {
             if let Some(Variant::U64(new @ 1..)) = changed.get(name) {
                 *time = *new;

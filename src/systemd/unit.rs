@@ -4,32 +4,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use nix::libc;
 use zbus::OwnedObjectPath;
 
 use super::bus;
 use super::bus::Object;
 
 const POLL: Duration = Duration::from_millis(50);
-/// The result of a service whose main process SIGKILL has ended. systemd has no word for that.
-pub const KILLED: &str = "killed";
 
 pub struct Unit {
     pub name: String,
     pub(super) object: Object,
-}
-
-/// A service's `SuccessExitStatus=`.
-#[derive(Clone)]
-pub(super) struct Successes {
-    pub codes: Vec<i32>,
-    signals: Vec<i32>,
-}
-
-impl Successes {
-    pub fn has_kill(&self) -> bool {
-        self.codes.contains(&(128 + libc::SIGKILL)) || self.signals.contains(&libc::SIGKILL)
-    }
 }
 
 impl Unit {
@@ -93,7 +77,7 @@ impl Unit {
         Ok(hex::encode(self.object.get::<Vec<u8>>("InvocationID").await?))
     }
 
-    fn is_service(&self) -> bool {
+    pub(super) fn is_service(&self) -> bool {
         self.name.ends_with(".service")
     }
 
@@ -177,73 +161,6 @@ impl Unit {
         self.object.get(relation).await
     }
 
-    /// How it last ended, such as `success` or `timeout`. Targets and slices have no result.
-    pub async fn result(&self) -> Result<Option<String>> {
-        match self.type_interface().get("Result").await {
-            Err(error) if bus::is_error_named(&error, "UnknownProperty") => Ok(None),
-            result => result.map(Some),
-        }
-    }
-
-    /// Like `result`, for a unit that has been stopped, with [`KILLED`] if something other than systemd has killed it.
-    ///
-    /// systemd keeps only the first failure, so a bad exit code hides a later `timeout`. The time that the stop took
-    /// still shows it.
-    pub async fn stop_result(&self) -> Result<Option<String>> {
-        let result = self.result().await?;
-        if !matches!(result.as_deref(), Some("exit-code" | "signal" | "core-dump")) {
-            let is_hidden_kill = result.as_deref() == Some("success") && self.has_hidden_kill().await?;
-            return Ok(if is_hidden_kill { Some(KILLED.to_owned()) } else { result });
-        }
-        let (began, ended) = (self.began_to_stop_at().await?, self.went_down_at().await?);
-        let took = Duration::from_micros(if began == 0 { 0 } else { ended.saturating_sub(began) });
-        let ran_out = self.stop_timeout().await?.is_some_and(|limit| !limit.is_zero() && took >= limit);
-        if ran_out {
-            return Ok(Some("timeout".to_owned()));
-        }
-        Ok(if self.was_killed().await? { Some(KILLED.to_owned()) } else { result })
-    }
-
-    async fn was_killed(&self) -> Result<bool> {
-        if !self.is_service() {
-            return Ok(false);
-        }
-        let (code, status) = self.main_exit().await?;
-        Ok(is_kill(code, status) && !self.is_stopped_by_kill().await?)
-    }
-
-    /// The ends that a service means to count as a success, if `ExecStart=-` makes systemd count all of them.
-    pub(super) async fn named_successes(&self) -> Result<Option<Successes>> {
-        /// A command's path, its arguments, whether its failure is ignored, and how it last ran.
-        type Command = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
-        let service = self.type_interface();
-        if !self.is_service() || !service.get::<Vec<Command>>("ExecStart").await?.iter().any(|command| command.2) {
-            return Ok(None);
-        }
-        let (codes, signals) = service.get("SuccessExitStatus").await?;
-        Ok(Some(Successes { codes, signals }))
-    }
-
-    async fn hides_kills(&self) -> Result<bool> {
-        Ok(self.named_successes().await?.is_some_and(|named| !named.has_kill()))
-    }
-
-    /// Whether a kill has ended the service, and counts as a success by accident. A oneshot's main process ends before it is active.
-    pub async fn has_hidden_kill(&self) -> Result<bool> {
-        Ok(self.hides_kills().await?
-            && self.was_killed().await?
-            && self.main_ended_at().await? >= self.active_since().await?)
-    }
-
-    pub(super) async fn fatal_signal(&self) -> Result<Option<i32>> {
-        self.main_exit().await.map(|(code, status)| fatal_signal(code, status))
-    }
-
-    pub(super) async fn main_exit(&self) -> Result<(i32, i32)> {
-        let service = self.type_interface();
-        Ok((service.get("ExecMainCode").await?, service.get("ExecMainStatus").await?))
-    }
-
     pub async fn may_notify(&self) -> Result<bool> {
         Ok(self.type_interface().get::<String>("NotifyAccess").await? != "none")
     }
@@ -257,19 +174,9 @@ impl Unit {
         }
     }
 
-    pub(super) async fn is_stopped_by_kill(&self) -> Result<bool> {
-        Ok(self.is_service() && self.stop_signal().await? == libc::SIGKILL)
-    }
-
     /// The signal that systemd stops the service with.
     pub async fn stop_signal(&self) -> Result<i32> {
         self.type_interface().get("KillSignal").await
-    }
-
-    /// Whether systemd may unload it even after a kill, and its result with it.
-    pub async fn loses_its_result(&self) -> Result<bool> {
-        let is_collected = self.object.get::<String>("CollectMode").await? == "inactive-or-failed";
-        Ok((is_collected && self.result().await?.is_some()) || self.hides_kills().await?)
     }
 
     /// How long systemd waits before it kills the unit's processes.
@@ -333,19 +240,9 @@ impl Unit {
     }
 
     /// The interface for the unit's type, such as `org.freedesktop.systemd1.Service`.
-    fn type_interface(&self) -> Object {
+    pub(super) fn type_interface(&self) -> Object {
         let mut letters = self.name.rsplit('.').next().unwrap_or_default().chars();
         let initial = letters.next().unwrap_or_default().to_ascii_uppercase();
         Object { interface: format!("org.freedesktop.systemd1.{initial}{}", letters.as_str()), ..self.object.clone() }
     }
-}
-
-/// Whether `ExecMainCode` and `ExecMainStatus` show a SIGKILL. A shell or a container's client passes one on as exit code 137.
-pub(super) fn is_kill(code: i32, status: i32) -> bool {
-    [(libc::CLD_KILLED, libc::SIGKILL), (libc::CLD_EXITED, 128 + libc::SIGKILL)].contains(&(code, status))
-}
-
-/// The signal that `ExecMainCode` and `ExecMainStatus` show a death by.
-pub(super) fn fatal_signal(code: i32, status: i32) -> Option<i32> {
-    [libc::CLD_KILLED, libc::CLD_DUMPED].contains(&code).then_some(status)
 }

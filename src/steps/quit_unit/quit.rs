@@ -59,7 +59,8 @@ impl Quit {
         let may_have_had_job = results.has_had_stop_job(unit) || !was_watched;
         // The order of its stop and its main process's end says nothing of these.
         if self.was_starting || unit.outlives_main_process().await? {
-            return Ok(may_have_had_job);
+            // systemd merges a restart into a start job, which is then still there.
+            return Ok(may_have_had_job || (self.was_starting && unit.has_job().await?));
         }
         // With `STOPPING=1` a service begins to stop by itself.
         Ok(results.began_to_stop_first(unit).await? && (may_have_had_job || !unit.may_notify().await?))

@@ -168,3 +168,13 @@ def test_a_oneshot_is_waited_for_to_its_last_command_and_started_again(guest):
     assert drain_with(guest, "echo 0 >/run/go").returncode == 0
     assert guest.evidence.texts() == ["quitting", "work done", "uploaded"]
     guest.run("lameduck undrain && systemctl is-active app | grep -x activating")
+
+
+def test_a_oneshot_that_is_restarted_with_its_dependency_fails_the_step(guest):
+    files = FILES | {
+        "/etc/systemd/system/app.service": UNIT.replace("[Unit]", "[Unit]\nRequires=db.service\nAfter=db.service")
+        + "Type=oneshot\n",
+        "/etc/systemd/system/db.service": "[Service]\nExecStart=/bin/sleep infinity\nExecStop=/bin/sleep 6\n",
+    }
+    guest.install_lameduck(STEP, files)
+    assert "was stopped meanwhile" in drain_with(guest, "systemctl restart db").stdout

@@ -287,3 +287,25 @@ def test_a_kill_counts_in_a_direct_restart_and_not_where_it_is_the_stop_signal(s
     guest.install_lameduck(steps, {"/etc/systemd/system/app.service": service})
     guest.run("systemctl start app && systemd-run --collect -u fleeting -p KillSignal=SIGKILL sleep 999")
     assert "units: app.service was killed" in guest.run("! lameduck drain 2>&1").stdout
+
+
+def test_a_killed_stop_command_and_a_timeout_behind_a_bad_exit_fail_the_step(guest):
+    script = "#!/bin/sh\ntrap 'exit 143' TERM\n(trap '' TERM; touch /run/ready; exec sleep infinity) &\nwait\n"
+    guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]\n', {"/opt/app": script})
+    for unit, cause in [
+        ("[Service]\nExecStart=/opt/app\nKillMode=mixed\nExecStop=/bin/sh -c 'kill -9 $$$$'\n", "was killed"),
+        ("[Unit]\nCollectMode=inactive-or-failed\n[Service]\nExecStart=/opt/app\nTimeoutStopSec=2\n", "in time"),
+    ]:
+        guest.write("/etc/systemd/system/app.service", unit)
+        guest.run("systemctl stop app; systemctl daemon-reload; rm -f /run/ready; systemctl start app")
+        guest.run("until [ -e /run/ready ]; do sleep 0.1; done")
+        assert cause in guest.run("! lameduck drain 2>&1 && lameduck undrain").stdout
+
+
+def test_a_main_process_that_systemd_leaves_running_is_waited_for(guest):
+    script = "#!/bin/sh\ntrap 'sleep 4; echo done >/dev/ttyS1; exit' USR1\ntouch /run/ready\nsleep infinity &\nwait\n"
+    unit = "[Service]\nExecStart=/opt/app\nKillMode=none\nExecStop=/bin/kill -USR1 $MAINPID\n"
+    files = {"/opt/app": script, "/etc/systemd/system/app.service": unit}
+    guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]\n', files)
+    guest.run("systemctl start app; until [ -e /run/ready ]; do sleep 0.1; done; lameduck drain")
+    assert guest.evidence.texts() == ["done"]
