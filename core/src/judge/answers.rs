@@ -85,7 +85,7 @@ impl Judge {
             (true, _) => self.is_named_in(it),
             (false, _) => !self.is_pass(&known) || self.is_pass(it),
         };
-        if last.of <= Some(last_set.len() as u64) && !last_set.iter().any(upholds) {
+        if !last_set.iter().any(upholds) {
             self.found_new_boot(now);
         }
     }

@@ -284,3 +284,35 @@ def test_a_probes_reply_in_the_metadata_does_not_hide_an_undrain(cloud, server, 
     server.machine.cut_power()
     waiting.signal(signal.SIGCONT)
     assert waiting.wait() == 3
+
+
+def test_a_stuck_drained_is_removed_when_the_console_shows_a_lesser_drain(cloud, server, protect, gate):
+    agent = protect(reporting_in_metadata(cloud))
+    assert gate("--then", "hold").returncode == 0
+    until(lambda: '"drained"' in server.metadata["lameduck.report"])
+    cloud.inject(Reply(503), times=None, when=lambda request: b"lameduck.report" in request.body)
+    agent.cli("undrain", check=True)
+    agent.cli("drain", "--kind", "stop", check=True)
+    until(lambda: server.answers()[-1].get("kind") == "stop" and server.answers()[-1]["state"] == "drained")
+    agent.kill9()
+    calls, waiting = len(cloud.requests), gate(spawn=True)
+    until(lambda: sum(b"os-getConsoleOutput" in request.body for request in cloud.requests[calls:]) > 1)
+    server.machine.cut_power()
+    assert (waiting.wait(), gate().returncode) == (3, 3)
+
+
+def test_one_of_two_later_verdicts_in_the_metadata_voids_the_gates_own_drained(cloud, server, protect, gate, tmp_path):
+    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
+    last = f'[[step]]\nname = "last"\nwhen = ["terminate"]\nrun = "test ! -e {tmp_path}/broken"'
+    agent, waiting = protect(f"{reporting_in_metadata(cloud)}\n{last}"), gate(spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    waiting.signal(signal.SIGSTOP)
+    until(lambda: agent.cli("undrain").returncode == 0)
+    (tmp_path / "broken").touch()
+    assert [gate("--kind", kind, "--then", "hold").returncode for kind in ("stop", "terminate")] == [0, 1]
+    until(lambda: all(part in server.metadata["lameduck.report"] for part in ('"failed"', '"of":2')))
+    agent.kill9()
+    server.times = Times(notice_off=8)
+    server.machine.cut_power()
+    waiting.signal(signal.SIGCONT)
+    assert waiting.wait() == 3

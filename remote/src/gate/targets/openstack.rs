@@ -83,8 +83,8 @@ struct ServerMailbox {
     /// At the last read, other output filled all of `RECENT_LINES`.
     is_console_noisy: bool,
     boots: lines::BootWatch,
-    /// The highest `seq` with which the console or the receipt has last said something other than `drained`.
-    undrained_at: u64,
+    /// The latest report for all askers that the console or the receipt has shown.
+    last_report: Option<Answer>,
 }
 
 impl ServerMailbox {
@@ -101,7 +101,7 @@ impl ServerMailbox {
             console: ConsoleAccess::Unproven,
             is_console_noisy: false,
             boots: lines::BootWatch::default(),
-            undrained_at: 0,
+            last_report: None,
         }
     }
 
@@ -187,13 +187,17 @@ impl ServerMailbox {
     }
 
     fn note_report(&mut self, report: Option<&Answer>) {
-        let against = report.filter(|report| report.state != AnswerState::Drained && report.of.is_none());
-        self.undrained_at = self.undrained_at.max(against.map_or(0, |report| report.seq));
+        let reports = self.last_report.take().into_iter().chain(report.filter(|it| it.of.is_none()).cloned());
+        self.last_report = reports.max_by_key(|report| report.seq);
     }
 
     /// Removes a `drained` that the agent has failed to replace in the metadata, where a later gate would believe it.
     async fn drop_stale_pass(&self) -> Result<()> {
-        let is_stale = |it: Answer| it.state == AnswerState::Drained && it.seq < self.undrained_at;
+        let Some(last) = &self.last_report else { return Ok(()) };
+        let is_stale = |it: Answer| {
+            let is_upheld = it.kind.is_some_and(|kind| last.covers(kind, it.teardown, it.skipped.as_deref()));
+            it.state == AnswerState::Drained && it.seq < last.seq && !is_upheld
+        };
         if self.short_answer().is_some_and(is_stale) { self.api().await.unset(Answer::KEY).await } else { Ok(()) }
     }
 
