@@ -135,7 +135,8 @@ impl Run {
         }
         for (index, (old, step)) in self.plan.steps.iter().zip(progress).enumerate() {
             let undo_has_failed = step.undo_until.is_some() && step.is_idle();
-            let is_owed = old.has_undo && step.began.is_some() && !undo_has_failed;
+            let is_only_renamed = || !old.digest.is_empty() && config.steps.iter().any(|new| new.digest == old.digest);
+            let is_owed = old.has_undo && step.began.is_some() && (!undo_has_failed || is_only_renamed());
             if earlier.contains_key(&*old.name) && (is_owed || (keep_done && step.job().is_some())) {
                 let (after, when) = (Vec::new(), Vec::new());
                 rules.push(StepRules { after, when, optional: false, max_age: None, ..old.clone() });

@@ -142,3 +142,18 @@ fn a_power_off_that_was_blocked_takes_up_a_new_step_only_for_another_asker() {
         assert_eq!(world.started.contains(&"new".to_owned()), is_asked);
     }
 }
+
+#[test]
+fn renaming_a_step_is_no_way_past_its_undo() {
+    let named = |name: &str| plan(vec![StepRules { digest: "same".into(), ..step(name, &[]) }]);
+    let mut world = World::new(named("old"));
+    world.notice(asked(Stop));
+    world.finish_all();
+    world.cancel().unwrap();
+    world.wait(seconds(100));
+    assert_eq!(world.state(), RunState::Failed);
+    world.reconfigure(named("new"));
+    world.started.clear();
+    world.cancel().unwrap();
+    assert_eq!(world.started, ["-old"]);
+}
