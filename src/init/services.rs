@@ -77,7 +77,18 @@ const BACK: [Known; 5] = [
 const NGINX: Known =
     Known { unit: "nginx.service", ..known(&["nginx"], include_str!("../../config/recipes/nginx.toml")) };
 /// Units that run other programs beside the one that was found in them.
-const SHARED_UNITS: [&str; 7] = ["cron", "crond", "atd", "supervisor", "supervisord", "ssh", "sshd"];
+const SHARED_UNITS: [&str; 10] = [
+    "cron",
+    "crond",
+    "atd",
+    "supervisor",
+    "supervisord",
+    "ssh",
+    "sshd",
+    "cloud-final",
+    "rc-local",
+    "google-startup-scripts",
+];
 /// The ports of socket units that have nothing to drain.
 const SSH_AND_RPCBIND: [u16; 2] = [22, 111];
 /// Programs that listen on behalf of a service above, or that have nothing to drain.
