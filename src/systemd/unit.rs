@@ -198,7 +198,8 @@ impl Unit {
     /// Whether a service is starting, running or stopping, with its main process or without.
     pub async fn is_working(&self) -> Result<bool> {
         let state = self.object.get::<String>("SubState").await?;
-        Ok(!["dead", "failed", "exited", "auto-restart"].iter().any(|at_rest| state.starts_with(at_rest)))
+        Ok(!["dead", "failed", "exited", "auto-restart"].iter().any(|at_rest| state.starts_with(at_rest))
+            || self.has_left_main_process().await?)
     }
 
     pub async fn outlives_main_process(&self) -> Result<bool> {

@@ -66,10 +66,12 @@ impl Unit {
         self.type_interface().get(list).await
     }
 
-    /// Whether a service that is down has left its main process running, as `KillMode=none` does.
+    /// Whether a service that is down has left its main process running, as `KillMode=none` and `SendSIGKILL=no` can.
     pub async fn has_left_main_process(&self) -> Result<bool> {
         let service = self.type_interface();
-        if !self.is_service() || service.get::<String>("KillMode").await? != "none" {
+        if !self.is_service()
+            || (service.get::<String>("KillMode").await? != "none" && service.get::<bool>("SendSIGKILL").await?)
+        {
             return Ok(false);
         }
         let main: u32 = service.get("ExecMainPID").await?;

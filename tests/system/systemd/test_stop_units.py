@@ -309,3 +309,17 @@ def test_a_main_process_that_systemd_leaves_running_is_waited_for(guest):
     guest.install_lameduck('[[step]]\nname = "units"\nstop_units = ["app"]\n', files)
     guest.run("systemctl start app; until [ -e /run/ready ]; do sleep 0.1; done; lameduck drain")
     assert guest.evidence.texts() == ["done"]
+
+
+@pytest.mark.parametrize("action", ['stop_units = ["app"]', 'quit_unit = { unit = "app", signal = "TERM" }'])
+def test_a_main_process_that_has_outlasted_an_earlier_stop_is_waited_for(guest, action):
+    script = (
+        "#!/bin/sh\ntrap '' TERM\ntouch /run/ready\nuntil [ -e /run/go ]; do sleep 0.2; done\necho done >/dev/ttyS1\n"
+    )
+    unit = "[Service]\nExecStart=/opt/app\nSendSIGKILL=no\nTimeoutStopSec=1\n"
+    files = {"/opt/app": script, "/etc/systemd/system/app.service": unit}
+    guest.install_lameduck(f'[[step]]\nname = "units"\n{action}\n', files)
+    guest.run("systemctl start app; until [ -e /run/ready ]; do sleep 0.1; done; systemctl stop app")
+    guest.run("systemctl reset-failed app; (sleep 5; touch /run/go) & lameduck drain; echo drained >/dev/ttyS1")
+    guest.evidence.wait_for("drained")
+    assert guest.evidence.texts() == ["done", "drained"]
