@@ -235,7 +235,7 @@ BUGS = [
         "a step that is dropped from the config loses its undo",
         WHOLE,
         "drain/revision.rs",
-        "&& «!undo_has_failed»",
+        "&& «(!undo_has_failed || is_only_renamed())»",
         "step.has_failed()",
     ),
     Bug(
