@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Console, Contact, Goal, Judge, MOST_FRESH_STARTS, Phase, PowerState, Record, Settings, Verdict};
+use super::{Console, Contact, Goal, Judge, MOST_FRESH_STARTS, Phase, PowerState, Record, Verdict};
 use crate::protocol::{Action, Answer, AnswerState};
 
 impl Judge {
@@ -19,7 +19,7 @@ impl Judge {
         let at_first = self.view.last_at_first_read.get_or_insert_with(|| answers.last().cloned());
         self.view.has_seen_agent |= answers.last().is_some_and(|last| Some(last) != at_first.as_ref());
         let last_set = last_set(answers);
-        self.note_contradiction(answers, now);
+        self.note_contradiction(&last_set, answers.last(), now);
         let naming = last_set.iter().find(|report| self.is_named_in(report));
         self.view.read_at = Some(now);
         self.machine.console = Console::Present;
@@ -74,7 +74,7 @@ impl Judge {
         if known.as_ref().is_some_and(|known| known.seq >= last.seq && !answers.contains(known)) {
             return;
         }
-        self.note_contradiction(answers, now);
+        self.note_contradiction(&last_set, answers.last(), now);
         if last_set.is_empty() {
             return;
         }
@@ -91,14 +91,12 @@ impl Judge {
     }
 
     /// Remembers how late the machine was seen not to be drained for this gate.
-    fn note_contradiction(&mut self, answers: &[Answer], now: Duration) {
-        let Settings { kind, teardown, ref skip_step, .. } = self.settings;
-        let last_set = last_set(answers);
-        let against = match (last_set.first(), answers.last()) {
+    fn note_contradiction(&mut self, last_set: &[&Answer], last_answer: Option<&Answer>, now: Duration) {
+        let against = match (last_set.first(), last_answer) {
             (Some(last), _) if last.of > Some(last_set.len() as u64) => None,
             (Some(last), _) => last_set.iter().all(|it| !self.is_pass(it)).then_some(*last),
             // In a mailbox with room for one answer, a reply hides the report.
-            (None, reply) => reply.filter(|it| !it.shown_work().covers(kind, teardown, skip_step.as_deref())),
+            (None, reply) => reply.filter(|it| !self.is_covered_by(&it.shown_work())),
         };
         let Some(against) = against else { return };
         if against.state.is_reply() && self.last_pass().is_some() {

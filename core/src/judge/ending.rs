@@ -61,11 +61,15 @@ impl Judge {
 
     /// Whether `report` lets this gate pass. One that names only other askers has to show that this gate's steps ran.
     pub(super) fn is_pass(&self, report: &Answer) -> bool {
-        let Settings { kind, teardown, ref skip_step, .. } = self.settings;
         match self.requests.newest_in(report) {
-            Some(index) => index >= self.view.first_since_start && report.is_drained_for(kind),
-            None => report.covers(kind, teardown, skip_step.as_deref()),
+            Some(index) => index >= self.view.first_since_start && report.is_drained_for(self.settings.kind),
+            None => self.is_covered_by(report),
         }
+    }
+
+    pub(super) fn is_covered_by(&self, report: &Answer) -> bool {
+        let Settings { kind, teardown, ref skip_step, .. } = self.settings;
+        report.covers(kind, teardown, skip_step.as_deref())
     }
 
     /// The verdict once the deadline has passed. It waits for one more read of the mailbox, or until that is overdue.

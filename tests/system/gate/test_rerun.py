@@ -172,13 +172,19 @@ def test_a_receipt_refutes_the_drained_of_a_gate_that_began_during_a_boot(cloud,
     assert waiting.wait() == 3
 
 
-def test_a_missing_console_does_not_hide_an_undrain_that_the_metadata_shows(cloud, server, protect, gate):
+def undrain_behind_a_paused_gate(server, agent, gate):
+    """Returns the gate, which has asked for the power-off. The password field is in use, so there is no receipt."""
     server.machine.stops_slowly, server.password = True, "c2VjcmV0"
-    agent = protect(reporting_in_metadata(cloud))
     waiting = gate(spawn=True)
     until(lambda: server.machine.began_to_stop)
     waiting.signal(signal.SIGSTOP)
     until(lambda: agent.cli("undrain").returncode == 0)
+    return waiting
+
+
+def test_a_missing_console_does_not_hide_an_undrain_that_the_metadata_shows(cloud, server, protect, gate):
+    agent = protect(reporting_in_metadata(cloud))
+    waiting = undrain_behind_a_paused_gate(server, agent, gate)
     until(lambda: '"restored"' in server.metadata["lameduck.report"])
     agent.kill9()
     server.times = Times(notice_off=15)
@@ -272,11 +278,8 @@ def test_a_drained_that_is_stuck_in_the_metadata_does_not_outrank_the_console(cl
 
 
 def test_a_probes_reply_in_the_metadata_does_not_hide_an_undrain(cloud, server, protect, gate):
-    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
-    agent, waiting = protect(reporting_in_metadata(cloud)), gate(spawn=True)
-    until(lambda: server.machine.began_to_stop)
-    waiting.signal(signal.SIGSTOP)
-    until(lambda: agent.cli("undrain").returncode == 0)
+    agent = protect(reporting_in_metadata(cloud))
+    waiting = undrain_behind_a_paused_gate(server, agent, gate)
     assert gate("--probe").returncode == 0
     until(lambda: '"ready"' in server.metadata["lameduck.report"])
     agent.kill9()
@@ -302,12 +305,9 @@ def test_a_stuck_drained_is_removed_when_the_console_shows_a_lesser_drain(cloud,
 
 
 def test_one_of_two_later_verdicts_in_the_metadata_voids_the_gates_own_drained(cloud, server, protect, gate, tmp_path):
-    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
     last = f'[[step]]\nname = "last"\nwhen = ["terminate"]\nrun = "test ! -e {tmp_path}/broken"'
-    agent, waiting = protect(f"{reporting_in_metadata(cloud)}\n{last}"), gate(spawn=True)
-    until(lambda: server.machine.began_to_stop)
-    waiting.signal(signal.SIGSTOP)
-    until(lambda: agent.cli("undrain").returncode == 0)
+    agent = protect(f"{reporting_in_metadata(cloud)}\n{last}")
+    waiting = undrain_behind_a_paused_gate(server, agent, gate)
     (tmp_path / "broken").touch()
     assert [gate("--kind", kind, "--then", "hold").returncode for kind in ("stop", "terminate")] == [0, 1]
     until(lambda: all(part in server.metadata["lameduck.report"] for part in ('"failed"', '"of":2')))

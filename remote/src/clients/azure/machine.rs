@@ -121,8 +121,9 @@ impl Machine {
         for id in accepted(reply)?.json::<Rows>()?.data.into_iter().filter_map(|mut row| row.remove("id")) {
             let found =
                 self.find(self.request_about(&ResourceId::parse(&id)?, Method::GET, &[], COMPUTE_VERSION)?).await?;
-            let document: Value = found.map(|reply| reply.json()).transpose()?.unwrap_or_default();
-            if document["properties"]["vmId"].as_str().is_some_and(|its| its.eq_ignore_ascii_case(unique_id)) {
+            let Some(reply) = found else { continue };
+            let machine = Description { document: reply.json()?, values: BTreeMap::new() };
+            if machine.unique_id().is_some_and(|its| its.eq_ignore_ascii_case(unique_id)) {
                 return Ok(Some(id));
             }
         }
