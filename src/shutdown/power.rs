@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use lameduck_core::drain::{Event, PowerAction};
 use lameduck_remote::retry;
 use lameduck_remote::retry::Backoff;
@@ -18,47 +18,47 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 pub async fn serve(agent: &AgentHandle) -> Result<()> {
     let runner = &agent.runner;
     loop {
-        let Some(power) = runner.until(|snapshot| snapshot.power.is_some()).await?.power else { continue };
-        let called_off = || runner.until(|snapshot| snapshot.power != Some(power));
-        let result = tokio::select! {
-            biased;
-            _ = called_off() => continue,
-            result = shut_down_once_allowed(power, agent) => result,
-        };
-        if let Err(error) = result {
+        runner.until(|snapshot| snapshot.power.is_some()).await?;
+        if let Err(error) = shut_down_once_allowed(agent).await {
             tracing::error!("{error:#}");
-            // The run may ask again before this task sees another snapshot, so do not wait for `power` to change.
-            if runner.power_failed(&error).await?.power.is_none() {
-                continue;
-            }
+            runner.power_failed(&error).await?;
         }
-        called_off().await?;
     }
 }
 
 /// Tries for as long as a run may take, while a program such as apt blocks shutdowns or logind does not answer.
-async fn shut_down_once_allowed(power: PowerAction, agent: &AgentHandle) -> Result<()> {
+///
+/// Returns once the run no longer asks, as when its shutdown has begun.
+async fn shut_down_once_allowed(agent: &AgentHandle) -> Result<()> {
+    let runner = &agent.runner;
     let give_up = clock::now() + agent.config.borrow().plan.timeout;
     let mut backoff = Backoff::new(Duration::from_millis(250), LONGEST_PAUSE);
-    let mut may_have_been_blocked = true;
-    loop {
-        let Err(error) = shut_down(power).await else { return Ok(()) };
-        let (error, may_pass) = match blocker().await {
-            Some(holder) => (error.context(format!("{holder} blocks shutdowns")), true),
-            // A lock may have gone just after it refused the call.
-            None if std::mem::take(&mut may_have_been_blocked) => continue,
-            None => {
-                let is_transient = retry::is_transient(&error) && notify::is_supervised();
-                (error, is_transient)
-            }
+    let mut has_been_refused = false;
+    while let Some(power) = runner.until(|snapshot| snapshot.settled).await?.power {
+        // Before systemd 257, logind lets root past a block lock.
+        let (error, may_pass) = if let Some(holder) = blocker().await {
+            has_been_refused = false;
+            (anyhow!("{holder} blocks shutdowns"), true)
+        } else if runner.send(Event::PowerAllowed).await?.power != Some(power) {
+            continue;
+        } else if let Err(error) = shut_down(power).await {
+            // The first refusal may be for a lock that has only just been taken.
+            let is_first = !std::mem::replace(&mut has_been_refused, true);
+            let may_pass = notify::is_supervised() && (is_first || retry::is_transient(&error));
+            (error, may_pass)
+        } else {
+            return runner.until(|snapshot| snapshot.power != Some(power)).await.map(drop);
         };
         if !may_pass || clock::now() > give_up {
             return Err(error);
         }
-        may_have_been_blocked = true;
-        agent.runner.send(Event::PowerDelayed(format!("{error:#}"))).await?;
-        tokio::time::sleep(backoff.next_pause()).await;
+        runner.send(Event::PowerDelayed(format!("{error:#}"))).await?;
+        tokio::select! {
+            _ = runner.until(|snapshot| snapshot.power.is_none() && snapshot.settled) => break,
+            () = tokio::time::sleep(backoff.next_pause()) => {}
+        }
     }
+    Ok(())
 }
 
 async fn blocker() -> Option<Inhibitor> {
@@ -77,8 +77,6 @@ async fn shut_down(power: PowerAction) -> Result<()> {
         if manager.shutdown().await?.is_some() {
             return Ok(());
         }
-        // Before systemd 257, logind lets root past a block lock.
-        ensure!(blocker().await.is_none(), "it has to wait");
         tracing::info!("asking systemd to {verb}");
         match Logind::connect().await {
             Ok(Some(logind)) => logind.shut_down(power).await,

@@ -82,7 +82,7 @@ impl Run {
             shutdown.notice.skip_step.clone_from(&earlier.notice.skip_step);
             return;
         }
-        shutdown.own_shutdown = self.due_power().is_some_and(|action| action.may_look_like(shutdown.notice.kind));
+        shutdown.own_shutdown = self.has_begun_shutdown(shutdown.notice.kind);
         if shutdown.own_shutdown && self.due_power() == Some(PowerAction::Reboot) {
             shutdown.notice.kind = Kind::Reboot;
         }
@@ -146,7 +146,7 @@ impl Run {
     }
 
     /// Adds a new request, and sets the run to work for it.
-    fn open(&mut self, mut request: Request, now: Moment) {
+    pub(super) fn open(&mut self, mut request: Request, now: Moment) {
         let already_going = self.header.shutting_down() || self.is_going_down();
         // If a drain fails, a new asker or cloud event retries it. The shutdown that follows a cloud's event does not.
         let removal_failed = |other: &Request| other.is_removal_ahead(Duration::ZERO, now) && !other.is_drained();

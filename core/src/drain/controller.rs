@@ -151,7 +151,7 @@ impl<S: Clone> Controller<S> {
 
     fn send(&mut self, event: Event, now: Now) -> Result<Vec<JobAction>, Refusal> {
         let is_cancel = matches!(event, Event::Cancel { .. });
-        let has_own_work = |run: &Run| run.has_ever_begun(|_| true) || run.header.phase.is_under_way();
+        let has_own_work = |run: &Run| run.has_ever_begun() || run.header.phase.is_under_way();
         if is_cancel && self.has_lost_a_run && !self.run().is_some_and(has_own_work) {
             return Err(Refusal::LostRun);
         }

@@ -68,6 +68,8 @@ pub enum Event {
     },
     /// The power-off or reboot has to wait, for this reason.
     PowerDelayed(String),
+    /// Nothing is in its way, and it is about to be carried out.
+    PowerAllowed,
     PowerFailed(String),
     Slot {
         generation: u64,

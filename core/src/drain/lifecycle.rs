@@ -1,4 +1,4 @@
-//! What withdrawals, cancels, power actions, crashes and boots do to a run.
+//! What withdrawals, cancels, crashes and boots do to a run.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::header::{Delivery, Outcome, Phase};
 use super::progress::{Activity, Check};
 use super::request::{MOST_IDS, Request, Stage, keep_newest};
-use super::{Cause, MARGIN, Moment, Notice, PowerAction, Refusal, Run};
+use super::{Cause, MARGIN, Moment, Notice, Refusal, Run};
 use crate::protocol::{Kind, RunState, StepState};
 
 const MOST_DISMISSED: usize = 8;
@@ -131,46 +131,6 @@ impl Run {
         self.enter(phase, why);
         self.skip_pending_steps(now);
         self.interrupt_jobs(now);
-    }
-
-    pub(super) fn power_off(&mut self, even_if_failed: bool) -> Result<(), Refusal> {
-        let allowed = self.header.phase.verdict().is_some_and(|state| even_if_failed || state == RunState::Drained);
-        if !allowed {
-            return Err(Refusal::NotDrained);
-        }
-        let shutting_down = self.header.shutting_down();
-        let last = self.header.requests.last_mut().ok_or(Refusal::NotDrained)?;
-        if !shutting_down {
-            last.notice.then = Some(PowerAction::Poweroff);
-        }
-        Ok(())
-    }
-
-    /// The newest power action among the requests, once the run has ended and its final report is out.
-    pub(super) fn due_power(&self) -> Option<PowerAction> {
-        if !self.is_settled() {
-            return None;
-        }
-        self.header.requests.iter().rev().find_map(|request| request.notice.then)
-    }
-
-    pub(super) fn is_going_down(&self) -> bool {
-        self.due_power().is_some()
-    }
-
-    /// Whether a shutdown has begun, or is about to with nothing in its way.
-    pub(super) fn is_past_recall(&self) -> bool {
-        self.header.shutting_down() || (self.is_going_down() && !self.header.summary.power_delayed)
-    }
-
-    pub(super) fn clear_power_actions(&mut self) {
-        let is_failure = self.header.phase.verdict() != Some(RunState::Drained);
-        for request in &mut self.header.requests {
-            // Its gate would wait for a power-off that never comes.
-            if request.notice.then.take().is_some() && is_failure {
-                request.stop_answering_gate();
-            }
-        }
     }
 
     /// Resumes after a crash of the agent, in which every job died. A queued notice has to be listed again.

@@ -18,6 +18,7 @@ mod lifecycle;
 mod moment;
 mod notice;
 mod plan;
+mod power;
 mod progress;
 mod report;
 mod request;

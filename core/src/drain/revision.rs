@@ -79,9 +79,7 @@ impl Run {
             Event::Cancel { .. } => is_at_rest,
             _ => false,
         };
-        let is_own_shutdown = matches!(event, Event::Notice(notice)
-            if notice.cause.is_shutdown() && self.due_power().is_some_and(|it| it.may_look_like(notice.kind)));
-        if !asks || self.is_past_recall() || is_own_shutdown {
+        if !asks || self.is_past_recall() {
             return None;
         }
         let purpose = if matches!(event, Event::Notice(_)) { Purpose::Request } else { Purpose::Cancel };

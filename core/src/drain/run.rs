@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::header::{Delivery, Header, Outcome, Phase};
 use super::progress::Progress;
 use super::request::Request;
-use super::{Event, Job, JobAction, MARGIN, Moment, Plan, Refusal, StepRules};
+use super::{Event, Job, JobAction, MARGIN, Moment, Plan, Refusal};
 use crate::protocol::StepState;
 
 /// What changed since the last save.
@@ -110,6 +110,7 @@ impl Run {
                 self.header.summary.power_delayed = true;
                 self.header.summary.detail = format!("waiting to take the machine down: {why}");
             }
+            Event::PowerAllowed => self.end_power_delay(now),
             Event::PowerFailed(why) => {
                 self.clear_power_actions();
                 self.header.summary.detail = format!("cannot take the machine down: {why}");
@@ -266,10 +267,9 @@ impl Run {
         self.steps.iter().any(|step| step.began.is_some())
     }
 
-    /// Whether any step that `counts` has begun, even if it is undone by now.
-    pub(super) fn has_ever_begun(&self, counts: impl Fn(&StepRules) -> bool) -> bool {
-        let has_begun = |step: &Progress| step.began.is_some() || step.attempts > 0 || step.state == StepState::Undone;
-        self.plan.steps.iter().zip(&self.steps).any(|(rules, step)| counts(rules) && has_begun(step))
+    /// Whether any step has begun, even if it is undone by now.
+    pub(super) fn has_ever_begun(&self) -> bool {
+        self.steps.iter().any(|step| step.began.is_some() || step.attempts > 0 || step.state == StepState::Undone)
     }
 
     /// The record of the step that the one at `index` was split off from.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::confirmation::RECENT;
 use super::header::Phase;
 use super::request::{Request, Stage, Verdict};
-use super::{Moment, Run, StepRules};
+use super::{Moment, Run};
 use crate::protocol::RunState;
 
 /// How long a machine that cannot wait stays up to give its slot back.
@@ -28,9 +28,9 @@ pub struct Slot {
     /// With `Held`: it was taken by `Force`, and so perhaps past the limit.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_forced: bool,
-    /// With `Release`: no step has changed anything in it, so the work of a run that has been lost still stands.
+    /// With `Release`: the machine stays in the fleet, so a slot of a run that has been lost stays too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub was_unused: bool,
+    pub keeps_inherited: bool,
     /// The generation with which the saved runs begin. It is 0 if they go back to release 0.1.0.
     #[serde(default)]
     pub first_generation: u64,
@@ -82,7 +82,7 @@ impl Slot {
                 generation: self.generation.wrapping_add(1),
                 was_held: self.desired == DesiredSlot::Held,
                 was_forced: self.desired == DesiredSlot::Force,
-                was_unused: false,
+                keeps_inherited: false,
                 first_generation: self.first_generation,
             };
         }
@@ -229,7 +229,7 @@ impl Run {
     pub(super) fn give_back_slot(&mut self) {
         if !matches!(self.header.slot.desired, DesiredSlot::None | DesiredSlot::Release) {
             self.header.slot.set_desired(DesiredSlot::Release);
-            self.header.slot.was_unused = !self.has_ever_begun(StepRules::always_changes_something);
+            self.header.slot.keeps_inherited = !self.header.is_drained_for_good();
         }
     }
 

@@ -69,7 +69,7 @@ pub fn reconcile(slot: Slot, owner: &Owner, stored: &Record, now: Timestamp) -> 
     let is_live = stored.holder.as_ref().is_some_and(|holder| !holder.has_expired(now));
     let write = match (slot.desired, freshness(slot, stored)) {
         (DesiredSlot::Release, _) => {
-            let write = cleared.filter(|_| !(is_of_lost_run && slot.was_unused));
+            let write = cleared.filter(|_| !(is_of_lost_run && slot.keeps_inherited));
             return Decision { write, update: Some(SlotUpdate::Released) };
         }
         (DesiredSlot::Force, _) => return taken(true),
@@ -146,7 +146,7 @@ mod tests {
         generation: 5,
         was_held: false,
         was_forced: false,
-        was_unused: false,
+        keeps_inherited: false,
         first_generation: 0,
     };
     const HELD: Slot = Slot { desired: DesiredSlot::Held, generation: 6, ..WAIT };
@@ -229,20 +229,20 @@ mod tests {
     }
 
     #[test]
-    fn the_slot_of_a_lost_run_stays_until_a_later_drain_has_been_undone() {
+    fn the_slot_of_a_lost_run_stays_unless_the_machine_leaves_for_good() {
         let owner = Owner { has_history: false, ..agent() };
         let decide = |slot, stored: &Record| reconcile(Slot { first_generation: 8, ..slot }, &owner, stored, at(1));
         assert_eq!(reconcile(Slot::default(), &owner, &taken(), at(1)), Decision::default());
         let Decision { write, update } = decide(NEXT_WAIT, &taken());
         assert_eq!(update, Some(SlotUpdate::Taken));
         let release = Slot { generation: 11, ..RELEASE };
-        let unused = Slot { was_unused: true, ..release };
+        let undone = Slot { keeps_inherited: true, ..release };
         for stored in [taken(), write.unwrap()] {
-            assert_eq!(decide(unused, &stored), Decision { write: None, update: Some(SlotUpdate::Released) });
+            assert_eq!(decide(undone, &stored), Decision { write: None, update: Some(SlotUpdate::Released) });
             assert_eq!(decide(Slot { generation: 12, ..IDLE }, &stored).write, None);
             assert_eq!(decide(release, &stored).write, Some(Record::default()));
         }
-        assert_eq!(decide(unused, &admit(NEXT_WAIT, &owner, at(0))).write, Some(Record::default()));
+        assert_eq!(decide(undone, &admit(NEXT_WAIT, &owner, at(0))).write, Some(Record::default()));
     }
 
     #[test]

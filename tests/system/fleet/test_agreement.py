@@ -210,6 +210,10 @@ def test_a_machine_whose_saved_run_is_damaged_keeps_its_slot_until_that_is_delet
     time.sleep(2)
     assert fleet.slots() == ["a"] and "run.unreadable" in a.cli("status").stdout
     assert "cannot be undone" in a.cli("undrain").stderr
+    for verb in ("drain", "undrain"):
+        a.cli(verb, check=True)
+    time.sleep(2)
+    assert fleet.slots() == ["a"]
     saved.with_suffix(".unreadable").unlink()
     a.restart()
     fleet.wait_for_start("b")

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from rig import binary
 from rig.wait import until
 
@@ -85,11 +87,13 @@ def test_a_read_only_usr_takes_another_prefix_and_a_chroot_is_refused(guest):
     assert guest.evidence.texts() == ["worked"]
 
 
-def test_the_agents_own_power_off_waits_for_a_block_lock_that_logind_would_let_root_past(guest):
-    guest.install_lameduck(STEP)
+@pytest.mark.parametrize("ending", ["systemctl stop upgrade", "systemctl poweroff --ignore-inhibitors"])
+def test_a_power_off_waits_for_a_block_lock_that_logind_would_let_root_past_and_checks_again(guest, ending):
+    guest.install_lameduck(STEP + 'check = "test ! -e /run/restarted"\n')
     guest.run("systemd-run --unit=upgrade systemd-inhibit --who=APT --what=shutdown --mode=block sleep 900")
     until(lambda: "APT" in guest.run("systemd-inhibit --list").stdout)
     guest.run("lameduck drain --then poweroff")
     until(lambda: "APT (PID " in guest.run("lameduck status --json").stdout, interval=0.5)
-    guest.spawn("systemctl stop upgrade")
+    guest.spawn(f"touch /run/restarted; {ending}")
     guest.wait_off()
+    assert guest.evidence.texts() == ["worked", "worked"]

@@ -4,7 +4,7 @@ use super::world::{World, asked, chain, gate, seconds};
 use crate::drain::CheckResult::{self, InEffect};
 use crate::drain::{Cause, Event, Notice, Plan};
 use crate::protocol::Kind::{Stop, Terminate, Unknown};
-use crate::protocol::RunState;
+use crate::protocol::{AnswerState, RunState};
 
 fn silent() -> CheckResult {
     CheckResult::Silent("connection refused".into())
@@ -251,4 +251,41 @@ fn a_shutdown_of_unknown_kind_keeps_time_for_an_essential_step_of_a_stop() {
     assert_eq!(world.state(), RunState::TimedOut);
     world.notice(Notice::new("guard", Cause::StopPhase, Stop));
     assert_eq!(world.started.last().unwrap(), "c");
+}
+
+/// Drained for a gate whose power-off has had to wait.
+fn kept_waiting() -> World {
+    let mut world = drained_with(|_| {});
+    world.notice(gate("g", "1", Stop));
+    world.end_checks(&[InEffect, InEffect]);
+    world.send(Event::PowerOffFor(gate("g", "2", Stop)));
+    world.send(Event::Delivered);
+    world.send(Event::PowerDelayed("apt".into()));
+    world.started.clear();
+    world
+}
+
+#[test]
+fn a_power_off_that_has_waited_comes_after_checks_and_any_repair() {
+    for (result, succeeds, repeated) in [(InEffect, true, ""), (undone(), true, "c"), (undone(), false, "c")] {
+        let mut world = kept_waiting();
+        world.send(Event::PowerAllowed);
+        assert_eq!(world.run().power(), None);
+        world.end_checks(&[InEffect, result]);
+        if !repeated.is_empty() {
+            assert!(world.answers().iter().all(|(_, state)| *state != AnswerState::Drained));
+            world.finish(succeeds);
+        }
+        world.send(Event::Delivered);
+        world.send(Event::PowerAllowed);
+        assert_eq!((world.started[2..].join(" "), world.run().power().is_some()), (repeated.to_owned(), succeeds));
+    }
+}
+
+#[test]
+fn a_shutdown_during_that_wait_is_not_the_agents_own() {
+    let mut world = kept_waiting();
+    world.notice(Notice::new("logind", Cause::ShutdownDelay, Stop));
+    world.end_checks(&[InEffect, undone()]);
+    assert_eq!(world.started, ["a?", "c?", "c"]);
 }

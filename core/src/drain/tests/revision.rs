@@ -130,16 +130,16 @@ fn a_renamed_step_passes_on_its_record_after_a_skip_and_not_for_a_cancel() {
 }
 
 #[test]
-fn a_power_off_that_was_blocked_takes_up_a_new_step_only_for_another_asker() {
-    for is_asked in [false, true] {
+fn an_asker_who_comes_while_a_power_off_is_blocked_gets_a_new_step() {
+    for notice in [asked(Stop), Notice::new("logind", Cause::ShutdownDelay, Stop)] {
         let mut world = World::new(chain());
         world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
         world.finish_all();
         world.send(Event::Delivered);
         world.send(Event::PowerDelayed("apt".into()));
         world.reconfigure(plan(vec![step("new", &[])]));
-        world.notice(if is_asked { asked(Stop) } else { Notice::new("logind", Cause::ShutdownDelay, Stop) });
-        assert_eq!(world.started.contains(&"new".to_owned()), is_asked);
+        world.notice(notice);
+        assert!(world.started.contains(&"new".to_owned()));
     }
 }
 

@@ -1,0 +1,69 @@
+//! When the agent takes the machine down itself.
+
+use super::event::Refusal;
+use super::moment::Moment;
+use super::notice::{Notice, PowerAction};
+use super::request::Request;
+use super::run::Run;
+use crate::protocol::{Kind, RunState};
+
+impl Run {
+    pub(super) fn power_off(&mut self, even_if_failed: bool) -> Result<(), Refusal> {
+        let allowed = self.header.phase.verdict().is_some_and(|state| even_if_failed || state == RunState::Drained);
+        if !allowed {
+            return Err(Refusal::NotDrained);
+        }
+        let shutting_down = self.header.shutting_down();
+        let last = self.header.requests.last_mut().ok_or(Refusal::NotDrained)?;
+        if !shutting_down {
+            last.notice.then = Some(PowerAction::Poweroff);
+        }
+        Ok(())
+    }
+
+    /// The newest power action among the requests, once the run has ended and its final report is out.
+    pub(super) fn due_power(&self) -> Option<PowerAction> {
+        if !self.is_settled() {
+            return None;
+        }
+        self.header.requests.iter().rev().find_map(|request| request.notice.then)
+    }
+
+    pub(super) fn is_going_down(&self) -> bool {
+        self.due_power().is_some()
+    }
+
+    /// Whether a shutdown has begun, or is about to with nothing in its way.
+    pub(super) fn is_past_recall(&self) -> bool {
+        self.header.shutting_down() || (self.is_going_down() && !self.header.summary.power_delayed)
+    }
+
+    pub(super) fn clear_power_actions(&mut self) {
+        let is_failure = self.header.phase.verdict() != Some(RunState::Drained);
+        for request in &mut self.header.requests {
+            // Its gate would wait for a power-off that never comes.
+            if request.notice.then.take().is_some() && is_failure {
+                request.stop_answering_gate();
+            }
+        }
+    }
+
+    /// Whether a shutdown of `kind` is the agent's own. It is not while that has to wait.
+    pub(super) fn has_begun_shutdown(&self, kind: Kind) -> bool {
+        !self.header.summary.power_delayed && self.due_power().is_some_and(|action| action.may_look_like(kind))
+    }
+
+    /// Checks the steps again before a power action that has had to wait, as an upgrade may have restarted a service.
+    pub(super) fn end_power_delay(&mut self, now: Moment) {
+        if self.power().is_none() || !std::mem::take(&mut self.header.summary.power_delayed) {
+            return;
+        }
+        let asker = self.header.requests.iter().rfind(|request| request.notice.then.is_some());
+        let Some(mut notice) = asker.filter(|it| it.is_drained()).map(|it| it.notice.clone()) else { return };
+        if notice.request.take().is_some() {
+            // The gate keeps its verdict unless a check fails, and need not be there any more.
+            notice = Notice { trigger: "power".to_owned(), event: String::new(), ..notice };
+        }
+        self.open(Request::new(notice, now), now);
+    }
+}
