@@ -43,9 +43,9 @@ impl Inbox {
     /// Voids a gate's `note` if it no longer holds. Returns whether nothing more can be done about it.
     pub async fn void_if_outdated(&self, note: &Note, write_receipt: impl AsyncFnOnce(Answer) -> Result<()>) -> bool {
         let snapshot = self.agent.runner.snapshot();
-        let Some(refutation) = note.refutation(&snapshot.answers) else { return false };
-        let seq = self.state.borrow_mut().next_seq(&snapshot, clock::now());
-        let Err(error) = write_receipt(Answer { seq, ..refutation }).await else { return true };
+        let Some(mut refutation) = note.refutation(&snapshot.answers) else { return false };
+        self.state.borrow_mut().stamp(&mut refutation, &snapshot, clock::both());
+        let Err(error) = write_receipt(refutation).await else { return true };
         tracing::debug!("cannot void a gate's note: {error:#}");
         !retry::is_transient(&error)
     }

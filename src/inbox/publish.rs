@@ -57,7 +57,7 @@ impl Inbox {
             }
             let snapshot = self.agent.runner.snapshot();
             // Every other repeat leaves the replies out, or they would hide the run in a mailbox with room for one.
-            let answers = self.state.borrow_mut().answers(&snapshot, repeats.is_multiple_of(2), clock::now());
+            let answers = self.state.borrow_mut().answers(&snapshot, repeats.is_multiple_of(2), clock::both());
             let report = snapshot.report.clone();
             written.replace(Written { snapshot, requests_taken: *self.taken.borrow(), succeeded: false });
 

@@ -110,6 +110,8 @@ pub struct InboxState {
     /// Answers to single requests, with when each was made.
     replies: Vec<(Moment, Answer)>,
     seq: u64,
+    /// The epoch of answers while there is no run.
+    idle_epoch: Option<u64>,
 }
 
 impl InboxState {
@@ -122,6 +124,7 @@ impl InboxState {
             last_challenge: None,
             replies: Vec::new(),
             seq: 0,
+            idle_epoch: None,
         }
     }
 
@@ -212,7 +215,7 @@ impl InboxState {
     }
 
     /// What to publish now: the state of the run for each asker, and then, `with_replies`, those to single requests.
-    pub fn answers(&mut self, run: &Snapshot, with_replies: bool, now: Moment) -> Vec<Answer> {
+    pub fn answers(&mut self, run: &Snapshot, with_replies: bool, now: Now) -> Vec<Answer> {
         let (challenges, mut answers): (Vec<Answer>, Vec<Answer>) =
             run.answers.iter().cloned().partition(|answer| answer.state.is_reply());
         if answers.is_empty() {
@@ -220,13 +223,13 @@ impl InboxState {
         }
         let drained = answers.iter().find(|it| it.state == AnswerState::Drained).cloned().unwrap_or_default();
         if with_replies || answers.iter().all(|answer| answer.to.is_empty()) {
-            let fresh = self.replies.iter().filter(|(made, _)| now.since(*made) < REPLY_LIFETIME);
+            let fresh = self.replies.iter().filter(|(made, _)| now.moment.since(*made) < REPLY_LIFETIME);
             let replies = fresh.map(|(_, reply)| reply.clone()).chain(challenges);
             answers.extend(replies.map(|reply| reply.with_work_of(&drained)));
         }
-        let elapsed = now.since(run.reported_at).as_secs();
+        let elapsed = now.moment.since(run.reported_at).as_secs();
         for answer in &mut answers {
-            answer.seq = self.next_seq(run, now);
+            self.stamp(answer, run, now);
             answer.stopping = run.is_going_down() && !answer.state.is_reply();
             answer.left = answer.left.map(|left| left.saturating_sub(elapsed));
             answer.age = answer.age.map(|age| age.saturating_add(elapsed));
@@ -235,13 +238,16 @@ impl InboxState {
         answers
     }
 
-    /// The `seq` of an answer that is sent now. The report's keeps rising through a boot, and the time since boot
-    /// through a crash.
-    pub fn next_seq(&mut self, run: &Snapshot, now: Moment) -> u64 {
-        let changes = run.report.as_ref().map_or(0, |report| report.seq);
-        let tenths = now.since(Moment::default()).as_millis() as u64 / 100;
+    /// Gives an answer that is sent now its place in the order. The report's `seq` keeps rising through a boot, the time
+    /// since boot through a crash, and the epoch through the loss of the saved run.
+    pub fn stamp(&mut self, answer: &mut Answer, run: &Snapshot, now: Now) {
+        let (epoch, changes) = match &run.report {
+            Some(report) => (run.slot.first_generation, report.seq),
+            None => (*self.idle_epoch.get_or_insert(now.wall.as_millisecond().unsigned_abs()), 0),
+        };
+        let tenths = now.moment.since(Moment::default()).as_millis() as u64 / 100;
         self.seq = changes.saturating_mul(1_000_000_000).saturating_add(tenths).max(self.seq.saturating_add(1));
-        self.seq
+        (answer.epoch, answer.seq) = (Some(epoch), self.seq);
     }
 }
 

@@ -71,7 +71,7 @@ impl Judge {
         let last_set = last_set(answers);
         let Some(last) = last_set.first().copied().or(answers.last()) else { return };
         let known = self.report().or(self.view.last.as_ref()).cloned();
-        if known.as_ref().is_some_and(|known| known.seq >= last.seq && !answers.contains(known)) {
+        if known.as_ref().is_some_and(|known| !last.is_later_than(known) && !answers.contains(known)) {
             return;
         }
         self.note_contradiction(&last_set, answers.last(), now);
@@ -102,7 +102,7 @@ impl Judge {
         if against.state.is_reply() && self.last_pass().is_some() {
             self.found_new_boot(now);
         }
-        self.view.contradicted_at = self.view.contradicted_at.max(against.seq);
+        against.keep_as_latest(&mut self.view.contradiction);
     }
 
     /// The mailbox shows no report. The last one stands only if a shutdown has pushed it out or taken the console away.

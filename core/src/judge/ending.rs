@@ -49,8 +49,8 @@ impl Judge {
     /// What is known of the machine's last state. The agent's answer to this gate outranks whatever else lies in the
     /// mailbox. A receipt or a note may be later than either, since an answer that contradicts one makes it void.
     fn last_reports(&self) -> Vec<Answer> {
-        let of_others =
-            self.view.last.as_ref().filter(|last| !self.is_pass(last) || last.seq > self.view.contradicted_at);
+        let stands = |pass: &Answer| self.view.contradiction.as_ref().is_none_or(|it| pass.is_later_than(it));
+        let of_others = self.view.last.as_ref().filter(|last| !self.is_pass(last) || stands(last));
         let read = self.report().or(of_others).cloned();
         read.into_iter().chain(self.traces.proof(self.occasion())).collect()
     }

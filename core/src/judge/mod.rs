@@ -144,8 +144,8 @@ struct View {
     first_valid: usize,
     /// Of the last reports in the mailbox, the one for this gate, or else the very last.
     last: Option<Answer>,
-    /// The highest `seq` of any answer or receipt that was no pass. A `drained` for others counts only above it.
-    contradicted_at: u64,
+    /// The latest answer or receipt that was no pass. A `drained` for others counts only after it.
+    contradiction: Option<Answer>,
     /// The very last answer at the first read, whoever it was for.
     last_at_first_read: Option<Option<Answer>>,
     /// Another has followed it, so an agent is running.

@@ -64,8 +64,10 @@ impl Judge {
         let is_bare_metal = self.is_bare_metal();
         let before =
             std::mem::replace(&mut self.traces.record, record.unwrap_or(Record { is_bare_metal, ..Record::default() }));
-        self.view.contradicted_at = self.view.contradicted_at.max(self.traces.refuted_until().unwrap_or_default());
-        if self.traces.is_refuted() && before.receipt != self.traces.record.receipt {
+        if let Some(refutation) = self.traces.refutation() {
+            refutation.keep_as_latest(&mut self.view.contradiction);
+        }
+        if self.traces.refutation().is_some() && before.receipt != self.traces.record.receipt {
             // A receipt has no date, so one that is new to this gate counts as later than all that it has read.
             let has_drained = self.action() == Some(Action::Poweroff)
                 || self.report().is_some_and(|report| report.state == AnswerState::Drained);

@@ -34,18 +34,12 @@ impl Traces {
         let age = Duration::try_from(end.duration_since(note.at)).unwrap_or_default();
         let was_seen_off = occasion.is_off && note.stage == NoteStage::Off;
         let is_in_time = was_seen_off || age <= occasion.longest_stop;
-        (is_in_time && !has_restarted && !self.is_refuted()).then_some(note)
+        (is_in_time && !has_restarted && self.refutation().is_none()).then_some(note)
     }
 
-    /// Whether the agent's receipt says something other than `drained`.
-    pub fn is_refuted(&self) -> bool {
-        self.receipt().is_some_and(|receipt| receipt.state != AnswerState::Drained)
-    }
-
-    /// The `seq` up to which such a receipt refutes a `drained`. An idle agent may have lost its `seq`.
-    pub fn refuted_until(&self) -> Option<u64> {
-        let receipt = self.receipt().filter(|_| self.is_refuted())?;
-        Some(if receipt.state == AnswerState::Idle { u64::MAX } else { receipt.seq })
+    /// The agent's receipt, if it says something other than `drained`.
+    pub fn refutation(&self) -> Option<&Answer> {
+        self.receipt().filter(|receipt| receipt.state != AnswerState::Drained)
     }
 
     pub fn is_contradicted(&self) -> bool {

@@ -77,7 +77,10 @@ pub struct Answer {
     /// The ids of the requests that this answers, oldest first. Empty for a run that no gate has joined.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub to: Vec<String>,
-    /// Rises with every answer, repeats included.
+    /// When the agent's saved state began, in milliseconds. Without a run, when the agent started. 0.1.0 sends none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<u64>,
+    /// Rises with every answer of an `epoch`, repeats included.
     pub seq: u64,
     pub state: AnswerState,
     /// A reply has this, `teardown`, `lacks` and `skipped` from the run's `drained`, if there is one.
@@ -143,6 +146,19 @@ impl Answer {
             detail: detail.clone(),
             left: report.ended.is_none().then_some(report.seconds_left.ceil() as u64),
             ..Self::new(report.state.into())
+        }
+    }
+
+    /// Whether it was sent after `other`.
+    pub fn is_later_than(&self, other: &Self) -> bool {
+        let (epoch, of_other) = self.epoch.zip(other.epoch).unwrap_or_default();
+        (epoch, self.seq) > (of_other, other.seq)
+    }
+
+    /// Puts it in `latest`, unless that has a later one.
+    pub fn keep_as_latest(&self, latest: &mut Option<Self>) {
+        if latest.as_ref().is_none_or(|known| self.is_later_than(known)) {
+            *latest = Some(self.clone());
         }
     }
 
@@ -214,7 +230,7 @@ impl Answer {
         } else if self.state.is_reply() && self.kind.is_some() {
             *self = self.clone().with_work_of(&Self::default());
         } else {
-            return false;
+            return self.epoch.take().is_some();
         }
         true
     }

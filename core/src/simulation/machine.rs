@@ -232,7 +232,7 @@ impl Machine {
         self.read_mailbox(shared);
         self.watch_cloud(shared);
         self.evidence.note_terminate(self.shutdown.is_some());
-        let moment = self.clocks(shared).moment;
+        let clocks = self.clocks(shared);
         let Some(agent) = &mut self.agent else { return };
         if agent.is_working() {
             self.evidence.note_work(shared.now);
@@ -241,7 +241,7 @@ impl Machine {
         let is_due = agent.has_unpublished_answers
             || (!agent.snapshot.settled && shared.now >= self.mailbox.published_at + HEARTBEAT);
         if is_due && (self.mailbox.is_metadata || reaches_store) {
-            self.mailbox.answers = agent.inbox.answers(&agent.snapshot, true, moment);
+            self.mailbox.answers = agent.inbox.answers(&agent.snapshot, true, clocks);
             self.mailbox.published_at = shared.now;
             agent.has_unpublished_answers = false;
         }

@@ -316,3 +316,19 @@ def test_one_of_two_later_verdicts_in_the_metadata_voids_the_gates_own_drained(c
     server.machine.cut_power()
     waiting.signal(signal.SIGCONT)
     assert waiting.wait() == 3
+
+
+def test_the_report_of_an_agent_that_has_lost_its_run_voids_the_gates_own_drained(cloud, server, protect, gate):
+    server.machine.stops_slowly, server.password = True, "c2VjcmV0"
+    agent, waiting = protect(reporting_in_metadata(cloud)), gate("--kind", "stop", spawn=True)
+    until(lambda: server.machine.began_to_stop)
+    waiting.signal(signal.SIGSTOP)
+    agent.kill9()
+    (agent.lameduck.state_dir / "run.jsonl").unlink()
+    agent.start_after_boot()
+    until(lambda: '"idle"' in server.metadata["lameduck.report"], 40)
+    agent.kill9()
+    server.times = Times(notice_off=8)
+    server.machine.cut_power()
+    waiting.signal(signal.SIGCONT)
+    assert waiting.wait() == 3

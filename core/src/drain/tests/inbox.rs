@@ -40,7 +40,7 @@ fn only_a_new_request_that_arrives_while_the_agent_watches_counts() {
     let mut inbox = InboxState::new(MailboxTiming::STORE, Ledger::default());
     let counted = [("a", 10), ("a", 10), ("b", 9), ("c", 10), ("c", 11)].map(|(id, at)| counts(&mut inbox, id, at, 11));
     assert_eq!(counted, [false, false, false, true, false]);
-    let replies = inbox.answers(&Snapshot::default(), true, at(11).moment);
+    let replies = inbox.answers(&Snapshot::default(), true, at(11));
     let ignored = replies.iter().filter(|answer| answer.state == AnswerState::Ignored);
     assert_eq!(
         ignored.map(|answer| (&*answer.to[0], answer.after)).collect::<Vec<_>>(),

@@ -187,8 +187,9 @@ impl ServerMailbox {
     }
 
     fn note_report(&mut self, report: Option<&Answer>) {
-        let reports = self.last_report.take().into_iter().chain(report.filter(|it| it.of.is_none()).cloned());
-        self.last_report = reports.max_by_key(|report| report.seq);
+        if let Some(report) = report.filter(|it| it.of.is_none()) {
+            report.keep_as_latest(&mut self.last_report);
+        }
     }
 
     /// Removes a `drained` that the agent has failed to replace in the metadata, where a later gate would believe it.
@@ -196,7 +197,7 @@ impl ServerMailbox {
         let Some(last) = &self.last_report else { return Ok(()) };
         let is_stale = |it: Answer| {
             let is_upheld = it.kind.is_some_and(|kind| last.covers(kind, it.teardown, it.skipped.as_deref()));
-            it.state == AnswerState::Drained && it.seq < last.seq && !is_upheld
+            it.state == AnswerState::Drained && last.is_later_than(&it) && !is_upheld
         };
         if self.short_answer().is_some_and(is_stale) { self.api().await.unset(Answer::KEY).await } else { Ok(()) }
     }
