@@ -17,10 +17,13 @@ pub struct Program {
 }
 
 impl Program {
-    /// Whether systemd started it, and not a script or cron.
-    pub fn is_child_of_init(&self) -> bool {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-        status.lines().any(|line| line == "PPid:\t1")
+    /// Whether it is the process `ancestor`, or descends from it.
+    pub fn is_under(&self, ancestor: u32) -> bool {
+        let parent = |pid: &u32| {
+            let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            status.lines().find_map(|line| line.strip_prefix("PPid:\t"))?.parse().ok().filter(|parent| *parent > 1)
+        };
+        std::iter::successors(Some(self.pid), parent).any(|pid| pid == ancestor)
     }
 
     /// Its command line, or nothing if it has ended.

@@ -76,19 +76,6 @@ const BACK: [Known; 5] = [
 ];
 const NGINX: Known =
     Known { unit: "nginx.service", ..known(&["nginx"], include_str!("../../config/recipes/nginx.toml")) };
-/// Units that run other programs beside the one that was found in them.
-const SHARED_UNITS: [&str; 10] = [
-    "cron",
-    "crond",
-    "atd",
-    "supervisor",
-    "supervisord",
-    "ssh",
-    "sshd",
-    "cloud-final",
-    "rc-local",
-    "google-startup-scripts",
-];
 /// The ports of socket units that have nothing to drain.
 const SSH_AND_RPCBIND: [u16; 2] = [22, 111];
 /// Programs that listen on behalf of a service above, or that have nothing to drain.
@@ -173,8 +160,8 @@ impl Known {
     /// Describes the instances that run outside the unit that the recipe is fitted to.
     fn in_other_units(&self, survey: &Survey) -> BTreeSet<String> {
         let instances = survey.programs.iter().filter(|it| !self.unit.is_empty() && self.programs.contains(&&*it.name));
-        let fitted = instances.clone().next().and_then(usable_unit);
-        let others = instances.filter(|it| fitted.is_none() || it.unit.as_deref() != fitted);
+        let fitted = instances.clone().next().and_then(|it| usable_unit(it, survey));
+        let others = instances.filter(|it| fitted.is_none() || survey.own_unit(it) != fitted);
         others.map(|it| format!("{} ({})", it.name, it.unit.as_deref().unwrap_or("in no service"))).collect()
     }
 
@@ -182,7 +169,7 @@ impl Known {
         let program = self.programs.iter().find_map(|name| survey.program(name))?;
         let mut text = self.recipe.to_owned();
         if !self.unit.is_empty() {
-            text = text.replace(self.unit, usable_unit(program)?);
+            text = text.replace(self.unit, usable_unit(program, survey)?);
         }
         if let Some((usual, found)) = self.port.zip(self.listener(survey).map(|socket| socket.local)) {
             let address =
@@ -200,8 +187,8 @@ impl Known {
     }
 }
 
-fn usable_unit(program: &Program) -> Option<&str> {
-    program.unit.as_deref().filter(|unit| is_plain(unit) && !SHARED_UNITS.contains(&unit.trim_end_matches(".service")))
+fn usable_unit<'a>(program: &'a Program, survey: &Survey) -> Option<&'a str> {
+    survey.own_unit(program).filter(|unit| is_plain(unit))
 }
 
 /// The steps that take nginx and the containers' published ports out of a balancer.
@@ -219,7 +206,7 @@ fn web(survey: &Survey) -> Option<Section> {
     }
     let recipe = NGINX.recipe.replace("[80]", &format!("[{}]", list(&ports)));
     let (leaving, _) = recipe.split_once("\n[[step]]\nname = \"nginx-finishes\"")?;
-    Some(match survey.program("nginx").map(usable_unit) {
+    Some(match survey.program("nginx").map(|it| usable_unit(it, survey)) {
         Some(Some(unit)) => Section { service: "nginx".to_owned(), text: recipe.replace(NGINX.unit, unit) },
         Some(None) => Section { service: "nginx".to_owned(), text: leaving.replace(", and stops.", ".") },
         None => Section {

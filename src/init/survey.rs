@@ -1,6 +1,6 @@
-//! Looks at the machine: its programs, ports, containers and cloud. It contacts no server but a container engine.
+//! Looks at the machine: its programs, ports, containers and cloud. It contacts no server but systemd and a container engine.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use lameduck_remote::blocking;
@@ -9,12 +9,28 @@ use crate::cloud::Clouds;
 use crate::host::containers::{Engine, Inspected};
 use crate::host::programs::{self, Program};
 use crate::host::sockets::{Descriptors, LISTEN, Socket};
+use crate::systemd::Manager;
 
 const DMI_FILES: [&str; 3] = ["sys_vendor", "product_name", "chassis_asset_tag"];
+/// Services whose main process starts unrelated programs.
+const SHARED_UNITS: [&str; 10] = [
+    "cron",
+    "crond",
+    "atd",
+    "supervisor",
+    "supervisord",
+    "ssh",
+    "sshd",
+    "cloud-final",
+    "rc-local",
+    "google-startup-scripts",
+];
 
 pub struct Survey {
     /// The programs that run on the machine itself, and not in a container's network.
     pub programs: Vec<Program>,
+    /// The main process of each of their services, or 0.
+    main_pids: BTreeMap<String, u32>,
     pub listeners: Vec<Socket>,
     pub containers: Vec<(Engine, Inspected)>,
     /// The key of the cloud's table.
@@ -40,6 +56,10 @@ impl Survey {
             blind_spots.push("only root can see which program has a port".to_owned());
         }
         programs.retain(|program| program.is_in_our_network);
+        let main_pids = main_pids_of(&programs).await.unwrap_or_else(|error| {
+            blind_spots.push(format!("which service runs a program ({error:#})"));
+            BTreeMap::new()
+        });
         for vault in programs.iter_mut().filter(|program| program.name == "vault") {
             // The same binary serves as a client, which has no part in the cluster.
             if let Some(role) = vault.arguments().get(1).filter(|verb| ["agent", "proxy"].contains(&verb.as_str())) {
@@ -48,11 +68,21 @@ impl Survey {
         }
         let dmi =
             DMI_FILES.map(|name| std::fs::read_to_string(format!("/sys/class/dmi/id/{name}")).unwrap_or_default());
-        Ok(Self { programs, listeners, containers, cloud: Clouds::recognise(&dmi), blind_spots })
+        Ok(Self { programs, main_pids, listeners, containers, cloud: Clouds::recognise(&dmi), blind_spots })
     }
 
     pub fn program(&self, name: &str) -> Option<&Program> {
         self.programs.iter().find(|program| program.name == name)
+    }
+
+    /// The service that ends `program` when it stops. One that has only left it behind, as a script does, may not.
+    pub fn own_unit<'a>(&self, program: &'a Program) -> Option<&'a str> {
+        let unit = program.unit.as_deref().filter(|unit| !SHARED_UNITS.contains(&unit.trim_end_matches(".service")))?;
+        program.is_under(*self.main_pids.get(unit)?).then_some(unit)
+    }
+
+    fn is_main_process(&self, program: &Program) -> bool {
+        self.own_unit(program).is_some_and(|unit| self.main_pids[unit] == program.pid)
     }
 
     /// The service that runs `container`: the one in Podman's label, or the one that has started the engine's client for it.
@@ -60,7 +90,7 @@ impl Survey {
         let runs_it = |program: &&Program| match container.label("PODMAN_SYSTEMD_UNIT") {
             // podman-compose sets the label whether there is such a unit or not.
             Some(unit) => program.unit.as_deref() == Some(unit),
-            None if is_attached_client(program) && program.is_child_of_init() => {
+            None if is_attached_client(program) && self.is_main_process(program) => {
                 let arguments = program.arguments();
                 // A client with no name for its container is known by its image, if no other container could be meant.
                 let is_only_match = || {
@@ -92,6 +122,18 @@ impl Survey {
     pub fn holders<'a>(&'a self, socket: &'a Socket) -> impl Iterator<Item = &'a Program> {
         self.programs.iter().filter(|program| program.sockets.contains(&socket.inode))
     }
+}
+
+async fn main_pids_of(programs: &[Program]) -> Result<BTreeMap<String, u32>> {
+    let units: BTreeSet<&String> = programs.iter().flat_map(|program| &program.unit).collect();
+    let mut pids = BTreeMap::new();
+    if !units.is_empty() {
+        let manager = Manager::connect().await?;
+        for unit in units {
+            pids.insert(unit.clone(), manager.unit(unit).await?.main_pid().await?);
+        }
+    }
+    Ok(pids)
 }
 
 /// Whether it is a client of an engine that lasts as long as the containers that it has started.

@@ -61,6 +61,14 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
     assert guest.read("/etc/lameduck/config.toml") == "# mine"
 
 
+def test_a_unit_that_has_only_left_a_program_behind_is_not_taken_for_its_own(guest):
+    guest.copy_in(binary.path(), "/usr/local/bin/lameduck")
+    guest.write("/opt/boot", "(/opt/gitlab-runner infinity &)\nexec sleep infinity\n")
+    guest.run("cp /bin/sleep /opt/gitlab-runner && systemd-run --unit boot --property KillMode=process sh /opt/boot")
+    draft = guest.run("until pgrep -x gitlab-runner >/dev/null; do sleep 0.2; done; lameduck init").stdout
+    assert "Not drained: gitlab-runner (boot.service)" in draft and "stop_units" not in draft
+
+
 def test_vaults_agent_is_no_vault_server(guest):
     guest.copy_in(binary.path(), "/usr/local/bin/lameduck")
     guest.write("/opt/agent", "sleep infinity\nexit\n")
