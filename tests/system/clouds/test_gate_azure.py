@@ -100,6 +100,8 @@ def test_a_machine_that_has_moved_is_neither_gone_nor_asked(gate, manager, azure
     old, manager.id = manager.id, manager.id.replace(f"/{names.GROUP}/", "/other/")
     code, text = gate("--server-id", azure.compute["vmId"], instance=old)
     assert code == 3 and f"has moved to {manager.id}" in text and manager.tags == {"team": "shop"}
+    manager.inject(problem(403, "AuthorizationFailed"), when=lambda request: "/other/" in request.path)
+    assert gate("--server-id", azure.compute["vmId"], instance=old)[0] == 3
     manager.inject(problem(403, "AccessDenied"), when=lambda request: "ResourceGraph" in request.path)
     assert "whether it has moved" in gate("--server-id", azure.compute["vmId"], instance=old)[1]
     manager.exists = False

@@ -105,7 +105,7 @@ impl Machine {
     }
 
     /// The resource id of the machine whose `vmId` is the UUID `unique_id`, if it has moved to another group or
-    /// subscription. Resource Graph lags behind, so what it finds is looked up.
+    /// subscription. Resource Graph lags behind, so what it finds counts unless a lookup disproves it.
     pub async fn moved_to(&self, unique_id: &str) -> Result<Option<String>> {
         #[derive(Deserialize)]
         struct Rows {
@@ -119,9 +119,16 @@ impl Machine {
         let reply =
             self.send(request.json(&json!({ "query": query, "options": { "resultFormat": "objectArray" } }))).await?;
         for id in accepted(reply)?.json::<Rows>()?.data.into_iter().filter_map(|mut row| row.remove("id")) {
-            let found =
-                self.find(self.request_about(&ResourceId::parse(&id)?, Method::GET, &[], COMPUTE_VERSION)?).await?;
-            let Some(reply) = found else { continue };
+            let other = ResourceId::parse(&id)?;
+            if self.id.segments.iter().zip(&other.segments).all(|(ours, its)| ours.eq_ignore_ascii_case(its)) {
+                continue;
+            }
+            let reply = match self.find(self.request_about(&other, Method::GET, &[], COMPUTE_VERSION)?).await {
+                Ok(Some(reply)) => reply,
+                Ok(None) => continue,
+                Err(error) if retry::is_transient(&error) => return Err(error),
+                Err(_) => return Ok(Some(id)),
+            };
             let machine = Description { document: reply.json()?, values: BTreeMap::new() };
             if machine.unique_id().is_some_and(|its| its.eq_ignore_ascii_case(unique_id)) {
                 return Ok(Some(id));
