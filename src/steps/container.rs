@@ -38,6 +38,9 @@ struct Stopped {
     name: String,
     /// Unset until it has been seen to end.
     was_killed: Option<bool>,
+    /// It has been started since it was killed, and has not been seen to end again.
+    #[serde(default)]
+    is_stopping_again: bool,
 }
 
 impl Container {
@@ -88,14 +91,18 @@ impl Container {
             Ok(printed.and_then(|text| String::from_utf8_lossy(&text).trim().parse::<u8>().ok().map(i32::from)))
         };
         let (exit_code, ran_out) = tokio::try_join!(exit_code, self.stop(context, name))?;
-        let exit_code = exit_code.or(self.inspect(context, name).await?.map(|ended| ended.state.exit_code));
+        let exit_code = match exit_code {
+            None => self.inspect(context, name).await?.map(|ended| ended.state.exit_code),
+            known => known,
+        };
         Ok(exit_code.map_or(ran_out, |code| code == KILLED))
     }
 
     /// Starts a container that the step has stopped. Returns whether it is still there.
-    async fn start_again(&self, context: &Context, Stopped { name, was_killed }: &Stopped) -> Result<bool> {
+    async fn start_again(&self, context: &Context, stopped: &Stopped) -> Result<bool> {
+        let Stopped { name, was_killed, is_stopping_again } = stopped;
         // The engine carries on with a stop that was interrupted, and a start meanwhile would do nothing.
-        if was_killed.is_none() {
+        if was_killed.is_none() || *is_stopping_again {
             self.stop(context, name).await?;
         }
         context.detail(format!("starting {name}"));
@@ -113,7 +120,8 @@ impl Container {
                 let is_lost = context.attempt.is_rehearsal && container.goes_when_stopped();
                 ensure!(!is_lost, "{name} has --rm, so a rehearsal would lose it");
                 let earlier_kill = earlier.and_then(|stopped| stopped.was_killed).filter(|was_killed| *was_killed);
-                record.push(Stopped { name: name.to_owned(), was_killed: earlier_kill });
+                let is_stopping_again = earlier_kill.is_some();
+                record.push(Stopped { name: name.to_owned(), was_killed: earlier_kill, is_stopping_again });
                 context.remember(&record).await?;
                 record.pop();
                 self.stop_and_judge(context, name, &container).await? || earlier_kill.is_some()
@@ -129,7 +137,7 @@ impl Container {
             }
             (None, None) => return Err(self.missing(name)),
         };
-        record.push(Stopped { name: name.to_owned(), was_killed: Some(was_killed) });
+        record.push(Stopped { name: name.to_owned(), was_killed: Some(was_killed), is_stopping_again: false });
         context.remember(&record).await?;
         ensure!(!was_killed, "{name} had to be killed; make it exit on its stop signal, or give it more time");
         Ok(())

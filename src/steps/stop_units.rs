@@ -281,7 +281,7 @@ async fn judge_results(
         };
         match result.as_deref() {
             Some("timeout") => bail!(
-                "systemd killed {name}, which did not stop in time; raise its TimeoutStopSec=, \
+                "systemd killed {name}, or gave up on it, as it did not stop in time; raise its TimeoutStopSec=, \
                  or accept this with `{reset}`"
             ),
             Some(KILLED) => bail!(

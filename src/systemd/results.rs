@@ -30,8 +30,8 @@ struct Seen {
     result: Option<String>,
     /// Its `KillSignal` is SIGKILL, so that a kill is its ordinary stop.
     is_stopped_by_kill: bool,
-    /// Set if it runs, and any end would show as a success.
-    named_successes: Option<Successes>,
+    /// Set if it was running.
+    successes: Option<Successes>,
     /// The id of its last job, and of the last that is known not to have stopped it.
     last_job: u32,
     harmless_job: u32,
@@ -66,14 +66,12 @@ impl UnitResults {
     /// Reads what it takes to judge the end of `unit`, before systemd unloads it.
     pub async fn expect(&self, unit: &Unit) -> Result<()> {
         let (is_stopped_by_kill, (job, is_stop)) = (unit.is_stopped_by_kill().await?, unit.job().await?);
-        let named_successes = match unit.named_successes().await? {
-            Some(named) if unit.main_pid().await? != 0 => Some(named),
-            _ => None,
-        };
+        let is_running = unit.is_service() && unit.main_pid().await? != 0;
+        let successes = if is_running { Some(unit.successes().await?) } else { None };
         let stop_timeout = unit.stop_timeout().await?;
         let mut all = self.0.borrow_mut();
         let seen = all.entry(unit.object.path.clone()).or_default();
-        (seen.is_stopped_by_kill, seen.named_successes) = (is_stopped_by_kill, named_successes);
+        (seen.is_stopped_by_kill, seen.successes) = (is_stopped_by_kill, successes);
         (seen.stop_timeout, seen.last_job) = (stop_timeout, seen.last_job.max(job));
         seen.harmless_job = seen.harmless_job.max(if is_stop { 0 } else { job });
         Ok(())
@@ -98,16 +96,22 @@ impl UnitResults {
         Ok(unit.fatal_signal().await?.or_else(|| self.seen(unit).fatal_signal))
     }
 
-    /// The code that a service's main process has exited with, unless that is 0.
-    pub async fn exit_code(&self, unit: &Unit) -> Result<Option<i32>> {
-        let (code, status) = unit.main_exit().await?;
-        Ok(bad_exit_code(code, status).or(self.seen(unit).exit_code))
+    /// The code that a service's main process has exited with, unless that is 0 or `SuccessExitStatus=` names it.
+    pub async fn bad_exit_code(&self, unit: &Unit) -> Result<Option<i32>> {
+        let ((code, status), named) = (unit.main_exit().await?, self.successes(unit).await?.codes);
+        Ok(exit_code(code, status).or(self.seen(unit).exit_code).filter(|code| !named.contains(code)))
     }
 
-    /// That code, if `ExecStart=-` has made a success of it.
-    pub async fn hidden_exit_code(&self, unit: &Unit) -> Result<Option<i32>> {
-        let Some(named) = unit.named_successes().await?.or(self.seen(unit).named_successes) else { return Ok(None) };
-        Ok(self.exit_code(unit).await?.filter(|code| !named.codes.contains(code)))
+    /// Whether `ExecStart=-` makes a success of such a code.
+    pub async fn hides_failures(&self, unit: &Unit) -> Result<bool> {
+        Ok(self.successes(unit).await?.hides_failures)
+    }
+
+    async fn successes(&self, unit: &Unit) -> Result<Successes> {
+        match self.seen(unit).successes {
+            Some(successes) => Ok(successes),
+            None => unit.successes().await,
+        }
     }
 
     /// Whether the service left the active state before its main process ended, as it does when it is stopped.
@@ -133,7 +137,7 @@ impl UnitResults {
     }
 }
 
-fn bad_exit_code(code: i32, status: i32) -> Option<i32> {
+fn exit_code(code: i32, status: i32) -> Option<i32> {
     (code == libc::CLD_EXITED && status != 0).then_some(status)
 }
 
@@ -163,9 +167,9 @@ impl Seen {
             _ => (0, 0),
         };
         self.fatal_signal = self.fatal_signal.or(fatal_signal(code, status));
-        self.exit_code = self.exit_code.or(bad_exit_code(code, status));
+        self.exit_code = self.exit_code.or(exit_code(code, status));
         let Some(Variant::Str(result)) = changed.get("Result") else { return };
-        let hides_kills = self.named_successes.as_ref().is_some_and(|named| !named.has_kill());
+        let hides_kills = self.successes.as_ref().is_some_and(Successes::hides_kills);
         let may_be_kill = matches!(result.as_str(), "exit-code" | "signal") || (hides_kills && *result == SUCCESS);
         if may_be_kill && is_kill(code, status) && !self.is_stopped_by_kill {
             self.result = Some(KILLED.to_owned());

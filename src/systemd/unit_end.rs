@@ -13,16 +13,18 @@ pub const KILLED: &str = "killed";
 /// A command's path, its arguments, whether its failure is ignored, and how it has run since the service's start.
 type Command = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
 
-/// A service's `SuccessExitStatus=`.
-#[derive(Clone)]
+/// The ends that a service names in `SuccessExitStatus=`.
+#[derive(Clone, Default)]
 pub(super) struct Successes {
     pub codes: Vec<i32>,
     signals: Vec<i32>,
+    /// It has `ExecStart=-`, so systemd counts every other end as a success too.
+    pub hides_failures: bool,
 }
 
 impl Successes {
-    pub fn has_kill(&self) -> bool {
-        self.codes.contains(&(128 + libc::SIGKILL)) || self.signals.contains(&libc::SIGKILL)
+    pub fn hides_kills(&self) -> bool {
+        self.hides_failures && !self.codes.contains(&(128 + libc::SIGKILL)) && !self.signals.contains(&libc::SIGKILL)
     }
 }
 
@@ -82,17 +84,17 @@ impl Unit {
             .any(|(_, pid, _)| *pid == main))
     }
 
-    /// The ends that a service means to count as a success, if `ExecStart=-` makes systemd count all of them.
-    pub(super) async fn named_successes(&self) -> Result<Option<Successes>> {
-        if !self.is_service() || !self.commands("ExecStart").await?.iter().any(|command| command.2) {
-            return Ok(None);
+    pub(super) async fn successes(&self) -> Result<Successes> {
+        if !self.is_service() {
+            return Ok(Successes::default());
         }
         let (codes, signals) = self.type_interface().get("SuccessExitStatus").await?;
-        Ok(Some(Successes { codes, signals }))
+        let hides_failures = self.commands("ExecStart").await?.iter().any(|command| command.2);
+        Ok(Successes { codes, signals, hides_failures })
     }
 
     async fn hides_kills(&self) -> Result<bool> {
-        Ok(self.named_successes().await?.is_some_and(|named| !named.has_kill()))
+        Ok(self.successes().await?.hides_kills())
     }
 
     /// Whether a kill has ended the service, and counts as a success by accident. A oneshot's main process ends before it is active.

@@ -69,11 +69,11 @@ impl Quit {
     pub async fn find_fault(&self, unit: &Unit, results: &UnitResults, was_watched: bool) -> Result<Option<String>> {
         let (result, fatal_signal) = (results.of(unit).await?, results.fatal_signal(unit).await?);
         let was_stopped = !self.by_systemd && self.was_stopped(unit, results, was_watched).await?;
-        // systemd runs `ExecStop=` even after the exit, when one that sends a signal fails.
-        let is_well_ended = !self.was_starting && results.exit_code(unit).await?.is_none();
-        let result = match results.hidden_exit_code(unit).await? {
-            Some(code) => Some(format!("exit code {code}")),
-            None => result.filter(|result| !(is_well_ended && result == "exit-code")),
+        let result = match results.bad_exit_code(unit).await? {
+            Some(code) if results.hides_failures(unit).await? => Some(format!("exit code {code}")),
+            // systemd runs `ExecStop=` even after the exit, when one that sends a signal fails.
+            None if !self.was_starting => result.filter(|result| result != "exit-code"),
+            _ => result,
         };
         // systemd unloads a unit that has ended well and that nothing refers to.
         let invocation = unit.invocation().await?;

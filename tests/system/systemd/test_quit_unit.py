@@ -162,6 +162,12 @@ def test_the_step_waits_for_the_stop_command(guest):
     assert guest.evidence.texts()[3:] == ["work done", "flushed"]
 
 
+def test_an_exit_that_the_unit_names_as_a_success_passes_though_its_stop_command_fails(guest):
+    unit = UNIT + "SuccessExitStatus=143\nExecStop=/bin/kill $MAINPID\n"
+    guest.install_lameduck(STEP, FILES | {"/etc/systemd/system/app.service": unit})
+    assert drain_with(guest, "echo 143 >/run/go").returncode == 0
+
+
 def test_a_oneshot_is_waited_for_to_its_last_command_and_started_again(guest):
     unit = UNIT + "Type=oneshot\nExecStartPost=/bin/sh -c 'sleep 5; echo uploaded >/dev/ttyS1'\n"
     guest.install_lameduck(STEP, FILES | {"/etc/systemd/system/app.service": unit})
