@@ -168,7 +168,7 @@ impl InboxState {
 
     /// Why `request` may have waited, so that its gate may be gone.
     ///
-    /// Clocks can differ, so a request that seems old costs its gate a second post and no more.
+    /// Clocks can differ, so a request that seems old, or is dated ahead, costs its gate a second post and no more.
     fn reason_to_challenge(&mut self, request: &Request, run: &Snapshot, now: Now) -> Option<&'static str> {
         if request.action == Action::Probe {
             return None;
@@ -181,10 +181,11 @@ impl InboxState {
             return Some("the agent could not read the mailbox when it was posted");
         }
         let is_expected = recent.is_some() || run.answers.iter().any(|answer| answer.state == AnswerState::Ignored);
-        let age = Duration::try_from(now.wall.duration_since(request.at)).unwrap_or_default();
-        if age > self.timing.too_old && !is_expected {
+        // A gate of 0.1.0 has no name, and does not say that it has read a challenge.
+        let confirms = is_expected && (request.again || request.by.is_empty());
+        if now.wall.duration_since(request.at).unsigned_abs() > self.timing.too_old && !confirms {
             self.last_challenge = Some(Challenge { at: now.moment, outages: 0 });
-            return Some("it looks old by the machine's clock");
+            return Some("its time is not that of the machine's clock");
         }
         None
     }

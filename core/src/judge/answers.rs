@@ -191,7 +191,7 @@ impl Judge {
         match (reply.state, self.settings.goal) {
             // The agent wants to know that the gate is still there. The deadline stays, so this cannot go on for ever.
             (AnswerState::Ignored, _) if index + 1 == self.ids().len() => {
-                self.requests.keep_after(reply.after);
+                self.requests.challenged(reply.after);
                 self.schedule.post_at = Some(now);
             }
             _ if !is_awaited => {}

@@ -13,6 +13,8 @@ pub struct Requests {
     made_at: Vec<Timestamp>,
     /// The agent ignores a request that is older than this.
     newest_at: Option<Timestamp>,
+    /// The agent has ignored the newest request.
+    is_challenged: bool,
 }
 
 impl Requests {
@@ -34,14 +36,16 @@ impl Requests {
             teardown,
             skip_step,
             by,
+            again: std::mem::take(&mut self.is_challenged),
             off_within: None,
             only_unfinished,
             machine: None,
         }
     }
 
-    /// Dates every later request after `at`.
-    pub fn keep_after(&mut self, at: Option<Timestamp>) {
+    /// Takes an `ignored` for the newest request. Every later one is dated after `at`.
+    pub fn challenged(&mut self, at: Option<Timestamp>) {
+        self.is_challenged = true;
         self.newest_at = self.newest_at.max(at);
     }
 

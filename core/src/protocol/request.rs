@@ -25,7 +25,7 @@ pub enum Action {
 pub struct Request {
     pub v: u32,
     pub id: String,
-    /// Orders requests among themselves. One that looks old by the agent's clock has to be posted again.
+    /// Orders requests among themselves. One that is far from the agent's clock has to be posted again.
     pub at: Timestamp,
     #[serde(rename = "do")]
     pub action: Action,
@@ -39,6 +39,9 @@ pub struct Request {
     /// The same in every request of one gate, so that a repeat is not taken for a new asker. 0.1.0 sends none.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub by: String,
+    /// The gate has read `ignored` for its last post, so this is no post that has been under way since before.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub again: bool,
     /// With `drain`: the agent may power off unasked if it has drained within this many seconds. See `Offer`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub off_within: Option<u64>,

@@ -37,6 +37,7 @@ impl Store {
             teardown: false,
             off_within: None,
             skip_step: None,
+            again: false,
             only_unfinished: false,
             machine: None,
             by: "earlier".to_owned(),

@@ -4,29 +4,25 @@ use jiff::Timestamp;
 
 use super::world::{World, asked, chain, seconds};
 use crate::drain::{Concern, InboxAction, InboxState, Ledger, MailboxTiming, Moment, Now, Snapshot, probe_answer};
-use crate::protocol::{Action, AnswerState, Facts, Kind, Request};
+use crate::protocol::{AnswerState, Facts, Kind, Request};
 
 fn at(second: u64) -> Now {
     Now { moment: Moment::after_boot(seconds(second)), wall: Timestamp::UNIX_EPOCH + seconds(second) }
 }
 
-/// Whether a request that was posted at second `posted`, and is read at second `read`, is acted on.
+/// A request of a gate of 0.1.0 that is dated at second `posted`.
+fn request(id: &str, posted: u64) -> Request {
+    let (id, time) = (id.to_owned(), at(posted).wall);
+    Request::decode(&format!(r#"{{"v":1,"id":"{id}","at":"{time}","do":"drain"}}"#)).unwrap()
+}
+
+fn is_taken(inbox: &mut InboxState, request: &Request, read: u64) -> bool {
+    matches!(inbox.read(Some(request), &Snapshot::default(), at(read)), Some(InboxAction::Send(_)))
+}
+
+/// Whether such a request is acted on when it is read at second `read`.
 fn counts(inbox: &mut InboxState, id: &str, posted: u64, read: u64) -> bool {
-    let (id, by) = (id.to_owned(), String::new());
-    let request = Request {
-        v: 1,
-        id,
-        at: at(posted).wall,
-        action: Action::Drain,
-        kind: Kind::Stop,
-        teardown: false,
-        by,
-        off_within: None,
-        skip_step: None,
-        only_unfinished: false,
-        machine: None,
-    };
-    matches!(inbox.read(Some(&request), &Snapshot::default(), at(read)), Some(InboxAction::Send(_)))
+    is_taken(inbox, &request(id, posted), read)
 }
 
 fn watching(timing: MailboxTiming) -> InboxState {
@@ -73,6 +69,16 @@ fn a_request_from_a_backup_is_challenged_and_a_gate_with_a_slow_clock_gets_throu
     let mut inbox = watching(MailboxTiming::STORE);
     assert_eq!([counts(&mut inbox, "a", 100, 5000), counts(&mut inbox, "b", 101, 5001)], [false, true]);
     assert!(!counts(&mut inbox, "c", 102, 6000));
+}
+
+#[test]
+fn a_post_whose_time_is_off_counts_only_if_its_gate_has_read_a_challenge() {
+    for posted in [100, 9000] {
+        let mut inbox = watching(MailboxTiming::STORE);
+        let taken = [("a", true), ("b", false), ("c", true)]
+            .map(|(id, again)| is_taken(&mut inbox, &Request { by: "a".into(), again, ..request(id, posted) }, 5000));
+        assert_eq!(taken, [false, false, true]);
+    }
 }
 
 #[test]
