@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use lameduck_core::protocol::{Kind, Report, RunState};
 use lameduck_core::text;
 use lameduck_remote::clients::store::group::{Folder, Group, member_of};
-use lameduck_remote::clients::store::{Change, Check};
+use lameduck_remote::clients::store::{Change, Check, Entry};
 use serde::{Deserialize, Serialize};
 
 use super::{Settings, history};
@@ -20,6 +20,8 @@ const FIRST_RELEASE_HEARTBEAT: Duration = Duration::from_secs(600);
 /// A member that has been silent for this many heartbeats counts as dead. Each is up to a quarter late.
 const MISSED_HEARTBEATS: u32 = 3;
 const LONGEST_COMPARISON_PERIOD: Duration = Duration::from_secs(600);
+/// Consul takes 64 operations in one transaction.
+const MOST_DELETIONS: usize = 50;
 
 /// A member's record. It is small, so that a whole group can be listed at once. States are text, since a later release
 /// may add some.
@@ -140,11 +142,21 @@ pub(super) async fn sweep(group: &Group, period: Duration) -> Result<()> {
         return Ok(());
     }
     for entry in group.store.read(&group.scope(Folder::Members, &[])).await? {
-        if entry.json::<Member>().is_ok_and(|member| member.expires <= now) {
-            let mail = group.store.read(&group.scope(Folder::Mail, &[&member_of(&entry)])).await?;
-            let deletions: Vec<_> = mail.iter().chain([&entry]).map(|entry| Change::Delete(&entry.key)).collect();
-            group.store.commit(&[Check::Unchanged(&entry)], &deletions).await?;
+        if entry.json::<Member>().is_ok_and(|member| member.expires <= now)
+            && let Err(error) = forget(group, &entry).await
+        {
+            tracing::warn!("cannot remove {}: {error:#}", entry.key);
         }
     }
     history::prune(group).await
+}
+
+/// Deletes a member's mailbox and then its record, unless it has written that since.
+async fn forget(group: &Group, record: &Entry) -> Result<()> {
+    let mail = group.store.read(&group.scope(Folder::Mail, &[&member_of(record)])).await?;
+    let deletions: Vec<_> = mail.iter().chain([record]).map(|entry| Change::Delete(&entry.key)).collect();
+    for part in deletions.chunks(MOST_DELETIONS) {
+        group.store.commit(&[Check::Unchanged(record)], part).await?;
+    }
+    Ok(())
 }

@@ -252,6 +252,10 @@ def test_records_of_machines_that_are_gone_do_not_pile_up(fleet):
     fleet.wait_for_member("gone", "drained")
     stuck = fleet.holder("stuck", keys=short)
     fleet.agent("gone-not", keys=short)
+    # More keys than one of Consul's transactions can delete.
+    place = ["--address", fleet.urls[0], "--group", fleet.group, "--name", "gone"]
+    for number in range(66):
+        fleet.lameduck.run("gate", fleet.product, *place, "--probe", "--server-id", str(number), check=True)
     gone.kill9()
     stuck.kill9()
 
