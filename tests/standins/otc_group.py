@@ -31,6 +31,7 @@ class Machine:
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     holds: dict[str, Hold] = field(default_factory=dict)
     since: float = field(default_factory=time.time)
+    added: float = field(default_factory=time.time)
 
 
 class Group:

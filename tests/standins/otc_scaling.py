@@ -150,6 +150,7 @@ class OtcScaling(Server):
             "health_status": machine.health,
             "scaling_configuration_id": machine.configuration,
             "protect_from_scaling_down": machine.protected,
+            "create_time": _time(machine.added),
         }
 
     def _holds(self, group: Group, instance: str | None) -> list[dict[str, Any]]:

@@ -36,6 +36,8 @@ pub struct GroupSearch {
     membership: Option<Rc<Membership>>,
     problem: Option<String>,
     repeat_at: Option<Instant>,
+    /// The group that has begun to remove the machine, for as long as it lists it. It may join another next.
+    leaving: Option<String>,
 }
 
 impl Watcher {
@@ -91,6 +93,9 @@ impl Watcher {
         {
             membership = search.membership.insert(Rc::new(fresh)).clone();
         }
+        if pending.is_some() {
+            (search.leaving, search.repeat_at) = (Some(membership.group_id.clone()), None);
+        }
         let event = pending.as_ref().map(|pending| CloudEvent {
             about: NoticeType::ScaleIn,
             id: pending.key.clone().unwrap_or_else(|| "scale-in".to_owned()),
@@ -119,7 +124,12 @@ impl Watcher {
             Ok(membership) => {
                 search.membership = membership.map(Rc::new);
                 search.problem = None;
-                if search.membership.is_some() { INTERVALS_IF_FOUND } else { INTERVALS_IF_NOT_FOUND }
+                search.leaving.take_if(|group| search.membership.as_ref().is_none_or(|it| it.group_id != *group));
+                if search.membership.is_some() && search.leaving.is_none() {
+                    INTERVALS_IF_FOUND
+                } else {
+                    INTERVALS_IF_NOT_FOUND
+                }
             }
             // An outage must not stop the polls of a hook that is known.
             Err(error) if retry::is_transient(&error) && search.membership.is_some() => INTERVALS_IF_NOT_FOUND,

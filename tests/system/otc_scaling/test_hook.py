@@ -48,9 +48,9 @@ def condition(agent, ok, saying="", part=WATCHER):
     return until(found, what=f"{part} to say {saying!r}", interval=0.2)
 
 
-def polls(cloud, count=5):
+def polls(cloud, count=5, of="scaling_instance_hook"):
     start = len(cloud.requests)
-    until(lambda: sum("scaling_instance_hook" in request.path for request in cloud.requests[start:]) >= count)
+    until(lambda: sum(of in request.path for request in cloud.requests[start:]) >= count)
 
 
 def test_the_example_drains_and_continues(start_agent, lameduck, cloud, cleanup):
@@ -180,6 +180,22 @@ def test_having_left_the_named_group_is_no_fault_that_would_keep_it_drained(star
     condition(agent, True, "no notice")
 
 
+def test_a_machine_that_moves_to_another_group_answers_that_ones_hook(start, finish, cloud):
+    first, second = cloud.group, cloud.groups[0]
+    cloud.me.configuration = None
+    agent = start()
+    finish()
+    cloud.scale_in()
+    until(lambda: cloud.me not in first.machines)
+    with cloud.state:
+        cloud.me.state, cloud.me.holds, cloud.me.lingers = "INSERVICE", {}, 12
+        second.machines.append(cloud.me)
+        second.desired = second.max = 2
+        second.remove([cloud.me.id])
+    until(lambda: cloud.me.holds["lameduck"].status == "CONTINUE", 15)
+    assert agent.status()["run"]["state"] == "drained"
+
+
 def test_a_group_that_is_refused_hides_no_other(start, cloud):
     refusal = Reply.json({"error": {"code": "AS.0031", "message": "not allowed"}}, 403)
     cloud.inject(refusal, times=10_000, when=lambda request: cloud.groups[0].id in request.path)
@@ -274,7 +290,7 @@ def test_a_machine_that_is_added_again_by_hand_drains_afresh(start_agent, cloud,
     polls(cloud)
     cloud.scale_in()
     until(lambda: cloud.callbacks and cloud.me not in cloud.group.machines)
-    polls(cloud)
+    polls(cloud, 2, of=f"scaling_group_instance/{cloud.group.id}")
     machine.revert("work") if first_kind == "stop" else machine.agent.cli("undrain", check=True)
 
     vars(cloud.me).update(member, configuration=None)

@@ -155,7 +155,7 @@ def test_a_drain_that_never_ends_gives_no_verdict_and_resumes(lameduck, group):
         return "to drain and go. Run the roll again" in done.stderr
 
     until(timed_out_on_the_drain)
-    assert group.tags == {"lameduck-roll": "min-1-desired-3-max-3"}
+    assert group.tags == {"lameduck-roll": "min-1-desired-3-max-3-to-4"}
     group.answer = "CONTINUE"
     lameduck.run(*ROLL, check=True)
     assert_restored(group, ["v2"] * 3)
@@ -170,6 +170,31 @@ def test_a_group_that_was_resized_since_an_interrupted_roll_is_left_alone(lamedu
     group.tags.clear()
     lameduck.run(*ROLL, check=True)
     assert (group.min, group.desired, group.max) == (3, 3, 10)
+
+
+def test_a_scale_out_within_the_surge_is_not_taken_back(lameduck, cloud, group):
+    group.max = 10
+    roll = lameduck.spawn(*ROLL, "--surge", "5", "--settle", "1m")
+    until(lambda: "stay healthy" in roll.stdout())
+    with cloud.state:
+        group.resize(group.min, 8, group.max)
+    assert (roll.wait(), group.desired, group.gone) == (1, 8, [])
+
+
+def test_going_back_removes_the_machine_that_the_roll_has_added(lameduck, cloud, group):
+    for number, machine in enumerate(group.machines):
+        machine.id, machine.added, machine.configuration = str(number), 0, "v2" if number else "v1"
+    cloud.inject(Reply(403), when=lambda request: request.path.endswith(f"instance/{group.id}/action"))
+    done = lameduck.run(*ROLL)
+    assert done.returncode == 1 and "has its original size" in done.stderr, done.stderr
+    assert [machine.name for machine in group.gone] == ["web-4"]
+
+
+def test_each_stage_has_the_whole_timeout(lameduck, group):
+    group.pace = 1
+    for machine in group.machines[1:]:
+        machine.configuration = "v2"
+    lameduck.run(*ROLL, "--settle", "4s", "--timeout", "5s", check=True)
 
 
 def test_a_large_group_is_read_whole_and_a_machine_added_by_hand_stays(lameduck, group):

@@ -45,6 +45,9 @@ pub struct Instance {
     pub configuration: Option<String>,
     #[serde(rename = "protect_from_scaling_down", default)]
     pub protected: bool,
+    /// When it joined the group, in a form that sorts as text.
+    #[serde(rename = "create_time")]
+    pub added_at: Option<String>,
 }
 
 impl Instance {

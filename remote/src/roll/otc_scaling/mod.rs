@@ -17,6 +17,8 @@ use crate::retry::Backoff;
 
 /// The group's tag that records its original size, so that a roll can resume from any machine.
 const TAG: &str = "lameduck-roll";
+/// What comes before the peak in that tag.
+const PEAK: &str = "-to-";
 /// The default of the agent's `hook`.
 const USUAL_HOOK: &str = "lameduck";
 
@@ -25,7 +27,7 @@ pub struct Options {
     pub surge: usize,
     /// How long new machines must stay healthy before old ones go.
     pub settle: Duration,
-    /// The longest wait between two changes.
+    /// The longest wait for one thing.
     pub timeout: Duration,
     pub interval: Duration,
     /// The name of the hook that the agents answer.
@@ -132,13 +134,21 @@ impl<'a> Roll<'a> {
     async fn drive(&mut self, direction: Direction) -> Result<(), Stop> {
         let mut last_change = Instant::now();
         let mut shown = String::new();
+        // A stage that comes back before the next change gets no new time.
+        let mut stages = BTreeSet::new();
         let mut backoff = Backoff::default();
         loop {
             let outcome = self.advance(direction).await;
             let status = match &outcome {
                 Ok(Action::Done) => return Ok(()),
-                Ok(Action::Wait(what)) => format!("waiting for {what}"),
+                Ok(Action::Wait(what)) => {
+                    if stages.insert(what.clone()) {
+                        last_change = Instant::now();
+                    }
+                    format!("waiting for {what}")
+                }
                 Ok(_) => {
+                    stages.clear();
                     last_change = Instant::now();
                     String::new()
                 }
@@ -172,7 +182,9 @@ impl<'a> Roll<'a> {
         };
         let (api, group) = (self.api, self.group_id.as_str());
         match &next {
-            Action::Begin(size) => api.set_tag(group, TAG, &format_size(*size)).await?,
+            Action::Begin(size, peak) => {
+                api.set_tag(group, TAG, &format!("{}{PEAK}{peak}", format_size(*size))).await?
+            }
             Action::Resize(size @ Size { min, desired, max }) => {
                 api.resize(&state.group, *size).await?;
                 (self.show)(&format!("set the group to {} (limits {min} to {max})", text::count(*desired, "machine")));
@@ -198,9 +210,9 @@ impl<'a> Roll<'a> {
         ensure!(
             !state.was_resized(self.options.surge),
             "the group was resized during the roll, to {}, and is left as it is. To keep that size, delete its tag \
-             {TAG} or write the size that you want there, and run the roll again. If an earlier roll set it, pass \
-             that roll's --surge",
-            format_size(state.group.size)
+             {TAG} or write the size that you want there, and run the roll again{}",
+            format_size(state.group.size),
+            if state.peak.is_none() { ". If an earlier roll set it, pass that roll's --surge" } else { "" }
         );
         Ok(())
     }
@@ -217,16 +229,19 @@ impl<'a> Roll<'a> {
 
     async fn read_state(&mut self) -> Result<State> {
         let tag = self.api.tags(&self.group_id).await?.into_iter().find(|tag| tag.key == TAG);
+        let peak =
+            tag.as_ref().and_then(|tag| tag.value.as_ref()?.split_once(PEAK)?.1.parse::<u16>().ok().map(usize::from));
         let original = tag.map(|tag| {
             let size = tag.value.as_deref().and_then(parse_size);
             size.with_context(|| format!("the group's tag {TAG} is not min-N-desired-N-max-N; correct or delete it"))
         });
         let mut state = State {
             original: original.transpose()?,
+            peak,
             group: self.api.group(&self.group_id).await?,
             instances: self.api.instances(&self.group_id).await?,
         };
-        self.note_leaving(state.old().filter(|instance| instance.is_leaving()));
+        self.note_leaving(state.instances.iter().filter(|it| it.is_leaving() && !it.was_added_by_hand()));
         for instance in &mut state.instances {
             if instance.id.as_ref().is_some_and(|id| self.leaving.contains_key(id)) {
                 "REMOVING".clone_into(&mut instance.state);

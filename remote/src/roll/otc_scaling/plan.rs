@@ -1,5 +1,7 @@
 //! What a roll does next: a pure function of the group's state, so that any run can take over from any other.
 
+use std::cmp::Reverse;
+
 use lameduck_core::text;
 
 use crate::clients::otc_scaling::model::{Group, Instance, Size};
@@ -14,12 +16,14 @@ pub struct State {
     pub instances: Vec<Instance>,
     /// The group's size before the roll, which is kept on the group while a roll is unfinished.
     pub original: Option<Size>,
+    /// The most machines that the roll asks for, which is kept beside it. 0.1.0 keeps none.
+    pub peak: Option<usize>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Action {
-    /// Record this on the group as its original size.
-    Begin(Size),
+    /// Record these on the group, as its original size and its peak.
+    Begin(Size, usize),
     Resize(Size),
     Remove(Vec<Instance>),
     /// Delete the record of the original size.
@@ -50,8 +54,8 @@ impl State {
     /// Whether the group has a size that is neither its original one nor one that a roll gives it.
     pub fn was_resized(&self, surge: usize) -> bool {
         let (Some(original), Size { min, desired, max }) = (self.original, self.group.size) else { return false };
-        let largest = original.desired + surge;
-        let untouched = (min, max) == (original.min, original.max);
+        let largest = self.peak.unwrap_or(original.desired + surge);
+        let untouched = (min, max) == (original.min, original.max) && desired <= original.desired;
         let raised = min == original.desired && (original.max..=original.max.max(largest)).contains(&max);
         !(untouched || raised) || desired > largest
     }
@@ -73,11 +77,14 @@ impl State {
         if self.instances.len() != size.desired {
             return Action::Wait(format!("the group to have {}", text::count(size.desired, "machine")));
         }
-        let Some(original) = self.original else { return Action::Begin(size) };
+        let Some(original) = self.original else { return Action::Begin(size, size.desired + surge.min(old)) };
         if old == 0 {
             return self.restore(original);
         }
         let (capacity, desired) = (original.desired, original.desired + surge.min(old));
+        if self.peak.is_some_and(|peak| peak < desired) {
+            return Action::Begin(original, desired);
+        }
         // The raised minimum keeps scaling policies from going below the capacity either.
         let wanted = Size { min: capacity, desired: desired.max(size.desired), max: desired.max(size.max) };
         if size != wanted {
@@ -127,8 +134,8 @@ impl State {
     /// Removes up to `limit` machines, unhealthy ones first, and no healthy one that `capacity` needs.
     fn removal(&self, capacity: usize, limit: usize, may_go: impl Fn(&Instance) -> bool) -> Action {
         let mut candidates: Vec<&Instance> = self.instances.iter().filter(|it| may_go(it) && !it.protected).collect();
-        // The same state must give the same choice, in case a request is sent twice.
-        candidates.sort_by_key(|instance| &instance.id);
+        // The youngest is the one that a roll has added. The id decides a tie, in case a request is sent twice.
+        candidates.sort_by_key(|instance| (Reverse(&instance.added_at), &instance.id));
         let (healthy, unhealthy): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|it| it.is_healthy());
         let spare = self.instances.iter().filter(|instance| instance.is_healthy()).count().saturating_sub(capacity);
         let count = self.instances.len().saturating_sub(capacity).min(limit).min(LARGEST_REMOVAL);
@@ -152,7 +159,7 @@ mod tests {
         let size = Size { min: original.map_or(0, |size| size.desired), desired: count, max: count };
         let (id, name, status) = ("id".into(), "web".into(), "INSERVICE".into());
         let group = Group { id, name, status, configuration: Some("n".into()), size, is_scaling: false };
-        State { group, instances, original }
+        State { group, instances, original, peak: None }
     }
 
     fn machine((number, letter): (usize, char)) -> Instance {
@@ -163,6 +170,7 @@ mod tests {
             health: Some(if letter.is_lowercase() { "NORMAL" } else { "ERROR" }.into()),
             configuration: Some(letter.to_lowercase().to_string()).filter(|letter| letter != "h"),
             protected: false,
+            added_at: None,
         }
     }
 
@@ -184,7 +192,7 @@ mod tests {
             state.was_resized(1)
         };
         assert_eq!([(1, 3, 10), (3, 4, 10), (3, 3, 10)].map(resized), [false; 3]);
-        assert_eq!([(6, 6, 10), (3, 4, 20), (3, 4, 5), (0, 3, 10), (3, 8, 10)].map(resized), [true; 5]);
+        assert_eq!([(6, 6, 10), (3, 4, 20), (3, 4, 5), (0, 3, 10), (3, 8, 10), (1, 4, 10)].map(resized), [true; 6]);
     }
 
     #[test]
@@ -197,7 +205,7 @@ mod tests {
             for round in 1.. {
                 assert!(round < 200 && !state.was_resized(surge), "{state:?}");
                 match state.forward(surge) {
-                    Action::Begin(size) => state.original = Some(size),
+                    Action::Begin(size, peak) => (state.original, state.peak) = (Some(size), Some(peak)),
                     Action::Resize(size) => state.group.size = size,
                     Action::Remove(gone) => {
                         state.instances.retain(|instance| !gone.contains(instance));
