@@ -82,7 +82,7 @@ pub struct Allocation {
     pub namespace: String,
     client_status: String,
     desired_status: String,
-    desired_transition: Option<Transition>,
+    desired_transition: Option<Migration>,
     job: Option<Job>,
     /// A list of the cluster's allocations has this in place of `job`.
     #[serde(default)]
@@ -90,6 +90,10 @@ pub struct Allocation {
     #[serde(rename = "NodeID")]
     node_id: String,
     task_states: Option<BTreeMap<String, TaskState>>,
+    #[serde(default)]
+    task_group: String,
+    #[serde(default)]
+    next_allocation: String,
 }
 
 #[derive(Deserialize)]
@@ -100,7 +104,7 @@ struct TaskState {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Transition {
+struct Migration {
     migrate: Option<bool>,
 }
 
@@ -108,6 +112,14 @@ struct Transition {
 #[serde(rename_all = "PascalCase")]
 struct Job {
     r#type: String,
+    task_groups: Option<Vec<TaskGroup>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TaskGroup {
+    name: String,
+    ephemeral_disk: Option<Migration>,
 }
 
 impl Allocation {
@@ -123,6 +135,16 @@ impl Allocation {
         }
     }
 
+    /// Whether its replacement copies its ephemeral disk before it starts. `None` if the list has left the job out.
+    fn migrates_disk(&self) -> Option<bool> {
+        let mut groups = self.job.as_ref()?.task_groups.iter().flatten().filter(|it| it.name == self.task_group);
+        Some(groups.any(|group| group.ephemeral_disk.as_ref().is_some_and(|disk| disk.migrate == Some(true))))
+    }
+
+    fn is_marked_to_migrate(&self) -> bool {
+        self.desired_transition.as_ref().is_some_and(|next| next.migrate == Some(true))
+    }
+
     pub fn is_system(&self) -> bool {
         self.job_type() == "system"
     }
@@ -130,11 +152,12 @@ impl Allocation {
     /// Whether the allocation is marked for migration or told to stop. A drain marks it first, and the scheduler then
     /// stops it.
     pub fn is_leaving(&self) -> bool {
-        self.desired_status != "run" || self.desired_transition.as_ref().is_some_and(|next| next.migrate == Some(true))
+        self.desired_status != "run" || self.is_marked_to_migrate()
     }
 
     pub fn state(&self) -> &'static str {
         match (self.desired_status.as_str(), self.job_type()) {
+            _ if self.has_ended() => "has a disk that its replacement is copying",
             ("stop" | "evict", _) => "is stopping",
             (_, "batch" | "sysbatch") => "is a batch job, which may run until the deadline",
             (_, "system") => "is a system job, which stops last",
@@ -196,13 +219,33 @@ impl Client {
         if reply.status == StatusCode::NOT_FOUND { Ok(()) } else { reply.success().map(drop) }
     }
 
-    /// Lists the node's allocations that have not ended.
-    pub async fn allocations(&self, id: &str) -> Result<Vec<Allocation>> {
+    /// Lists the node's allocations that have not ended, and, `with_disks`, those whose disk is still needed.
+    pub async fn allocations(&self, id: &str, with_disks: bool) -> Result<Vec<Allocation>> {
         let all: Vec<Allocation> = match self.get(&["node", id, "allocations"]).await {
             Err(error) if error.is::<TooLarge>() => self.allocations_in_pages(id).await?,
             reply => reply?.success()?.json::<Option<_>>()?.unwrap_or_default(),
         };
-        Ok(all.into_iter().filter(|allocation| !allocation.has_ended()).collect())
+        let mut left = Vec::new();
+        for allocation in all {
+            if !allocation.has_ended() || (with_disks && self.is_being_copied(&allocation).await?) {
+                left.push(allocation);
+            }
+        }
+        Ok(left)
+    }
+
+    /// Whether the replacement of an `ended` allocation has yet to fetch its disk. That only begins at the end.
+    async fn is_being_copied(&self, ended: &Allocation) -> Result<bool> {
+        if ended.next_allocation.is_empty() || !ended.migrates_disk().unwrap_or(ended.is_marked_to_migrate()) {
+            return Ok(false);
+        }
+        let request = self.request(Method::GET, &["allocation", &ended.next_allocation])?;
+        let reply = self.api.send(request.query(&[("namespace", &ended.namespace)])).await?;
+        if reply.status == StatusCode::NOT_FOUND {
+            return Ok(false);
+        }
+        let next: Allocation = reply.success()?.json()?;
+        Ok(next.client_status == "pending" && next.desired_status == "run" && next.migrates_disk() == Some(true))
     }
 
     /// Lists the node's allocations from among the cluster's. That costs the servers more, but the node's own list has

@@ -138,8 +138,8 @@ impl Nomad {
         }
     }
 
-    async fn allocations(&self, client: &Client, id: &str) -> Result<Vec<Allocation>> {
-        let mut allocations = client.allocations(id).await?;
+    async fn allocations(&self, client: &Client, id: &str, context: &Context) -> Result<Vec<Allocation>> {
+        let mut allocations = client.allocations(id, !context.teardown()).await?;
         allocations.retain(|allocation| !(self.ignore_system_jobs && allocation.is_system()));
         Ok(allocations)
     }
@@ -174,7 +174,7 @@ impl Nomad {
         let is_closed = !node.eligible() && !node.draining();
         if is_closed
             && sees_all.is_ok()
-            && context.retry(async || self.allocations(client, &node.id).await).await?.is_empty()
+            && context.retry(async || self.allocations(client, &node.id, context).await).await?.is_empty()
         {
             return Ok(());
         }
@@ -194,7 +194,7 @@ impl Nomad {
                 "somebody cancelled the drain of {}",
                 current.name
             );
-            let allocations = self.allocations(client, &node.id).await?;
+            let allocations = self.allocations(client, &node.id, context).await?;
             if !is_ours && !current.draining() && !allocations.iter().all(Allocation::is_leaving) {
                 // The other drain ignored system jobs, so they need one of this step's own.
                 begun_for = None;
@@ -275,7 +275,7 @@ impl StepKind for Nomad {
             return Ok(Some(format!("{} is eligible", node.name)));
         }
         client.require_every_namespace().await?;
-        Ok(waiting_for(&node, &self.allocations(&client, &node.id).await?))
+        Ok(waiting_for(&node, &self.allocations(&client, &node.id, context).await?))
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
@@ -304,7 +304,7 @@ impl StepKind for Nomad {
             return Ok(Some(format!("{address} has no such node")));
         };
         client.require_every_namespace().await?;
-        let allocations = text::count(self.allocations(&client, &node.id).await?.len(), "allocation");
+        let allocations = text::count(self.allocations(&client, &node.id, context).await?.len(), "allocation");
         Ok(Some(format!("{} at {address}: {allocations} to drain", node.name)))
     }
 }

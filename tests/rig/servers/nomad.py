@@ -3,7 +3,8 @@
 import itertools
 import json
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -104,6 +105,25 @@ class Nomad:
         self.api("POST", f"/v1/namespace/{namespace}", {"Name": namespace})
         self.api("POST", "/v1/jobs", {"Job": job})
         until(lambda: started.exists() and name in self.running(), what=f"the job {name} to run", interval=0.1)
+
+    @contextmanager
+    def second_client(self, log: Path) -> Iterator[tuple[str, Process]]:
+        """Another client of this server, with its URL."""
+        home, (port, rpc, serf) = unprivileged.directory(), free_ports(3)
+        settings = json.loads((self.home / "nomad.json").read_text())
+        settings["client"]["servers"] = [f"127.0.0.1:{settings['ports']['rpc']}"]
+        settings |= {"name": "worker-2", "data_dir": str(home / "data"), "server": {"enabled": False}}
+        settings["ports"] = {"http": port, "rpc": rpc, "serf": serf}
+        settings["plugin"] = {"raw_exec": {"config": {"enabled": True}}}
+        (home / "nomad.json").write_text(json.dumps(settings))
+        argv = unprivileged.command(self.home / "nomad", "agent", "-config", home / "nomad.json")
+        process = Process(argv, log, tools.environment(home), home)
+        try:
+            until(lambda: [node["Status"] for node in self.api("GET", "/v1/nodes")] == ["ready"] * 2, 60)
+            yield f"http://127.0.0.1:{port}", process
+        finally:
+            process.stop(grace=0)
+            shutil.rmtree(home, ignore_errors=True)
 
     def release(self, name: str) -> None:
         (self.home / f"{name}.released").touch()
