@@ -135,7 +135,8 @@ impl StepKind for OpenstackPool {
             }
             Ok(left)
         };
-        context.wait_while(advance).await
+        context.wait_while(advance).await?;
+        context.retry(async || pool.require_weights().await).await
     }
 
     async fn check(&self, context: &Context) -> Result<Option<String>> {
@@ -166,7 +167,9 @@ impl StepKind for OpenstackPool {
     }
 
     async fn probe(&self, context: &Context) -> Result<Option<String>> {
-        let members = self.members(&self.open(&context.step.environment)?).await?;
+        let pool = self.open(&context.step.environment)?;
+        pool.require_weights().await?;
+        let members = self.members(&pool).await?;
         ensure!(!members.is_empty() || self.missing_ok, self.missing());
         let weights: Vec<String> = members.iter().map(|it| format!("{} has weight {}", name(it), it.weight)).collect();
         Ok(Some(if weights.is_empty() { "no member".to_owned() } else { weights.join(", ") }))

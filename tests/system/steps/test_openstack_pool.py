@@ -85,3 +85,12 @@ def test_the_undo_finds_its_members_whatever_the_address_is_now(start_agent, poo
     agent.reconfigure(config('address = "192.0.2.99"'))
     settle_each_change(pool, agent.spawn("undrain"))
     assert pool.weights() == [5, 7, 1]
+
+
+@pytest.mark.parametrize("flavour", ["stand-in"])
+@pytest.mark.parametrize(("field", "value"), [("algorithm", "SOURCE_IP_PORT"), ("provider", "ovn")])
+def test_a_balancer_that_ignores_weights_fails_the_step(lameduck, pool, config, field, value):
+    setattr(pool, field, value)
+    pool.add_member("192.0.2.12", 80, 0)
+    state, detail = run(lameduck, config('address = "192.0.2.12"'))
+    assert state == "failed" and "ignores weights" in detail

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -36,12 +36,32 @@ impl Pool {
     }
 
     async fn members_url(&self) -> Result<Url> {
+        self.url(&["pools", &self.id, "members"]).await
+    }
+
+    async fn url(&self, path: &[&str]) -> Result<Url> {
         let (kind, prefix) =
             if self.is_otc { ("elbv3", &["elb"][..]) } else { ("load-balancer", &["v2", "lbaas"][..]) };
         let endpoint = self.client.endpoint(kind).await?;
         let has_version = ["/v2", "/v2.0"].iter().any(|end| endpoint.path().trim_end_matches('/').ends_with(end));
         let prefix = &prefix[usize::from(has_version && !self.is_otc)..];
-        http::join(&endpoint, &[prefix, &["pools", &self.id, "members"]].concat())
+        http::join(&endpoint, &[prefix, path].concat())
+    }
+
+    /// Fails for a pool of Octavia's OVN provider, which accepts a weight and ignores it.
+    pub async fn require_weights(&self) -> Result<()> {
+        if self.is_otc {
+            return Ok(());
+        }
+        let get = async |path: &[&str]| self.send(Method::GET, self.url(path).await?, None).await?.json::<Value>();
+        let pool = &get(&["pools", &self.id]).await?["pool"];
+        // No other provider has this algorithm.
+        let mut is_ovn = pool["lb_algorithm"] == "SOURCE_IP_PORT";
+        if let (false, Some(balancer)) = (is_ovn, pool["loadbalancers"][0]["id"].as_str()) {
+            is_ovn = get(&["loadbalancers", balancer]).await?["loadbalancer"]["provider"] == "ovn";
+        }
+        ensure!(!is_ovn, "pool {} is OVN's, which ignores weights; fail its health monitor instead", self.id);
+        Ok(())
     }
 
     /// Lists the members that have `address`, or all of them.
