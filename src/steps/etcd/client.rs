@@ -39,6 +39,8 @@ pub struct Status {
     raft_index: String,
     #[serde(default)]
     pub errors: Vec<String>,
+    #[serde(default)]
+    pub is_learner: bool,
 }
 
 #[derive(Deserialize)]

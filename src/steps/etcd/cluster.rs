@@ -37,6 +37,11 @@ impl Cluster {
         let address = settings.address()?;
         let client = Client::connect(settings, address.clone()).await?;
         let status = client.status().await?;
+        ensure!(
+            !status.is_learner,
+            "the etcd at {address} is a learner, which does not list its cluster; promote it, or remove it with \
+             etcdctl and skip this step"
+        );
         let (own, others): (Vec<_>, Vec<_>) = client.members().await?.into_iter().partition(|it| it.id == status.id());
         let own = own.into_iter().next().with_context(|| format!("the etcd at {address} is no longer a member"))?;
         require_own_member(&address, &own, &others).await?;
@@ -55,7 +60,7 @@ impl Cluster {
         let voters = || self.others.iter().filter(|member| !member.is_learner);
         let needed = (voters().count() + usize::from(!is_removed)) / 2 + 1;
         let staying = self.staying(leaving).count();
-        if self.own.is_learner || staying >= needed {
+        if staying >= needed {
             return None;
         }
         let problem = |member: &Member| {

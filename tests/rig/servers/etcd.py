@@ -106,15 +106,17 @@ class Etcd:
         members = self.api("/v3/cluster/member/list", member=self._running()[-1])["members"]
         return [url for member in members for url in member.get("clientURLs", [])]
 
-    def add_member(self) -> None:
+    def add_member(self, is_learner: bool = False) -> None:
         """Adds a member to a cluster without TLS, and returns once it serves."""
         port, peer_port = free_ports(2)
         name, url, peer = f"m{len(self.members)}", f"http://127.0.0.1:{port}", f"http://127.0.0.1:{peer_port}"
-        listed = self._add_peer(peer)["members"]
+        listed = self._add_peer(peer, is_learner)["members"]
         cluster = ",".join(f"{member.get('name', name)}={member['peerURLs'][0]}" for member in listed)
         joining = ["--initial-cluster", cluster, "--initial-cluster-state", "existing"]
         self.members.append(self._start_member(name, port, url, peer, joining))
-        until(lambda: self._status(self.members[-1]).get("leader") and url in self.listed(), what=f"{name} to join")
+        until(lambda: self._status(self.members[-1]).get("leader"), what=f"{name} to join")
+        # A learner does not list its cluster.
+        until(lambda: is_learner or url in self.listed(), what=f"{name} to be listed")
 
     def join_again(self, member: EtcdMember) -> None:
         """Adds a member that has left, with no data. It keeps its URLs, and gets a new ID."""
@@ -136,12 +138,12 @@ class Etcd:
 
         until(is_removed, what="etcd to remove a member", interval=0.5)
 
-    def _add_peer(self, url: str) -> Any:
+    def _add_peer(self, url: str, is_learner: bool = False) -> Any:
         """etcd refuses until its members have been in touch for 5 s."""
 
         def add() -> Any:
             with suppress(OSError):
-                return self.api("/v3/cluster/member/add", {"peerURLs": [url]})
+                return self.api("/v3/cluster/member/add", {"peerURLs": [url], "isLearner": is_learner})
 
         return until(add, what="etcd to add a member", interval=0.5)
 

@@ -176,3 +176,9 @@ def test_a_reply_that_is_not_etcds_hides_no_mark(lameduck, cluster, cleanup):
     front = cleanup.enter_context(Server(lambda request: forward(member.url, request)))
     front.inject(Reply.json({}), times=2, when=lambda request: request.path.endswith("kv/range"))
     waits_with(lameduck, config(front), "is draining")
+
+
+def test_a_learner_is_refused_at_once_with_advice(lameduck, cluster):
+    cluster.add_member(is_learner=True)
+    state, detail = run(lameduck, config(cluster.members[-1], ", leave = false"))
+    assert state == "failed" and "is a learner" in detail
