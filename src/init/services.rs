@@ -109,7 +109,10 @@ pub fn sections(survey: &Survey) -> Vec<Section> {
 pub fn undrained(survey: &Survey) -> Vec<String> {
     let is_covered = |program: &Program| {
         let name = program.name.as_str();
-        let goes_with = |helper, main| name == helper && survey.program(main).is_some();
+        let goes_with = |helper, main| {
+            let shares_unit = |it: &Program| it.name == main && it.unit.is_some() && it.unit == program.unit;
+            name == helper && survey.programs.iter().any(shares_unit)
+        };
         NEED_NO_STEP.contains(&name)
             || FRONT.iter().chain(&BACK).any(|known| known.covers(program, survey))
             || goes_with("postgres", "patroni")

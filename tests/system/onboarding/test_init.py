@@ -27,6 +27,7 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
         ("gitlab-runner", "127.0.0.1:9252"),
         ("vault", "0.0.0.0:8200"),
         ("billing", "0.0.0.0:7000"),
+        ("postgres", "0.0.0.0:5433"),
     ]:
         start_lookalike(guest, name, address)
     guest.run("systemd-run --unit second-etcd /opt/etcd --listen 0.0.0.0:4001 true")
@@ -48,6 +49,7 @@ def test_it_drafts_what_it_found_in_order_names_the_rest_and_never_overwrites(gu
     assert steps["etcd-hands-over"]["etcd"] == {"address": "http://10.0.2.15:2379"}
     for note in [
         "Not drained: billing (my-billing.service) on port 7000",
+        "Not drained: postgres (my-postgres.service) on port 5433",
         "etcd (second-etcd.service) on port 4001",
         "Not drained: nginx (second-nginx.service)",
         "a socket unit of systemd on port 9000",

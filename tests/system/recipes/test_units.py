@@ -90,7 +90,10 @@ def test_a_github_runner_is_removed_only_once_its_job_has_ended(guest, cleanup):
     state["busy"] = False
     until(lambda: "listed" not in state)
     guest.run("sleep 3 && systemctl is-active actions.runner")
-    guest.run("systemctl stop job && lameduck drain --kind terminate && ! systemctl is-active actions.runner")
+    guest.run("cp /bin/sleep /opt/Runner.Listener && systemd-run --unit=left /opt/Runner.Listener 9999")
+    guest.run("systemctl stop job")
+    until(lambda: "draining: github-runner-ends" in guest.run("lameduck status").stdout, interval=0.5)
+    guest.run("systemctl stop left && lameduck drain --kind terminate && ! systemctl is-active actions.runner")
     guest.run("sed -i s/42/43/ /opt/.runner && lameduck drain --kind terminate --no-wait")
     api.wait_for_request(lambda request: request.path == "/runners/43")
     guest.run("rm /opt/.runner && touch /opt/config.sh && lameduck drain --kind terminate")
