@@ -62,7 +62,7 @@ BUGS = [
         "«follows_outage && outages < MOST_CHALLENGES»",
         "false",
     ),
-    Bug("a request from a backup is believed", WHOLE, "drain/inbox.rs", "«age > self.timing.too_old»", "false"),
+    Bug("a request from a backup is believed", WHOLE, "drain/inbox.rs", "too_old && «!confirms»", "false"),
     Bug(
         "the request of a gate that has left never ends",
         WHOLE,

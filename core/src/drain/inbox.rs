@@ -180,7 +180,9 @@ impl InboxState {
             self.last_challenge = Some(Challenge { at: now.moment, outages: outages + 1 });
             return Some("the agent could not read the mailbox when it was posted");
         }
-        let is_expected = recent.is_some() || run.answers.iter().any(|answer| answer.state == AnswerState::Ignored);
+        // After a stall of the agent, the snapshot can show a challenge that has run out.
+        let is_expected =
+            recent.is_some() || run.challenges.iter().any(|(gate, limit)| *gate == request.by && now.moment < *limit);
         // A gate of 0.1.0 has no name, and does not say that it has read a challenge.
         let confirms = is_expected && (request.again || request.by.is_empty());
         if now.wall.duration_since(request.at).unsigned_abs() > self.timing.too_old && !confirms {

@@ -28,6 +28,8 @@ pub struct Snapshot {
     requests: Vec<(Notice, Option<Verdict>)>,
     /// A cloud's events that wait to be listed again.
     unconfirmed: Vec<Notice>,
+    /// The gates that have to confirm their requests, each with the moment by which.
+    pub(super) challenges: Vec<(String, Moment)>,
 }
 
 /// What a scaling group's lifecycle hook needs.
@@ -44,17 +46,21 @@ impl Snapshot {
     pub fn follow(&mut self, run: &Run) -> bool {
         let with_verdict = |it: &Request| (it.notice.clone(), it.ending().map(|ending| ending.verdict.clone()));
         let requests: Vec<_> = run.header.requests.iter().map(with_verdict).collect();
+        let challenge = |it: &Request| Some((it.notice.event.clone(), it.gate.as_ref()?.confirm_by?));
+        let challenges: Vec<_> = run.header.requests.iter().filter_map(challenge).collect();
         let changed = self.settled != run.is_settled()
             || self.slot != run.slot()
             || self.power != run.power()
             || self.has_begun != run.has_begun()
             || self.unconfirmed != run.header.unconfirmed
+            || self.challenges != challenges
             || self.requests != requests;
         self.settled = run.is_settled();
         self.slot = run.slot();
         self.power = run.power();
         self.has_begun = run.has_begun();
         self.requests = requests;
+        self.challenges = challenges;
         self.unconfirmed.clone_from(&run.header.unconfirmed);
         changed
     }

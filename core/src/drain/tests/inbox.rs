@@ -82,6 +82,17 @@ fn a_post_whose_time_is_off_counts_only_if_its_gate_has_read_a_challenge() {
 }
 
 #[test]
+fn a_late_confirmation_counts_only_while_the_run_awaits_it_from_that_gate() {
+    let taken = [("a", 126), ("a", 110), ("b", 126)].map(|(gate, limit)| {
+        let mut run = Snapshot::default();
+        run.challenges.push((gate.to_owned(), at(limit).moment));
+        let confirmation = Request { by: "a".into(), again: true, ..request("2", 100) };
+        matches!(watching(MailboxTiming::STORE).read(Some(&confirmation), &run, at(125)), Some(InboxAction::Send(_)))
+    });
+    assert_eq!(taken, [true, false, false]);
+}
+
+#[test]
 fn the_ledger_that_the_first_release_saved_opens() {
     let ledger = serde_json::from_str(include_str!("../../../../tests/formats/requests-1.json")).unwrap();
     let mut inbox = InboxState::new(MailboxTiming::STORE, ledger);
