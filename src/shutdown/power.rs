@@ -8,7 +8,7 @@ use lameduck_remote::retry;
 use lameduck_remote::retry::Backoff;
 
 use crate::host::clock;
-use crate::runner::AgentHandle;
+use crate::runner::{AgentHandle, Handle};
 use crate::systemd::logind::{Inhibitor, Logind};
 use crate::systemd::{Manager, notify};
 
@@ -35,19 +35,19 @@ async fn shut_down_once_allowed(agent: &AgentHandle) -> Result<()> {
     let mut backoff = Backoff::new(Duration::from_millis(250), LONGEST_PAUSE);
     let mut has_been_refused = false;
     while let Some(power) = runner.until(|snapshot| snapshot.settled).await?.power {
-        // Before systemd 257, logind lets root past a block lock.
-        let (error, may_pass) = if let Some(holder) = blocker().await {
-            has_been_refused = false;
-            (anyhow!("{holder} blocks shutdowns"), true)
-        } else if runner.send(Event::PowerAllowed).await?.power != Some(power) {
-            continue;
-        } else if let Err(error) = shut_down(power).await {
-            // The first refusal may be for a lock that has only just been taken.
-            let is_first = !std::mem::replace(&mut has_been_refused, true);
-            let may_pass = notify::is_supervised() && (is_first || retry::is_transient(&error));
-            (error, may_pass)
-        } else {
-            return runner.until(|snapshot| snapshot.power != Some(power)).await.map(drop);
+        let (error, may_pass) = match shut_down(runner, power).await {
+            Ok(Attempt::Begun) => return runner.until(|snapshot| snapshot.power != Some(power)).await.map(drop),
+            Ok(Attempt::NotDue) => continue,
+            Ok(Attempt::Blocked(holder)) => {
+                has_been_refused = false;
+                (anyhow!("{holder} blocks shutdowns"), true)
+            }
+            Err(error) => {
+                // The first refusal may be for a lock that has only just been taken.
+                let is_first = !std::mem::replace(&mut has_been_refused, true);
+                let may_pass = notify::is_supervised() && (is_first || retry::is_transient(&error));
+                (error, may_pass)
+            }
         };
         if !may_pass || clock::now() > give_up {
             return Err(error);
@@ -61,13 +61,16 @@ async fn shut_down_once_allowed(agent: &AgentHandle) -> Result<()> {
     Ok(())
 }
 
-async fn blocker() -> Option<Inhibitor> {
-    Logind::connect().await.ok()??.inhibitors().await.ok()?.into_iter().find(Inhibitor::blocks_shutdown)
+enum Attempt {
+    Begun,
+    Blocked(Inhibitor),
+    /// The run no longer asks for this action, or checks its steps first.
+    NotDue,
 }
 
 /// Starts the shutdown. It goes through logind if that runs, so that others who delay shutdowns, such as the kubelet,
 /// get their time.
-async fn shut_down(power: PowerAction) -> Result<()> {
+async fn shut_down(runner: &Handle, power: PowerAction) -> Result<Attempt> {
     let (verb, target) = match power {
         PowerAction::Poweroff => ("power off", "poweroff.target"),
         PowerAction::Reboot => ("reboot", "reboot.target"),
@@ -75,13 +78,25 @@ async fn shut_down(power: PowerAction) -> Result<()> {
     let attempt = async {
         let manager = Manager::connect().await?;
         if manager.shutdown().await?.is_some() {
-            return Ok(());
+            return Ok(Attempt::Begun);
+        }
+        let logind = Logind::connect().await.ok().flatten();
+        // Before systemd 257, logind lets root past a block lock.
+        if let Some(logind) = &logind
+            && let Some(holder) = logind.inhibitors().await?.into_iter().find(Inhibitor::blocks_shutdown)
+        {
+            return Ok(Attempt::Blocked(holder));
+        }
+        // This comes last, since each call above can take long.
+        if runner.send(Event::PowerAllowed).await?.power != Some(power) {
+            return Ok(Attempt::NotDue);
         }
         tracing::info!("asking systemd to {verb}");
-        match Logind::connect().await {
-            Ok(Some(logind)) => logind.shut_down(power).await,
-            _ => manager.unit(target).await?.queue("Start", "replace-irreversibly").await,
+        match logind {
+            Some(logind) => logind.shut_down(power).await?,
+            None => manager.unit(target).await?.queue("Start", "replace-irreversibly").await?,
         }
+        anyhow::Ok(Attempt::Begun)
     };
     attempt.await.with_context(|| format!("cannot {verb}"))
 }

@@ -39,6 +39,7 @@ impl Run {
         }
         self.header.unconfirmed.retain(|old| !old.is(&request.notice.trigger, &request.notice.event));
         self.supersede(&request.notice);
+        self.header.power_begun.take_if(|_| request.is_shutdown());
         match self.repeated_request(&request.notice, now) {
             Some(index) => self.repeat(index, &request, now),
             None if request.own_shutdown => self.record_own_shutdown(request, now),

@@ -68,7 +68,7 @@ pub enum Event {
     },
     /// The power-off or reboot has to wait, for this reason.
     PowerDelayed(String),
-    /// Nothing is in its way, and it is about to be carried out.
+    /// Nothing is in its way, and it is carried out if the run still asks for it after this.
     PowerAllowed,
     PowerFailed(String),
     Slot {

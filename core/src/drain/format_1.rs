@@ -152,6 +152,7 @@ impl Header {
             slot: self.slot,
             retired: self.kind == Kind::Terminate && !was_called_off,
             retired_earlier: false,
+            power_begun: None,
             dismissed: self.dismissed,
             unconfirmed: Vec::new(),
             seq: self.seq,

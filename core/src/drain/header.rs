@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::request::Request;
-use super::{Moment, Notice, Slot};
+use super::{Moment, Notice, PowerAction, Slot};
 use crate::protocol::{Kind, RunState};
 
 /// Everything about a run but its plan and its steps. It is small, so it is saved whole with every change.
@@ -28,6 +28,9 @@ pub struct Header {
     /// A cloud's events that were queued when their watcher stopped. They count again once they are listed again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unconfirmed: Vec<Notice>,
+    /// The action that systemd is being asked for, which nothing can drop any more. That call ends with the agent.
+    #[serde(skip)]
+    pub power_begun: Option<PowerAction>,
     /// The number of the latest report.
     pub seq: u64,
     /// The number of the latest job.
@@ -195,7 +198,8 @@ impl Header {
         let is_in_doubt = newest_shutdown.is_some_and(|it| it.kind() == Some(Kind::Unknown));
         // No boot undoes a `terminate`, but the services start again.
         let wants_machine_out = request.is_drained() && request.kind() >= Some(Kind::Stop);
-        wants_machine_out && (is_in_doubt || self.requests.iter().any(is_reboot))
+        let is_rebooting = self.power_begun == Some(PowerAction::Reboot) || self.requests.iter().any(is_reboot);
+        wants_machine_out && (is_in_doubt || is_rebooting)
     }
 
     /// What reports and answers show of it, apart from the passing of time.

@@ -35,7 +35,8 @@ impl Run {
 
     /// Whether a shutdown has begun, or is about to with nothing in its way.
     pub(super) fn is_past_recall(&self) -> bool {
-        self.header.shutting_down() || (self.is_going_down() && !self.header.summary.power_delayed)
+        let has_begun = self.header.shutting_down() || self.header.power_begun.is_some();
+        has_begun || (self.is_going_down() && !self.header.summary.power_delayed)
     }
 
     pub(super) fn clear_power_actions(&mut self) {
@@ -53,8 +54,22 @@ impl Run {
         !self.header.summary.power_delayed && self.due_power().is_some_and(|action| action.may_look_like(kind))
     }
 
+    pub(super) fn delay_power(&mut self, why: &str) {
+        self.header.power_begun = None;
+        if self.power().is_some() {
+            self.header.summary.power_delayed = true;
+            self.header.summary.detail = format!("waiting to take the machine down: {why}");
+        }
+    }
+
+    /// Commits to the action that is due, unless the steps have to be checked first.
+    pub(super) fn allow_power(&mut self, now: Moment) {
+        self.end_power_delay(now);
+        self.header.power_begun = self.power();
+    }
+
     /// Checks the steps again before a power action that has had to wait, as an upgrade may have restarted a service.
-    pub(super) fn end_power_delay(&mut self, now: Moment) {
+    fn end_power_delay(&mut self, now: Moment) {
         if self.power().is_none() || !std::mem::take(&mut self.header.summary.power_delayed) {
             return;
         }

@@ -66,7 +66,7 @@ impl Run {
 
     /// How the agent should take the machine down now, if at all.
     pub fn power(&self) -> Option<PowerAction> {
-        if self.header.shutting_down() { None } else { self.due_power() }
+        if self.header.shutting_down() { None } else { self.header.power_begun.or(self.due_power()) }
     }
 
     pub fn state(&self) -> RunState {

@@ -44,6 +44,7 @@ impl Run {
             slot: Slot::starting_at(now.wall),
             retired: false,
             retired_earlier: false,
+            power_begun: None,
             dismissed: Vec::new(),
             unconfirmed: Vec::new(),
             seq: 0,

@@ -106,12 +106,10 @@ impl Run {
             Event::Cancel { request } | Event::CancelUnfinished { request } => self.cancel(request, now)?,
             Event::Abort => self.abort(now),
             Event::PowerOff { even_if_failed } => self.power_off(even_if_failed)?,
-            Event::PowerDelayed(why) if self.power().is_some() => {
-                self.header.summary.power_delayed = true;
-                self.header.summary.detail = format!("waiting to take the machine down: {why}");
-            }
-            Event::PowerAllowed => self.end_power_delay(now),
+            Event::PowerDelayed(why) => self.delay_power(&why),
+            Event::PowerAllowed => self.allow_power(now),
             Event::PowerFailed(why) => {
+                self.header.power_begun = None;
                 self.clear_power_actions();
                 self.header.summary.detail = format!("cannot take the machine down: {why}");
             }
@@ -136,7 +134,6 @@ impl Run {
             Event::Booted(time) => self.boot(time, now),
             // A tick only lets time pass. The rest are late: what they are about is over.
             Event::Tick
-            | Event::PowerDelayed(_)
             | Event::Slot { .. }
             | Event::Detail { .. }
             | Event::Output { .. }

@@ -97,3 +97,15 @@ def test_a_power_off_waits_for_a_block_lock_that_logind_would_let_root_past_and_
     guest.spawn(f"touch /run/restarted; {ending}")
     guest.wait_off()
     assert guest.evidence.texts() == ["worked", "worked"]
+
+
+def test_a_power_off_that_is_dropped_while_systemd_is_busy_does_not_happen(guest):
+    guest.install_lameduck(STEP.replace("echo the-last-line", "until [ -e /run/reloading ]; do sleep 0.1; done"))
+    generator = "/etc/systemd/system-generators/slow"
+    guest.write(generator, "#!/bin/sh\ntouch /run/reloading; until [ -e /run/go ]; do sleep 0.1; done\n")
+    guest.run(f"chmod +x {generator} && lameduck drain --then poweroff --no-wait")
+    guest.spawn("systemctl daemon-reload")
+    until(lambda: json.loads(guest.run("lameduck status --json").stdout)["run"]["state"] == "drained", interval=0.5)
+    guest.run("sleep 2 && lameduck drain && lameduck undrain && touch /run/go")
+    guest.run("systemctl is-active lameduck && sleep 5 && systemctl is-active lameduck")
+    assert guest.evidence.texts() == ["worked"]

@@ -2,7 +2,7 @@
 
 use super::world::{World, asked, chain, gate, seconds};
 use crate::drain::CheckResult::{self, InEffect};
-use crate::drain::{Cause, Event, Notice, Plan};
+use crate::drain::{Cause, Event, Notice, Plan, PowerAction};
 use crate::protocol::Kind::{Stop, Terminate, Unknown};
 use crate::protocol::{AnswerState, RunState};
 
@@ -288,4 +288,21 @@ fn a_shutdown_during_that_wait_is_not_the_agents_own() {
     world.notice(Notice::new("logind", Cause::ShutdownDelay, Stop));
     world.end_checks(&[InEffect, undone()]);
     assert_eq!(world.started, ["a?", "c?", "c"]);
+}
+
+#[test]
+fn a_reboot_that_systemd_is_being_asked_for_withholds_a_pass_and_refuses_a_cancel() {
+    let mut world = drained_with(|_| {});
+    world.notice(Notice { then: Some(PowerAction::Reboot), ..asked(Stop) });
+    world.end_checks(&[InEffect, InEffect]);
+    world.send(Event::Delivered);
+    world.send(Event::PowerAllowed);
+    world.notice(gate("g", "1", Stop));
+    world.end_checks(&[InEffect, InEffect]);
+    let passed = |ids: &str| vec![(ids.to_owned(), AnswerState::Drained)];
+    assert_eq!((world.answers(), world.run().power()), (passed(""), Some(PowerAction::Reboot)));
+    assert!(world.run().is_past_recall());
+
+    world.send(Event::PowerDelayed("logind refused".into()));
+    assert_eq!((world.answers(), world.run().power()), (passed("1"), None));
 }

@@ -293,7 +293,7 @@ impl Oracle {
             assert!(!run.is_settled(), "released before the end");
             assert!(run.next_wake().is_some(), "waits without an end");
         }
-        if run.power().is_some() {
+        if run.power().is_some() && run.header.power_begun.is_none() {
             assert!(report.state == RunState::Drained || self.power_despite_failure, "powered off undrained");
         }
         if let Some(last) = &self.last {
