@@ -7,6 +7,7 @@ use lameduck_remote::net::api::Api;
 use lameduck_remote::net::http::{Reply, TooLarge};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::steps::service::require_own_node;
@@ -78,6 +79,8 @@ impl Node {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Allocation {
+    #[serde(default, rename = "ID")]
+    id: String,
     pub name: String,
     pub namespace: String,
     client_status: String,
@@ -94,6 +97,8 @@ pub struct Allocation {
     task_group: String,
     #[serde(default)]
     next_allocation: String,
+    #[serde(default, rename = "JobID")]
+    job_id: String,
 }
 
 #[derive(Deserialize)]
@@ -141,10 +146,6 @@ impl Allocation {
         Some(groups.any(|group| group.ephemeral_disk.as_ref().is_some_and(|disk| disk.migrate == Some(true))))
     }
 
-    fn is_marked_to_migrate(&self) -> bool {
-        self.desired_transition.as_ref().is_some_and(|next| next.migrate == Some(true))
-    }
-
     pub fn is_system(&self) -> bool {
         self.job_type() == "system"
     }
@@ -152,12 +153,12 @@ impl Allocation {
     /// Whether the allocation is marked for migration or told to stop. A drain marks it first, and the scheduler then
     /// stops it.
     pub fn is_leaving(&self) -> bool {
-        self.desired_status != "run" || self.is_marked_to_migrate()
+        self.desired_status != "run" || self.desired_transition.as_ref().is_some_and(|next| next.migrate == Some(true))
     }
 
     pub fn state(&self) -> &'static str {
         match (self.desired_status.as_str(), self.job_type()) {
-            _ if self.has_ended() => "has a disk that its replacement is copying",
+            _ if self.has_ended() => "has a disk that its replacement has yet to copy",
             ("stop" | "evict", _) => "is stopping",
             (_, "batch" | "sysbatch") => "is a batch job, which may run until the deadline",
             (_, "system") => "is a system job, which stops last",
@@ -225,27 +226,55 @@ impl Client {
             Err(error) if error.is::<TooLarge>() => self.allocations_in_pages(id).await?,
             reply => reply?.success()?.json::<Option<_>>()?.unwrap_or_default(),
         };
-        let mut left = Vec::new();
-        for allocation in all {
-            if !allocation.has_ended() || (with_disks && self.is_being_copied(&allocation).await?) {
-                left.push(allocation);
+        let (ended, mut left): (Vec<_>, Vec<_>) = all.into_iter().partition(Allocation::has_ended);
+        // Each look takes a call, so they wait until they can decide.
+        if with_disks && left.iter().all(Allocation::is_system) {
+            for allocation in ended {
+                if self.is_disk_needed(&allocation).await? {
+                    left.push(allocation);
+                }
             }
         }
         Ok(left)
     }
 
-    /// Whether the replacement of an `ended` allocation has yet to fetch its disk. That only begins at the end.
-    async fn is_being_copied(&self, ended: &Allocation) -> Result<bool> {
-        if ended.next_allocation.is_empty() || !ended.migrates_disk().unwrap_or(ended.is_marked_to_migrate()) {
-            return Ok(false);
+    /// Whether a replacement of an `ended` allocation has yet to fetch its disk. That only begins at the end.
+    async fn is_disk_needed(&self, ended: &Allocation) -> Result<bool> {
+        let (namespace, mut next) = (&ended.namespace, ended.next_allocation.clone());
+        let has_failed = ended.client_status == "failed" && ended.desired_status == "run";
+        if next.is_empty() && has_failed && ended.migrates_disk() != Some(false) {
+            let is_due = self.may_reschedule(ended).await?;
+            let Some(now) = self.read::<Allocation>(namespace, &["allocation", &ended.id]).await? else {
+                return Ok(false);
+            };
+            if is_due && now.next_allocation.is_empty() {
+                return Ok(now.migrates_disk() == Some(true));
+            }
+            next = now.next_allocation;
         }
-        let request = self.request(Method::GET, &["allocation", &ended.next_allocation])?;
-        let reply = self.api.send(request.query(&[("namespace", &ended.namespace)])).await?;
-        if reply.status == StatusCode::NOT_FOUND {
-            return Ok(false);
+        // A replacement that a deploy has stopped before it began still passes the disk on.
+        while !next.is_empty() {
+            let replacement = self.read::<Allocation>(namespace, &["allocation", &next]).await?;
+            let Some(replacement) = replacement.filter(|it| it.client_status == "pending") else { break };
+            if replacement.desired_status == "run" {
+                return Ok(replacement.migrates_disk() == Some(true));
+            }
+            next = replacement.next_allocation;
         }
-        let next: Allocation = reply.success()?.json()?;
-        Ok(next.client_status == "pending" && next.desired_status == "run" && next.migrates_disk() == Some(true))
+        Ok(false)
+    }
+
+    /// Whether the job of a `failed` allocation has work ahead. A deployment leads to an evaluation, so it is read first.
+    async fn may_reschedule(&self, failed: &Allocation) -> Result<bool> {
+        let read = async |part| self.read::<Value>(&failed.namespace, &["job", &failed.job_id, part]).await;
+        let is_deploying = read("deployment").await?.is_some_and(|deployment| deployment["Status"] == "running");
+        let evaluations = read("evaluations").await?.unwrap_or_default();
+        Ok(is_deploying || evaluations.as_array().into_iter().flatten().any(|it| it["Status"] == "pending"))
+    }
+
+    async fn read<T: DeserializeOwned>(&self, namespace: &str, path: &[&str]) -> Result<Option<T>> {
+        let reply = self.api.send(self.request(Method::GET, path)?.query(&[("namespace", namespace)])).await?;
+        if reply.status == StatusCode::NOT_FOUND { Ok(None) } else { reply.success()?.json() }
     }
 
     /// Lists the node's allocations from among the cluster's. That costs the servers more, but the node's own list has

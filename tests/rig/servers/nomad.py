@@ -14,6 +14,9 @@ from rig.servers import call, unprivileged
 from rig.wait import until
 
 NAME = "worker-1"
+# The policy in docs/steps/nomad.md.
+NODE_POLICY = 'agent { policy = "read" }\nnode { policy = "write" }\n'
+POLICY = NODE_POLICY + 'namespace "*" { capabilities = ["read-job"] }'
 # These would call cloud metadata addresses and the host's own services.
 FINGERPRINTERS_OFF = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
 

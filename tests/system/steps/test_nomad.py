@@ -8,12 +8,9 @@ from rig.http import Server
 from rig.last_step import WITNESS, drain_and_count, example, run, step, wait_for_detail, waits_with
 from rig.process import free_port
 from rig.servers import forward
-from rig.servers.nomad import NAME, Nomad
+from rig.servers.nomad import NAME, NODE_POLICY, POLICY, Nomad
 from rig.wait import until
 
-# The policy in docs/steps/nomad.md.
-NODE_POLICY = 'agent { policy = "read" }\nnode { policy = "write" }\n'
-POLICY = NODE_POLICY + 'namespace "*" { capabilities = ["read-job"] }'
 SECOND = 10**9
 
 
@@ -261,25 +258,3 @@ def test_a_client_that_returns_under_a_new_id_is_purged_too(start_agent, tmp_pat
     while clients:
         agent.cli("drain", "--kind", "terminate", check=True)
         assert f"/v1/node/{clients.pop(0).node_id}/purge" in [request.path for request in front.requests]
-
-
-def test_a_replacement_has_copied_its_disk_before_the_client_may_go(lameduck, cleanup, tmp_path):
-    nomad = cleanup.enter_context(Nomad(tmp_path))
-    url, old = cleanup.enter_context(nomad.second_client(tmp_path / "second.log"))
-    cleanup.callback(nomad.release, "db")
-    filled, count, eligibility = nomad.home / "filled", nomad.home / "count", f"/v1/node/{nomad.node_id}/eligibility"
-    script = f"""
-        cd $NOMAD_ALLOC_DIR/data
-        if [ -e {filled} ]; then ls | wc -l >{count}; else seq 20000 | xargs touch; touch {filled}; fi
-        while [ -e {filled} ] && [ ! -e {nomad.home}/db.released ]; do sleep 0.2; done
-    """
-    task = {"Name": "main", "Driver": "raw_exec", "Config": {"command": "/bin/sh", "args": ["-c", script]}}
-    group = {"Name": "main", "Tasks": [task | {"LogConfig": {"Disabled": True}}], "EphemeralDisk": {"Migrate": True}}
-    nomad.api("POST", eligibility, {"Eligibility": "ineligible"})
-    nomad.api("POST", "/v1/jobs", {"Job": {"ID": "db", "TaskGroups": [group | {"Update": {"MaxParallel": 0}}]}})
-    until(filled.exists, 60)
-    nomad.api("POST", eligibility, {"Eligibility": "eligible"})
-    lameduck.env |= {"NOMAD_ADDR": url, "NOMAD_TOKEN": nomad.create_token(POLICY)}
-    assert run(lameduck, step("nomad = {}"))[0] == "done"
-    old.kill9()
-    assert int(until(lambda: count.exists() and count.read_text(), 60)) == 20000
