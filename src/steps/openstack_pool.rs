@@ -31,6 +31,9 @@ pub struct OpenstackPool {
     /// Succeeds if the machine is no member, as after Terraform has removed that.
     #[serde(default)]
     missing_ok: bool,
+    /// Succeeds for a pool with session persistence, whose clients can still come back.
+    #[serde(default)]
+    sticky_ok: bool,
 }
 
 /// The weight that each member had, by its id.
@@ -136,7 +139,7 @@ impl StepKind for OpenstackPool {
             Ok(left)
         };
         context.wait_while(advance).await?;
-        context.retry(async || pool.require_weights().await).await
+        context.retry(async || pool.require_weights(self.sticky_ok).await).await
     }
 
     async fn check(&self, context: &Context) -> Result<Option<String>> {
@@ -168,7 +171,7 @@ impl StepKind for OpenstackPool {
 
     async fn probe(&self, context: &Context) -> Result<Option<String>> {
         let pool = self.open(&context.step.environment)?;
-        pool.require_weights().await?;
+        pool.require_weights(self.sticky_ok).await?;
         let members = self.members(&pool).await?;
         ensure!(!members.is_empty() || self.missing_ok, self.missing());
         let weights: Vec<String> = members.iter().map(|it| format!("{} has weight {}", name(it), it.weight)).collect();

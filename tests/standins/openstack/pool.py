@@ -12,6 +12,7 @@ class Pool(Server):
     def __init__(self, is_otc: bool = False) -> None:
         self.id, self._is_otc = str(uuid4()), is_otc
         self.algorithm, self.provider = "ROUND_ROBIN", "amphora"
+        self.persistence: dict[str, str] | None = None
         self._members: dict[str, dict[str, Any]] = {}
         self._pending: dict[str, int] = {}
         super().__init__()
@@ -36,8 +37,9 @@ class Pool(Server):
         path = f"{'/elb' if self._is_otc else '/v2/lbaas'}/pools/{self.id}/members"
         if request.method == "GET" and request.path == path:
             return Reply.json(self._page(request.query.get("marker")))
-        if request.path == f"/v2/lbaas/pools/{self.id}":
-            return Reply.json({"pool": {"lb_algorithm": self.algorithm, "loadbalancers": [{"id": "front"}]}})
+        if request.path == path.removesuffix("/members"):
+            pool = {"lb_algorithm": self.algorithm, "session_persistence": self.persistence}
+            return Reply.json({"pool": pool | {"loadbalancers": [{"id": "front"}]}})
         if request.path == "/v2/lbaas/loadbalancers/front":
             return Reply.json({"loadbalancer": {"provider": self.provider}})
         member = self._members.get(request.path.removeprefix(f"{path}/"))

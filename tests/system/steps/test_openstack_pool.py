@@ -94,3 +94,12 @@ def test_a_balancer_that_ignores_weights_fails_the_step(lameduck, pool, config, 
     pool.add_member("192.0.2.12", 80, 0)
     state, detail = run(lameduck, config('address = "192.0.2.12"'))
     assert state == "failed" and "ignores weights" in detail
+
+
+@pytest.mark.parametrize("flavour", ["stand-in"])
+def test_session_persistence_fails_the_step_unless_it_is_accepted(lameduck, pool, config):
+    pool.persistence = {"type": "HTTP_COOKIE"}
+    pool.add_member("192.0.2.12", 80, 0)
+    state, detail = run(lameduck, config('address = "192.0.2.12"'))
+    assert state == "failed" and "session persistence" in detail
+    assert run(lameduck, config('address = "192.0.2.12", sticky_ok = true'))[0] == "done"

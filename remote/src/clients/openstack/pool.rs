@@ -48,19 +48,22 @@ impl Pool {
         http::join(&endpoint, &[prefix, path].concat())
     }
 
-    /// Fails for a pool of Octavia's OVN provider, which accepts a weight and ignores it.
-    pub async fn require_weights(&self) -> Result<()> {
-        if self.is_otc {
-            return Ok(());
-        }
+    /// Fails if a member with weight 0 still gets new connections. With `sticky_ok`, those of sticky clients do not count.
+    pub async fn require_weights(&self, sticky_ok: bool) -> Result<()> {
         let get = async |path: &[&str]| self.send(Method::GET, self.url(path).await?, None).await?.json::<Value>();
         let pool = &get(&["pools", &self.id]).await?["pool"];
         // No other provider has this algorithm.
         let mut is_ovn = pool["lb_algorithm"] == "SOURCE_IP_PORT";
-        if let (false, Some(balancer)) = (is_ovn, pool["loadbalancers"][0]["id"].as_str()) {
+        if let (false, Some(balancer)) = (is_ovn || self.is_otc, pool["loadbalancers"][0]["id"].as_str()) {
             is_ovn = get(&["loadbalancers", balancer]).await?["loadbalancer"]["provider"] == "ovn";
         }
         ensure!(!is_ovn, "pool {} is OVN's, which ignores weights; fail its health monitor instead", self.id);
+        ensure!(
+            sticky_ok || pool["session_persistence"]["type"].is_null(),
+            "pool {} has session persistence, so its clients come back whatever the weight; fail its health monitor \
+             instead, or set `sticky_ok`",
+            self.id
+        );
         Ok(())
     }
 
