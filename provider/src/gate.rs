@@ -17,6 +17,8 @@ pub const TYPE: &str = "lameduck_gate";
 pub const SERVER_ID: &str = "server_id";
 /// Where the machine was last found. It is an attribute, since Terraform drops a tainted resource's private state.
 pub const PLACE: &str = "place";
+/// Set by a delete that has asked for a drain and failed. A plan does not show private state, and a roll has to know.
+pub const DRAIN_BEGUN: &str = "drain_begun";
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
@@ -32,6 +34,7 @@ pub struct Gate {
     pub ready_command: Option<Vec<String>>,
     pub ready_timeout: Option<Period>,
     pub place: Option<String>,
+    drain_begun: bool,
     /// The rest, which are flags of `lameduck gate`.
     #[serde(flatten)]
     pub options: Map<String, Value>,
@@ -80,6 +83,7 @@ pub fn schema() -> Block {
         .map(|(name, kind, description)| Attribute::optional(name, kind, description)),
     );
     attributes.push(Attribute::optional(PLACE, String, "Where the last probe found the machine").computed());
+    attributes.push(Attribute::optional(DRAIN_BEGUN, Bool, "A delete has asked for a drain, and failed").computed());
     attributes.extend(flags::option_attributes());
     Block { attributes, blocks: Vec::new(), description: "Drains a server before it is deleted".into() }
 }

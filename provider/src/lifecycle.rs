@@ -27,7 +27,7 @@ pub type Outcome = Result<Option<Diagnostic>, Diagnostic>;
 pub struct Memory {
     /// A delete has asked the machine to drain, and did not finish.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    begun: bool,
+    pub begun: bool,
     /// Another server's gate has been created under this one's name, so a request could reach that server.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     name_taken: bool,

@@ -7,7 +7,7 @@ use prost::Message;
 use serde_json::{Map, Value};
 use tokio_util::sync::CancellationToken;
 
-use crate::gate::{Gate, PLACE, SERVER_ID};
+use crate::gate::{DRAIN_BEGUN, Gate, PLACE, SERVER_ID};
 use crate::groups::Groups;
 use crate::lifecycle::{Created, Lifecycle, Memory, Outcome};
 use crate::plugin::messages::*;
@@ -83,6 +83,7 @@ impl Provider {
         // After a failed create this is null. A gate left tainted would drain its server when it is replaced.
         let new_state = match outcome {
             Ok(_) => request.new_state.with_text(PLACE, memory.seen_in.as_deref())?,
+            Err(_) if memory.begun => request.prior_state.with_flag(DRAIN_BEGUN)?,
             Err(_) => request.prior_state,
         };
         let private = serde_json::to_vec(&memory)?;

@@ -42,6 +42,10 @@ impl DynamicValue {
         self.with(name, text.map_or(Packed::Nil, Packed::from))
     }
 
+    pub fn with_flag(self, name: &str) -> Result<Self> {
+        self.with(name, true.into())
+    }
+
     /// Marks an attribute as known only after the apply.
     pub fn with_unknown(self, name: &str) -> Result<Self> {
         self.with(name, Packed::Ext(0, vec![0]))

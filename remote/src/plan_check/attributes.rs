@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::restarts::{DigestOf, RESTARTING};
 
 /// The attributes that identify a resource, and the arguments of `lameduck_gate`.
-const SCALARS: [&str; 11] = [
+const SCALARS: [&str; 12] = [
     "id",
     "instance_id",
     "virtual_machine_id",
@@ -23,6 +23,7 @@ const SCALARS: [&str; 11] = [
     "keep",
     "teardown",
     "max_concurrent",
+    "drain_begun",
 ];
 
 /// A change of one of these in place rebuilds a server.

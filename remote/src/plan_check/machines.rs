@@ -50,6 +50,8 @@ pub struct Machine {
     pub gate_name: Option<String>,
     pub work: Work,
     pub has_module_gate: bool,
+    /// The plan shows it to be out of service already: its server is lost, or an apply has begun its drain.
+    pub is_out: bool,
     /// The addresses of its server and its gate, whether they change or not.
     pub anchors: BTreeSet<String>,
     /// Those, and the resources with the same key that are tied to them, as far as they change.

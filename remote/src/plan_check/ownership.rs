@@ -89,11 +89,15 @@ impl<'a> Sorter<'a> {
             Action::Deleted => Work::Remove,
             _ => Work::Replace,
         };
+        // A refresh drops a server that the cloud has lost, and the plan creates it again.
+        let planned = gate.server.is_none().then(|| self.planned_server(&gate.object.state.address)).flatten();
+        let lost = planned.filter(|it| it.change.actions == ["create"]).map(|it| &*it.address);
         Machine {
+            is_out: lost.is_some() || gate.argument("drain_begun") == true,
             name: gate.server.and_then(|server| server.text("name")).map(str::to_owned),
             gate_name: Some(gate.object.text("name").unwrap_or(gate.machine).to_owned()),
             has_module_gate: gate.form == Form::Module,
-            ..self.machine(work, &gate.object.state.address, gate.server.map(|server| &*server.state.address))
+            ..self.machine(work, &gate.object.state.address, gate.server.map(|server| &*server.state.address).or(lost))
         }
     }
 
@@ -104,18 +108,20 @@ impl<'a> Sorter<'a> {
         if gate.change.actions != ["create"] && !is_probed_again() {
             return None;
         }
-        // Its server is not known yet, but will be in the same block as those of the gates beside it.
-        let (block, keys) = split_keys(&gate.address);
-        let sibling = self.gates.iter().filter(|other| other.object.block == block).find_map(|other| other.server);
-        let is_server = |it: &&ResourceChange| {
-            sibling.is_some_and(|sibling| split_keys(&it.address) == (sibling.block.clone(), keys.clone()))
-        };
-        let server = self.plan.resource_changes.iter().find(is_server);
-        let referred_to = self.plan.configuration.root_module.referred_to_by_gate(&block);
+        let server = self.planned_server(&gate.address);
+        let referred_to = self.plan.configuration.root_module.referred_to_by_gate(&split_keys(&gate.address).0);
         Some(Machine {
             server_blocks: referred_to.into_iter().filter(|it| self.blocks.contains(it)).collect(),
             ..self.machine(Work::Add, &gate.address, server.map(|server| &*server.address))
         })
+    }
+
+    /// The server of a gate that the state does not tie to one. It is in the same block as those of the gates beside it.
+    fn planned_server(&self, gate: &str) -> Option<&'a ResourceChange> {
+        let (block, keys) = split_keys(gate);
+        let sibling = self.gates.iter().filter(|other| other.object.block == block).find_map(|other| other.server)?;
+        let address = (sibling.block.clone(), keys);
+        self.plan.resource_changes.iter().find(|it| split_keys(&it.address) == address)
     }
 
     fn machine(&self, work: Work, gate: &str, server: Option<&str>) -> Machine {
@@ -175,6 +181,7 @@ impl<'a> Sorter<'a> {
             gate_name: None,
             work,
             has_module_gate: false,
+            is_out: false,
             shared: shared.map(|it| it.address.clone()).collect(),
             needed_to_drain: needed.map(str::to_owned).collect(),
             in_common,

@@ -509,3 +509,20 @@ def test_a_wrapper_that_hides_the_exit_code_hides_no_change(site):
     site.tool = site.write("wrapper", f'#!/bin/sh\n{site.tool} "$@" || test $? = 2\n')
     site.tool.chmod(0o755)
     assert "The roll goes in this order" in roll(site, "--dry-run")
+
+
+@pytest.mark.parametrize("gate", [MODULE_GATE, PROVIDER_GATE], ids=["module", "provider"])
+def test_a_server_that_is_lost_is_replaced_before_any_other(site, gate):
+    deploy(site, "", gate)
+    # As a refresh does for a server that was deleted.
+    site.run("state", "rm", "terraform_data.server[2]")
+    roll(site, "--surge", "0")
+    assert site.steps() == story(0, [2, 0, 1])
+
+
+def test_a_drain_that_a_plain_apply_left_half_done_goes_first(site):
+    deploy(site, "")
+    site.write("fail-v1-2", "")
+    site.apply("-replace=terraform_data.server[2]", check=False)
+    roll(site, "--surge", "0", code=1)
+    assert site.steps() == ["start v1-2"] * 2

@@ -69,7 +69,8 @@ impl Order {
                 Work::Add => machines.len(),
                 Work::Remove => 1,
             };
-            let is_out = |machine: &Machine| machine.work != Work::Add && begun.contains(&machine.address);
+            let is_out =
+                |machine: &Machine| machine.work != Work::Add && (machine.is_out || begun.contains(&machine.address));
             let (out, serving): (Vec<_>, Vec<_>) = machines.iter().cloned().partition(is_out);
             waves.extend(out.chunks(size).chain(serving.chunks(size)).map(|wave| Wave(wave.to_vec())));
         }
@@ -276,9 +277,9 @@ impl Wave {
         self.0.iter().any(|machine| machine.work != Work::Add)
     }
 
-    /// Whether an earlier roll stopped in it. `begun` has the machines that the last one had begun to drain.
+    /// Whether it has a machine that is out of service. `begun` has those that the last roll had begun to drain.
     pub fn is_resumed(&self, begun: &[String]) -> bool {
-        self.0.iter().any(|machine| machine.work == Work::Finish || begun.contains(&machine.address))
+        self.0.iter().any(|it| it.is_out || it.work == Work::Finish || begun.contains(&it.address))
     }
 
     pub fn has(&self, address: &str) -> bool {
