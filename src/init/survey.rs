@@ -13,12 +13,17 @@ use crate::systemd::Manager;
 
 const DMI_FILES: [&str; 3] = ["sys_vendor", "product_name", "chassis_asset_tag"];
 /// Services whose main process starts unrelated programs.
-const SHARED_UNITS: [&str; 10] = [
+const SHARED_UNITS: [&str; 15] = [
     "cron",
     "crond",
     "atd",
     "supervisor",
     "supervisord",
+    "runit",
+    "runsvdir",
+    "daemontools",
+    "monit",
+    "pm2",
     "ssh",
     "sshd",
     "cloud-final",
@@ -77,7 +82,7 @@ impl Survey {
 
     /// The service that ends `program` when it stops. One that has only left it behind, as a script does, may not.
     pub fn own_unit<'a>(&self, program: &'a Program) -> Option<&'a str> {
-        let unit = program.unit.as_deref().filter(|unit| !SHARED_UNITS.contains(&unit.trim_end_matches(".service")))?;
+        let unit = program.unit.as_deref().filter(|unit| !is_shared(unit))?;
         program.is_under(*self.main_pids.get(unit)?).then_some(unit)
     }
 
@@ -122,6 +127,11 @@ impl Survey {
     pub fn holders<'a>(&'a self, socket: &'a Socket) -> impl Iterator<Item = &'a Program> {
         self.programs.iter().filter(|program| program.sockets.contains(&socket.inode))
     }
+}
+
+/// pm2 names its unit after a user.
+fn is_shared(unit: &str) -> bool {
+    SHARED_UNITS.contains(&unit.trim_end_matches(".service")) || unit.starts_with("pm2-")
 }
 
 async fn main_pids_of(programs: &[Program]) -> Result<BTreeMap<String, u32>> {

@@ -126,8 +126,8 @@ impl Container {
                 record.pop();
                 self.stop_and_judge(context, name, &container).await? || earlier_kill.is_some()
             }
-            (_, Some(Stopped { was_killed: Some(was_killed), .. })) => was_killed,
-            (Some(ended), Some(_)) => ended.state.exit_code == KILLED,
+            (Some(ended), Some(earlier)) => earlier.was_killed == Some(true) || ended.state.exit_code == KILLED,
+            (None, Some(Stopped { was_killed: Some(was_killed), .. })) => was_killed,
             (None, Some(_)) => bail!("{name} ended unseen, and may have been killed; `lameduck undrain` clears this"),
             // An earlier step, or the end of another container, has stopped it.
             (Some(ended), None) => {
