@@ -4,6 +4,7 @@ use super::event::Refusal;
 use super::moment::Moment;
 use super::notice::{Notice, PowerAction};
 use super::request::Request;
+use super::revision::GAINED_A_STEP;
 use super::run::Run;
 use crate::protocol::{Kind, RunState};
 
@@ -68,13 +69,16 @@ impl Run {
         self.header.power_begun = self.power();
     }
 
-    /// Checks the steps again before a power action that has had to wait, as an upgrade may have restarted a service.
+    /// Asks for the drain again before a power action that has had to wait, as an upgrade may have restarted a service or
+    /// added a step.
     fn end_power_delay(&mut self, now: Moment) {
         if self.power().is_none() || !std::mem::take(&mut self.header.summary.power_delayed) {
             return;
         }
         let asker = self.header.requests.iter().rfind(|request| request.notice.then.is_some());
-        let Some(mut notice) = asker.filter(|it| it.is_drained()).map(|it| it.notice.clone()) else { return };
+        let notice = asker.filter(|it| it.is_drained()).map(|it| it.notice.clone());
+        self.revoke_verdicts(GAINED_A_STEP);
+        let Some(mut notice) = notice else { return };
         if notice.request.take().is_some() {
             // The gate keeps its verdict unless a check fails, and need not be there any more.
             notice = Notice { trigger: "power".to_owned(), event: String::new(), ..notice };

@@ -9,6 +9,8 @@ use super::progress::Progress;
 use super::{DesiredSlot, Event, Moment, Notice, Now, Plan, Run, Slot, StepRules, order};
 use crate::protocol::StepState;
 
+pub(super) const GAINED_A_STEP: &str = "the config has gained a step since";
+
 /// Where a step of a revised plan is defined, by its index there.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Source {
@@ -70,24 +72,28 @@ impl Run {
         Some(sources)
     }
 
-    /// Takes up `config` if `event` asks something new of a run that has ended or is being called off. To be called before
-    /// each event.
+    /// Takes up `config` if `event` asks something new of a run that has ended or is being called off, or ends the wait
+    /// of its power action. To be called before each event.
     pub(super) fn revise_for(&mut self, event: &Event, config: &Plan, now: Moment) -> Option<Vec<Source>> {
         let is_at_rest = self.header.phase.outcome().is_some_and(|outcome| outcome != Outcome::Restored);
         let is_called_off = matches!(self.header.phase, Phase::Undoing | Phase::Aborting);
         let asks = match event {
             Event::Notice(notice) => is_called_off || (is_at_rest && self.is_new_request(notice, now)),
             Event::Cancel { .. } => is_at_rest,
+            Event::PowerAllowed => self.power().is_some(),
             _ => false,
         };
         if !asks || self.is_past_recall() {
             return None;
         }
-        let purpose = if matches!(event, Event::Notice(_)) { Purpose::Request } else { Purpose::Cancel };
+        let purpose = if matches!(event, Event::Cancel { .. }) { Purpose::Cancel } else { Purpose::Request };
         let Revision { plan, steps, sources } = self.revision(config, purpose)?;
         if plan != *self.plan {
             self.replace_steps(Arc::new(plan), steps);
-            self.revoke_verdicts("the config has gained a step since");
+            // A revoked verdict loses its power action, so `end_power_delay` revokes them once it has taken that over.
+            if *event != Event::PowerAllowed {
+                self.revoke_verdicts(GAINED_A_STEP);
+            }
         }
         Some(sources)
     }

@@ -94,9 +94,10 @@ def test_a_power_off_waits_for_a_block_lock_that_logind_would_let_root_past_and_
     until(lambda: "APT" in guest.run("systemd-inhibit --list").stdout)
     guest.run("lameduck drain --then poweroff")
     until(lambda: "APT (PID " in guest.run("lameduck status --json").stdout, interval=0.5)
-    guest.spawn(f"touch /run/restarted; {ending}")
+    guest.write("/etc/lameduck/conf.d/new.toml", '[[step]]\nname = "new"\nrun = "echo new >/dev/ttyS1"')
+    guest.spawn(f"systemctl reload lameduck; touch /run/restarted; {ending}")
     guest.wait_off()
-    assert guest.evidence.texts() == ["worked", "worked"]
+    assert guest.evidence.texts() == ["worked", "worked", "new"]
 
 
 def test_a_power_off_that_is_dropped_while_systemd_is_busy_does_not_happen(guest):

@@ -39,12 +39,30 @@ fn dropping_a_step_ends_an_undo_that_cannot_work() {
 }
 
 #[test]
+fn a_power_off_that_has_waited_comes_after_a_step_added_meanwhile() {
+    for succeeds in [true, false] {
+        let mut world = World::new(chain());
+        world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
+        world.finish_all();
+        world.send(Event::Delivered);
+        world.send(Event::PowerDelayed("apt".into()));
+        world.reconfigure(plan(vec![step("new", &[])]));
+        world.send(Event::PowerAllowed);
+        assert_eq!((world.run().power(), world.started[3..].join(" ")), (None, "new".to_owned()));
+        world.finish(succeeds);
+        world.send(Event::Delivered);
+        assert_eq!(world.run().power().is_some(), succeeds);
+    }
+}
+
+#[test]
 fn the_agents_own_power_off_takes_up_no_new_step() {
     let mut world = World::new(chain());
     world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
     world.finish_all();
     world.send(Event::Delivered);
     world.reconfigure(plan(vec![step("new", &[])]));
+    world.send(Event::PowerAllowed);
     world.notice_within("logind", Cause::ShutdownDelay, Stop, 1000);
     assert_eq!((world.state(), world.started.len()), (RunState::Drained, 3));
 }
