@@ -5,6 +5,9 @@ use std::time::Duration;
 use super::{Console, Contact, Goal, Judge, MOST_FRESH_STARTS, Phase, PowerState, Record, Verdict};
 use crate::protocol::{Action, Answer, AnswerState};
 
+/// The longest that a read of a healthy mailbox takes.
+const SLOWEST_READ: Duration = Duration::from_secs(2);
+
 impl Judge {
     /// Takes all that the mailbox shows, in the order written.
     pub fn read(&mut self, answers: &[Answer], now: Duration) {
@@ -22,6 +25,7 @@ impl Judge {
         self.note_contradiction(&last_set, answers.last(), now);
         let naming = last_set.iter().find(|report| self.is_named_in(report));
         self.view.read_at = Some(now);
+        let gap = now.saturating_sub(std::mem::replace(&mut self.view.in_touch_at, now));
         self.machine.console = Console::Present;
         match naming.or(last_set.first()) {
             Some(last) => self.view.last = Some((*last).clone()),
@@ -53,6 +57,10 @@ impl Judge {
             (_, Some((index, report))) => {
                 self.view.own = Some((index, report.clone()));
                 match self.settings.goal {
+                    Goal::Drain if self.may_be_outdated(report, gap) => {
+                        self.view.doubts += 1;
+                        self.ask(Action::Drain, now, self.settings.ack_timeout);
+                    }
                     Goal::Drain => self.follow_drain(index, report, now),
                     Goal::Cancel => self.follow_cancel(report, now),
                     Goal::Probe | Goal::Status | Goal::Locate => {}
@@ -121,6 +129,19 @@ impl Judge {
             .filter(|(index, answer)| !answer.state.is_reply() && *index >= self.view.first_valid)
             .max_by_key(|(index, report)| (*index, report.seq))
             .filter(|(index, report)| Some((*index, report.seq)) > known)
+    }
+
+    /// Whether `report` would end the gate, though it is first read after a `gap` in which an agent that is cut off may
+    /// have undone its drain. The limit doubles with each doubt, so that a mailbox that is only slow still gives a pass.
+    fn may_be_outdated(&self, report: &Answer, gap: Duration) -> bool {
+        let limit = (SLOWEST_READ + 10 * self.settings.pace).saturating_mul(2u32.saturating_pow(self.view.doubts));
+        gap > limit && report.is_drained_for(self.settings.kind) && !self.powers_off() && self.seems_on()
+    }
+
+    /// Whether the gate waits for the agent to confirm a `drained` that may be outdated.
+    pub fn doubts_pass(&self) -> bool {
+        let is_asking = matches!(self.phase, Phase::Asking { action: Action::Drain, .. });
+        is_asking && self.report().is_some_and(|report| report.is_drained_for(self.settings.kind))
     }
 
     fn follow_drain(&mut self, index: usize, report: &Answer, now: Duration) {

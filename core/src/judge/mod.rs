@@ -150,6 +150,10 @@ struct View {
     last_at_first_read: Option<Option<Answer>>,
     /// Another has followed it, so an agent is running.
     has_seen_agent: bool,
+    /// When the mailbox last took a first request or showed its answers. What is new in it is no older than that.
+    in_touch_at: Duration,
+    /// How often a `drained` was too old to pass.
+    doubts: u32,
 }
 
 /// What the gate knows from the cloud.

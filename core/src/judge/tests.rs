@@ -123,6 +123,28 @@ fn a_request_is_confirmed_in_every_phase_as_often_as_asked() {
 }
 
 #[test]
+fn a_drained_that_is_read_after_an_outage_passes_only_once_the_agent_says_it_again() {
+    let settings = Settings { sees_power: false, ..SETTINGS };
+    let read_after_outage = |gate: &mut Gate| {
+        gate.now += Duration::from_secs(40);
+        let drained = [gate.answer(Drained)];
+        gate.judge.read(&drained, gate.now);
+        (gate.show(&drained), drained)
+    };
+    let mut gate = Gate::new(settings.clone());
+    let (next, drained) = read_after_outage(&mut gate);
+    assert_eq!(next, Next::Post(Action::Drain));
+    assert!(matches!(gate.verdict_after(|gate| gate.show(&drained)).1, Verdict::Late(_)) && gate.judge.doubts_pass());
+
+    let mut gate = Gate::new(settings.clone());
+    read_after_outage(&mut gate);
+    assert!(matches!(gate.answer_with(&[Drained]), Next::Done(Verdict::Drained(_))));
+
+    let always_slow = Gate::new(settings).verdict_after(|gate| read_after_outage(gate).0);
+    assert!(matches!(always_slow, (3, Verdict::Drained(_))), "{always_slow:?}");
+}
+
+#[test]
 fn a_gate_that_is_only_ever_ignored_ends_at_its_ack_timeout() {
     let mut gate = Gate::new(SETTINGS);
     assert_eq!(gate.verdict_after(|gate| gate.answer_with(&[Ignored])).1, Verdict::Late(None));

@@ -43,6 +43,7 @@ pub(super) struct Details<'a> {
     /// Whether a request was delivered and never answered.
     pub unanswered: bool,
     pub is_stopping: bool,
+    pub doubts_pass: bool,
     /// Whether the gate has asked, and has read no verdict.
     pub was_draining: bool,
     pub is_bare_metal: bool,
@@ -180,6 +181,9 @@ fn describe(verdict: &Verdict, goal: Goal, options: &Options, details: &Details)
         }
         Verdict::Failed(answer) => describe_failure(goal, answer),
         Verdict::Silent => format!("no agent answered in {elapsed}{why_silent}"),
+        Verdict::Late(_) if details.doubts_pass => {
+            format!("the agent said `drained` while the gate was cut off, and has not answered since{last_error}")
+        }
         Verdict::Late(answer) => {
             format!("the agent answered, but gave no verdict in time: {}{last_error}", last(answer))
         }

@@ -116,6 +116,7 @@ impl Session<'_> {
             waiting_for: judge.waiting_for(),
             unanswered: judge.is_unanswered(),
             is_stopping: judge.is_stopping(),
+            doubts_pass: judge.doubts_pass(),
             was_draining: !judge.ids().is_empty() && judge.report().is_none_or(|report| report.left.is_some()),
             is_bare_metal: judge.is_bare_metal(),
             error,

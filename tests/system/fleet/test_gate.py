@@ -18,6 +18,12 @@ def gate(fleet, name, *args):
     return fleet.lameduck.spawn("gate", fleet.product, *place, *args)
 
 
+def gate_status(fleet, name):
+    status = gate(fleet, name, "--status")
+    status.wait()
+    return status.stdout()
+
+
 def gives_up(fleet, name, text, *args):
     """No gate passes, and one says `text`. On a busy machine its time may be up before it has a reason."""
 
@@ -234,3 +240,22 @@ def test_a_gate_whose_request_others_overwrite_does_not_take_the_agent_for_silen
     until(fleet.started)
     time.sleep(6)
     assert all(it.running or it.wait() == 3 for it in gates)
+
+
+@pytest.mark.parametrize("outage", [Relay.cut, Relay.stall])
+def test_a_drained_from_during_the_gates_outage_passes_only_if_the_agent_confirms_it(fleet, outage):
+    with Relay(fleet.store.port) as gates_path, Relay(fleet.store.port) as agents_path:
+        a = fleet.agent("a", urls=[agents_path.url])
+        place = ["--address", gates_path.url, "--group", fleet.group, "--name", "a"]
+        waiting = fleet.lameduck.spawn("gate", fleet.product, *place, "--ack-timeout", "8s")
+        waiting.wait_for_log("draining: work")
+        outage(gates_path)
+        fleet.let_finish()
+        until(lambda: "drained" in gate_status(fleet, "a"))
+        agents_path.cut()
+        a.cli("undrain", check=True)
+        waiting.wait_for_log("will try again", timeout=60)
+        time.sleep(4)
+        gates_path.heal()
+        assert waiting.wait() == 3
+        assert "has not answered since" in waiting.log()

@@ -25,6 +25,9 @@ const READ_WAIT: Duration = Duration::from_millis(500);
 /// Until an agent has answered, the store is read this often. A watch is just as quiet when its connection has stalled.
 const REREAD_AFTER: Duration = Duration::from_secs(1);
 
+/// The same once it has, since it then writes every 10 s.
+const LATER_REREAD_AFTER: Duration = Duration::from_secs(12);
+
 /// A store has no regions, so the "place" that a gate remembers is this and the id of the machine that answered.
 const SCOPE_PREFIX: &str = "machine ";
 
@@ -247,11 +250,12 @@ impl Mailbox for StoreMailbox {
             // Consul shows a folder as empty to a token that may not read it.
             self.group.store.get(&self.key(ANSWERS)).await?;
         }
+        let reread_after = if self.alive.is_empty() { REREAD_AFTER } else { LATER_REREAD_AFTER };
         let update = match &self.known {
             None => self.changes.next().await,
             Some(known) => match timeout(READ_WAIT, self.changes.next()).await {
                 Ok(update) => update,
-                Err(_) if !self.alive.is_empty() || self.read_at.elapsed() < REREAD_AFTER => {
+                Err(_) if self.read_at.elapsed() < reread_after => {
                     return Ok(Reading::Answers(known.clone()));
                 }
                 Err(_) => Some(Ok(self.group.store.read(&self.group.scope(Folder::Mail, &[&self.name])).await?)),
