@@ -18,6 +18,7 @@ mod wait_status;
 use active_settings::ActiveSettings;
 use anyhow::Result;
 use futures_util::future::OptionFuture;
+use lameduck_core::drain::DesiredSlot;
 use lameduck_core::fleet::reconcile::Owner;
 pub use members::Member;
 pub use overview::Overview;
@@ -56,7 +57,8 @@ async fn run_member(settings: &Settings, agent: &AgentHandle) -> Result<()> {
         expire_after: settings.expire_after.map(|span| span.0),
         has_history: agent.has_history,
     };
-    let slot_client = SlotClient::new(&group, owner, &machine);
+    let is_queued = agent.state_dir.is_some() && agent.runner.snapshot().slot.desired == DesiredSlot::Wait;
+    let slot_client = SlotClient::new(&group, owner, &machine, is_queued);
     let sync = StoreSync { group: &group, settings, agent };
     let record = RecordWriter { group: &group, settings, name: &name, agent };
     let mailbox = async {

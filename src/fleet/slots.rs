@@ -47,7 +47,8 @@ pub struct SlotClient<'a> {
 
 impl<'a> SlotClient<'a> {
     /// `machine` distinguishes two machines that were given the same name, since they must count as two.
-    pub fn new(group: &'a Group, owner: Owner, machine: &str) -> Self {
+    /// `is_queued` means that the run was waiting before a restart or a reload.
+    pub fn new(group: &'a Group, owner: Owner, machine: &str, is_queued: bool) -> Self {
         let name = owner.name.as_str();
         Self {
             group,
@@ -57,7 +58,7 @@ impl<'a> SlotClient<'a> {
             ticket_key: group.key(Folder::Queue, &[name, machine]),
             fence_key: group.key(Folder::Mail, &[name, "fence"]),
             needs_fence: Cell::new(false),
-            is_queued: Cell::new(false),
+            is_queued: Cell::new(is_queued),
             owner,
         }
     }
@@ -174,10 +175,9 @@ impl<'a> SlotClient<'a> {
                 }
                 self.store.remove(&ticket).await?;
             }
-            if self.is_queued.get() {
-                // A restored store has lost the slots too, so their holders get time to find it and write them again.
-                sleep(self.store.longest_reconnect()).await;
-            }
+            // A restored store has lost the slots too, so their holders get time to find it and write them again.
+            let store = self.store;
+            sleep(if self.is_queued.get() { store.longest_reconnect() } else { store.reconnect_left() }).await;
             let lease = self.store.grant(TICKET_TTL).await?;
             let value = json!({ "since": Timestamp::now() }).to_string().into_bytes();
             let put = Change::Put { key: &self.ticket_key, value, lease: Some(&lease) };

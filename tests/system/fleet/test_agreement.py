@@ -72,6 +72,33 @@ def test_a_waiter_leaves_a_holder_time_to_find_a_restored_store(fleet: Fleet, sn
         assert fleet.started() == ["a"]
 
 
+@pytest.mark.parametrize("waiter", ["restarted", "new"])
+def test_so_does_one_that_is_restarted_or_that_queues_after_the_outage(
+    fleet: Fleet, snapshot: Path, waiter: str
+) -> None:
+    fleet.store.save_snapshot(snapshot)
+    with Relay(fleet.store.port) as holders_path, Relay(fleet.store.port) as waiters_path:
+        fleet.holder("a", urls=[holders_path.url])
+        b = fleet.agent("b", urls=[waiters_path.url])
+        if waiter == "restarted":
+            b.cli("drain", "--no-wait", check=True)
+            fleet.wait_for("queue", lambda queue: "b" in queue)
+            b.stop()
+        holders_path.cut()
+        waiters_path.cut()
+        fleet.store.restore_snapshot(snapshot)
+        time.sleep(2)
+        waiters_path.heal()
+        if waiter == "restarted":
+            b.start()
+        else:
+            b.cli("drain", "--no-wait", check=True)
+        time.sleep(6)
+        holders_path.heal()
+        fleet.wait_for_slots("a")
+        assert fleet.started() == ["a"]
+
+
 def test_it_does_so_at_its_start_and_past_the_limit(fleet: Fleet, snapshot: Path) -> None:
     fleet.store.save_snapshot(snapshot)
     a = drained(fleet, "a")

@@ -98,6 +98,11 @@ impl Store {
         on_either!(self, client => client.servers.longest_reconnect())
     }
 
+    /// How much longer that can take, after the last outage that this client saw.
+    pub fn reconnect_left(&self) -> Duration {
+        on_either!(self, client => client.servers.reconnect_left())
+    }
+
     /// Names the product and the server in use.
     pub fn describe(&self) -> String {
         on_either!(self, client => client.servers.describe())

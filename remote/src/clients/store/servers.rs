@@ -21,13 +21,21 @@ pub struct Servers {
     clients: RefCell<Option<Rc<[Api]>>>,
     current: Cell<usize>,
     first_tried: Cell<Instant>,
+    /// When a call last failed on every server.
+    failed_at: Cell<Option<Instant>>,
 }
 
 impl Servers {
     pub fn new(access: Access) -> Self {
         // Any etcd member is as good as another, so the load is spread.
         let first = if access.backend == Backend::Etcd { fastrand::u16(..).into() } else { 0 };
-        Self { access, clients: RefCell::default(), current: Cell::new(first), first_tried: Cell::new(Instant::now()) }
+        Self {
+            access,
+            clients: RefCell::default(),
+            current: Cell::new(first),
+            first_tried: Cell::new(Instant::now()),
+            failed_at: Cell::default(),
+        }
     }
 
     pub fn describe(&self) -> String {
@@ -42,6 +50,11 @@ impl Servers {
     pub fn longest_reconnect(&self) -> Duration {
         let addresses = u32::try_from(self.access.addresses.len()).unwrap_or(u32::MAX);
         TCP_KEEPALIVE.saturating_add(CALL_TIMEOUT.saturating_mul(addresses))
+    }
+
+    /// What is left of that time since the last outage that this client saw.
+    pub fn reconnect_left(&self) -> Duration {
+        self.failed_at.get().map_or(Duration::ZERO, |at| self.longest_reconnect().saturating_sub(at.elapsed()))
     }
 
     /// Makes a call that is safe to repeat.
@@ -76,6 +89,9 @@ impl Servers {
             }
         }
         self.current.set(self.current.get() + 1);
+        if retry::is_transient(&failure) {
+            self.failed_at.set(Some(Instant::now()));
+        }
         Err(failure)
     }
 }
