@@ -153,7 +153,11 @@ impl Allocation {
     /// Whether the allocation is marked for migration or told to stop. A drain marks it first, and the scheduler then
     /// stops it.
     pub fn is_leaving(&self) -> bool {
-        self.desired_status != "run" || self.desired_transition.as_ref().is_some_and(|next| next.migrate == Some(true))
+        self.desired_status != "run" || self.is_marked_to_migrate()
+    }
+
+    fn is_marked_to_migrate(&self) -> bool {
+        self.desired_transition.as_ref().is_some_and(|next| next.migrate == Some(true))
     }
 
     pub fn state(&self) -> &'static str {
@@ -252,6 +256,9 @@ impl Client {
             }
             next = now.next_allocation;
         }
+        if next.is_empty() && ended.is_marked_to_migrate() && ended.migrates_disk() != Some(false) {
+            self.require_placed(ended).await?;
+        }
         // A replacement that a deploy has stopped before it began still passes the disk on.
         while !next.is_empty() {
             let replacement = self.read::<Allocation>(namespace, &["allocation", &next]).await?;
@@ -262,6 +269,23 @@ impl Client {
             next = replacement.next_allocation;
         }
         Ok(false)
+    }
+
+    /// Fails if a drain has stopped an allocation whose disk should migrate, and found no place for its replacement.
+    /// Waiting would not help: one that is placed later does not inherit the disk.
+    async fn require_placed(&self, ended: &Allocation) -> Result<()> {
+        let Allocation { id, name, namespace, .. } = ended;
+        let summary = self.read::<Value>(namespace, &["job", &ended.job_id, "summary"]).await?.unwrap_or_default();
+        if summary["Summary"][&ended.task_group]["Queued"].as_u64().unwrap_or_default() == 0 {
+            return Ok(());
+        }
+        let whole = self.read::<Allocation>(namespace, &["allocation", id]).await?;
+        ensure!(
+            whole.is_none_or(|it| it.migrates_disk() != Some(true)),
+            "Nomad has no place for {namespace}/{name}, so its disk will not be copied. Save it from `alloc/{id}` in \
+             the client's data folder, then make room or stop the job"
+        );
+        Ok(())
     }
 
     /// Whether the job of a `failed` allocation has work ahead. A deployment leads to an evaluation, so it is read first.

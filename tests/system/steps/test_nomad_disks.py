@@ -81,3 +81,16 @@ def test_a_failed_allocation_keeps_the_client_through_its_reschedule_delay(nomad
     agent.cli("drain", check=True)
     nomad.second.kill9()
     assert database.files_of("1") == FILES
+
+
+def test_a_disk_with_no_place_to_go_fails_the_step_since_a_later_replacement_starts_empty(nomad, agent):
+    database = Database(nomad)
+    eligibility = f"/v1/node/{nomad.node_id}/eligibility"
+    nomad.api("POST", eligibility, {"Eligibility": "ineligible"})
+    drain = agent.spawn("drain")
+    wait_for_detail(agent, "is stopping")
+    database.end()
+    assert drain.wait() == 1 and "has no place for default/db.main[0]" in drain.log()
+    nomad.api("POST", eligibility, {"Eligibility": "eligible"})
+    assert database.files_of("1") == 0
+    agent.cli("drain", check=True)
