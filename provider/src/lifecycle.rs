@@ -33,7 +33,7 @@ pub struct Memory {
     name_taken: bool,
     /// Another gate has been created for this one's `server_id`, so its server may be staying.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    id_taken: bool,
+    pub id_taken: bool,
     /// Where the last probe found the machine. It is kept as the attribute `place`, which 0.1.0 did not have.
     #[serde(skip)]
     pub seen_in: Option<String>,

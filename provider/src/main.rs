@@ -8,6 +8,7 @@ mod flags;
 mod gate;
 mod groups;
 mod lifecycle;
+mod planned_gates;
 mod plugin;
 mod progress;
 mod provider;

@@ -1,6 +1,6 @@
 //! Answers Terraform's calls.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 
 use anyhow::{Context, Result, anyhow};
 use prost::Message;
@@ -10,17 +10,19 @@ use tokio_util::sync::CancellationToken;
 use crate::gate::{DRAIN_BEGUN, Gate, PLACE, SERVER_ID};
 use crate::groups::Groups;
 use crate::lifecycle::{Created, Lifecycle, Memory, Outcome};
+use crate::planned_gates::PlannedGates;
 use crate::plugin::messages::*;
 use crate::plugin::schema::Schema;
 use crate::plugin::{Call, Values};
 use crate::settings::Settings;
-use crate::{gate, settings};
+use crate::{flags, gate, settings};
 
 #[derive(Default)]
 pub struct Provider {
     settings: OnceCell<Settings>,
     groups: Groups,
     created: Created,
+    planned: RefCell<PlannedGates>,
     stop: CancellationToken,
 }
 
@@ -34,7 +36,7 @@ impl Provider {
             "ConfigureProvider" => checked(self.configure(&call.read().await?)),
             "UpgradeResourceState" => upgrade(&call.read().await?)?.encode_to_vec(),
             "ReadResource" => self.refresh(call.read().await?).await?.encode_to_vec(),
-            "PlanResourceChange" => plan(call.read().await?)?.encode_to_vec(),
+            "PlanResourceChange" => self.plan(call.read().await?)?.encode_to_vec(),
             "ApplyResourceChange" => self.apply(call.read().await?).await?.encode_to_vec(),
             "ImportResourceState" => {
                 let advice = "Apply it instead: creating a gate for a running server only probes that server.";
@@ -73,6 +75,34 @@ impl Provider {
             new_state = new_state.with_text(PLACE, Some(&place))?;
         }
         Ok(ReadResponse { new_state, private })
+    }
+
+    fn plan(&self, request: ChangeRequest) -> Result<PlanResponse> {
+        let (before, after) = (Values::decode(&request.prior_state)?, Values::decode(&request.new_state)?);
+        let (is_deleted, may_probe) = (after.is_none(), before != after);
+        let another_server =
+            matches!((before, after), (Some(old), Some(new)) if old.known.get(SERVER_ID) != new.known.get(SERVER_ID));
+        let old = read_gate(&request.prior_state).ok().flatten().filter(Gate::is_enabled);
+        let mut diagnostics = Vec::from_iter(read_gate(&request.new_state).err().map(invalid));
+        diagnostics.extend(old.as_ref().filter(|_| is_deleted || another_server).map(announce_drain));
+        diagnostics.extend(old.filter(|_| !another_server).and_then(|gate| match is_deleted {
+            true if self.is_spared(&gate, &request.private) => None,
+            true => self.planned.borrow_mut().add_draining(gate),
+            false => self.planned.borrow_mut().add_staying(gate),
+        }));
+        Ok(PlanResponse {
+            requires_replace: another_server.then(|| AttributePath::to(SERVER_ID)).into_iter().collect(),
+            diagnostics,
+            planned_state: if may_probe { request.new_state.with_unknown(PLACE)? } else { request.new_state },
+            planned_private: request.private,
+        })
+    }
+
+    /// Whether the delete of `gate` will ask nothing, since it is skipped or knows of its twin.
+    fn is_spared(&self, gate: &Gate, private: &[u8]) -> bool {
+        let options = self.settings.get().and_then(|settings| flags::options(gate, &settings.variables()).ok());
+        options.is_some_and(|options| options.skips(gate.name()))
+            || serde_json::from_slice(private).is_ok_and(|memory: Memory| memory.id_taken)
     }
 
     async fn apply(&self, request: ChangeRequest) -> Result<ApplyResponse> {
@@ -126,21 +156,6 @@ fn upgrade(request: &UpgradeRequest) -> Result<UpgradeResponse> {
     let attributes = gate::schema().attributes;
     state.retain(|name, _| attributes.iter().any(|attribute| attribute.name == *name));
     Ok(UpgradeResponse { upgraded_state: DynamicValue { msgpack: Vec::new(), json: serde_json::to_vec(&state)? } })
-}
-
-fn plan(request: ChangeRequest) -> Result<PlanResponse> {
-    let (before, after) = (Values::decode(&request.prior_state)?, Values::decode(&request.new_state)?);
-    let (is_deleted, may_probe) = (after.is_none(), before != after);
-    let another_server =
-        matches!((before, after), (Some(old), Some(new)) if old.known.get(SERVER_ID) != new.known.get(SERVER_ID));
-    let ends = read_gate(&request.prior_state).ok().flatten().filter(|_| is_deleted || another_server);
-    let announcement = ends.filter(Gate::is_enabled).as_ref().map(announce_drain);
-    Ok(PlanResponse {
-        requires_replace: another_server.then(|| AttributePath::to(SERVER_ID)).into_iter().collect(),
-        diagnostics: read_gate(&request.new_state).err().map(invalid).into_iter().chain(announcement).collect(),
-        planned_state: if may_probe { request.new_state.with_unknown(PLACE)? } else { request.new_state },
-        planned_private: request.private,
-    })
 }
 
 /// The name is in the summary, since Terraform shows only one of several warnings that share theirs.
