@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use jiff::Timestamp;
 use lameduck_remote::net::api::Api;
 use lameduck_remote::net::http::{Reply, TooLarge};
 use reqwest::{Method, RequestBuilder, StatusCode};
@@ -80,11 +81,11 @@ impl Node {
 #[serde(rename_all = "PascalCase")]
 pub struct Allocation {
     #[serde(default, rename = "ID")]
-    id: String,
+    pub id: String,
     pub name: String,
     pub namespace: String,
-    client_status: String,
-    desired_status: String,
+    pub client_status: String,
+    pub desired_status: String,
     desired_transition: Option<Migration>,
     job: Option<Job>,
     /// A list of the cluster's allocations has this in place of `job`.
@@ -94,17 +95,18 @@ pub struct Allocation {
     node_id: String,
     task_states: Option<BTreeMap<String, TaskState>>,
     #[serde(default)]
-    task_group: String,
+    pub task_group: String,
     #[serde(default)]
-    next_allocation: String,
+    pub next_allocation: String,
     #[serde(default, rename = "JobID")]
-    job_id: String,
+    pub job_id: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct TaskState {
     state: String,
+    finished_at: Option<Timestamp>,
 }
 
 #[derive(Deserialize)]
@@ -133,15 +135,20 @@ impl Allocation {
     }
 
     /// An allocation is `failed` from its first failed task on, while others, such as a `poststop`, may still run.
-    fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         match &*self.client_status {
             "failed" => self.task_states.iter().flatten().all(|(_, task)| task.state == "dead"),
             status => matches!(status, "complete" | "lost"),
         }
     }
 
+    /// When its last task ended, by the client's clock.
+    pub fn ended_at(&self) -> Option<Timestamp> {
+        self.task_states.iter().flatten().filter_map(|(_, task)| task.finished_at).max()
+    }
+
     /// Whether its replacement copies its ephemeral disk before it starts. `None` if the list has left the job out.
-    fn migrates_disk(&self) -> Option<bool> {
+    pub fn migrates_disk(&self) -> Option<bool> {
         let mut groups = self.job.as_ref()?.task_groups.iter().flatten().filter(|it| it.name == self.task_group);
         Some(groups.any(|group| group.ephemeral_disk.as_ref().is_some_and(|disk| disk.migrate == Some(true))))
     }
@@ -154,6 +161,11 @@ impl Allocation {
     /// stops it.
     pub fn is_leaving(&self) -> bool {
         self.desired_status != "run" || self.is_marked_to_migrate()
+    }
+
+    /// Whether a drain is moving it to another client. A system job's are only stopped.
+    pub fn is_moving(&self) -> bool {
+        self.is_marked_to_migrate() && matches!(self.job_type(), "service" | "batch")
     }
 
     fn is_marked_to_migrate(&self) -> bool {
@@ -224,79 +236,14 @@ impl Client {
         if reply.status == StatusCode::NOT_FOUND { Ok(()) } else { reply.success().map(drop) }
     }
 
-    /// Lists the node's allocations that have not ended, and, `with_disks`, those whose disk is still needed.
-    pub async fn allocations(&self, id: &str, with_disks: bool) -> Result<Vec<Allocation>> {
-        let all: Vec<Allocation> = match self.get(&["node", id, "allocations"]).await {
-            Err(error) if error.is::<TooLarge>() => self.allocations_in_pages(id).await?,
-            reply => reply?.success()?.json::<Option<_>>()?.unwrap_or_default(),
-        };
-        let (ended, mut left): (Vec<_>, Vec<_>) = all.into_iter().partition(Allocation::has_ended);
-        // Each look takes a call, so they wait until they can decide.
-        if with_disks && left.iter().all(Allocation::is_system) {
-            for allocation in ended {
-                if self.is_disk_needed(&allocation).await? {
-                    left.push(allocation);
-                }
-            }
+    pub async fn allocations(&self, id: &str) -> Result<Vec<Allocation>> {
+        match self.get(&["node", id, "allocations"]).await {
+            Err(error) if error.is::<TooLarge>() => self.allocations_in_pages(id).await,
+            reply => Ok(reply?.success()?.json::<Option<_>>()?.unwrap_or_default()),
         }
-        Ok(left)
     }
 
-    /// Whether a replacement of an `ended` allocation has yet to fetch its disk. That only begins at the end.
-    async fn is_disk_needed(&self, ended: &Allocation) -> Result<bool> {
-        let (namespace, mut next) = (&ended.namespace, ended.next_allocation.clone());
-        let has_failed = ended.client_status == "failed" && ended.desired_status == "run";
-        if next.is_empty() && has_failed && ended.migrates_disk() != Some(false) {
-            let is_due = self.may_reschedule(ended).await?;
-            let Some(now) = self.read::<Allocation>(namespace, &["allocation", &ended.id]).await? else {
-                return Ok(false);
-            };
-            if is_due && now.next_allocation.is_empty() {
-                return Ok(now.migrates_disk() == Some(true));
-            }
-            next = now.next_allocation;
-        }
-        if next.is_empty() && ended.is_marked_to_migrate() && ended.migrates_disk() != Some(false) {
-            self.require_placed(ended).await?;
-        }
-        // A replacement that a deploy has stopped before it began still passes the disk on.
-        while !next.is_empty() {
-            let replacement = self.read::<Allocation>(namespace, &["allocation", &next]).await?;
-            let Some(replacement) = replacement.filter(|it| it.client_status == "pending") else { break };
-            if replacement.desired_status == "run" {
-                return Ok(replacement.migrates_disk() == Some(true));
-            }
-            next = replacement.next_allocation;
-        }
-        Ok(false)
-    }
-
-    /// Fails if a drain has stopped an allocation whose disk should migrate, and found no place for its replacement.
-    /// Waiting would not help: one that is placed later does not inherit the disk.
-    async fn require_placed(&self, ended: &Allocation) -> Result<()> {
-        let Allocation { id, name, namespace, .. } = ended;
-        let summary = self.read::<Value>(namespace, &["job", &ended.job_id, "summary"]).await?.unwrap_or_default();
-        if summary["Summary"][&ended.task_group]["Queued"].as_u64().unwrap_or_default() == 0 {
-            return Ok(());
-        }
-        let whole = self.read::<Allocation>(namespace, &["allocation", id]).await?;
-        ensure!(
-            whole.is_none_or(|it| it.migrates_disk() != Some(true)),
-            "Nomad has no place for {namespace}/{name}, so its disk will not be copied. Save it from `alloc/{id}` in \
-             the client's data folder, then make room or stop the job"
-        );
-        Ok(())
-    }
-
-    /// Whether the job of a `failed` allocation has work ahead. A deployment leads to an evaluation, so it is read first.
-    async fn may_reschedule(&self, failed: &Allocation) -> Result<bool> {
-        let read = async |part| self.read::<Value>(&failed.namespace, &["job", &failed.job_id, part]).await;
-        let is_deploying = read("deployment").await?.is_some_and(|deployment| deployment["Status"] == "running");
-        let evaluations = read("evaluations").await?.unwrap_or_default();
-        Ok(is_deploying || evaluations.as_array().into_iter().flatten().any(|it| it["Status"] == "pending"))
-    }
-
-    async fn read<T: DeserializeOwned>(&self, namespace: &str, path: &[&str]) -> Result<Option<T>> {
+    pub async fn read<T: DeserializeOwned>(&self, namespace: &str, path: &[&str]) -> Result<Option<T>> {
         let reply = self.api.send(self.request(Method::GET, path)?.query(&[("namespace", namespace)])).await?;
         if reply.status == StatusCode::NOT_FOUND { Ok(None) } else { reply.success()?.json() }
     }

@@ -1,11 +1,13 @@
 //! `nomad`: drains a client within the time left, and waits for its allocations to end.
 
 mod client;
+mod disks;
 
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use client::{Allocation, Client, Node};
+use disks::Disk;
 use lameduck_core::text;
 use lameduck_remote::net::address::Address;
 use lameduck_remote::net::api::{Endpoint, Product};
@@ -138,10 +140,20 @@ impl Nomad {
         }
     }
 
+    /// The node's allocations that have not ended, and those whose disk is still needed.
     async fn allocations(&self, client: &Client, id: &str, context: &Context) -> Result<Vec<Allocation>> {
-        let mut allocations = client.allocations(id, !context.teardown()).await?;
-        allocations.retain(|allocation| !(self.ignore_system_jobs && allocation.is_system()));
-        Ok(allocations)
+        let (ended, mut left): (Vec<_>, Vec<_>) =
+            client.allocations(id).await?.into_iter().partition(Allocation::has_ended);
+        // Each look at a disk takes calls, so they wait until they can decide.
+        if !context.teardown() && left.iter().all(Allocation::is_system) {
+            for ended in ended {
+                if (Disk { client, ended: &ended }).is_needed(context.attempt.run_started).await? {
+                    left.push(ended);
+                }
+            }
+        }
+        left.retain(|allocation| !(self.ignore_system_jobs && allocation.is_system()));
+        Ok(left)
     }
 
     /// Begins the drain, or updates its deadline. Returns `false`, and changes nothing, if somebody else has a drain

@@ -1,5 +1,7 @@
 """`nomad` lets a client go only once a real Nomad has copied a migrating disk from it."""
 
+import time
+
 import pytest
 
 from rig.last_step import step, wait_for_detail
@@ -9,16 +11,21 @@ from rig.wait import until
 FILES, SECOND = 20000, 10**9
 
 
+def set_room(nomad, has_room):
+    """Opens or closes the first client, which is the only place for a replacement."""
+    eligibility = "eligible" if has_room else "ineligible"
+    nomad.api("POST", f"/v1/node/{nomad.node_id}/eligibility", {"Eligibility": eligibility})
+
+
 class Database:
     """A job on the second of two clients. It fills its disk and runs until `end`. A replacement counts the files."""
 
     def __init__(self, nomad, **group):
         self.nomad, self.group = nomad, group
-        eligibility = f"/v1/node/{nomad.node_id}/eligibility"
-        nomad.api("POST", eligibility, {"Eligibility": "ineligible"})
+        set_room(nomad, False)
         self.deploy("1")
         until((nomad.home / "filled").exists, 60)
-        nomad.api("POST", eligibility, {"Eligibility": "eligible"})
+        set_room(nomad, True)
 
     def deploy(self, version):
         home = self.nomad.home
@@ -40,9 +47,21 @@ class Database:
     def statuses(self):
         return [allocation["ClientStatus"] for allocation in self.nomad.api("GET", "/v1/job/db/allocations")]
 
+    def is_queued(self):
+        return self.nomad.api("GET", "/v1/job/db/summary")["Summary"]["main"]["Queued"] > 0
+
     def files_of(self, version):
         count = self.nomad.home / f"count-{version}"
         return int(until(lambda: count.exists() and count.read_text(), 60))
+
+
+def failed_database(nomad, update):
+    """One whose reschedule is due in 8 s."""
+    later = {"Delay": 8 * SECOND, "DelayFunction": "constant", "Unlimited": True}
+    database = Database(nomad, RestartPolicy={"Attempts": 0, "Mode": "fail"}, ReschedulePolicy=later, Update=update)
+    database.end()
+    until(lambda: "failed" in database.statuses())
+    return database
 
 
 @pytest.fixture
@@ -74,23 +93,38 @@ def test_the_replacement_has_the_disk_even_if_a_deploy_has_replaced_it_in_turn(n
 
 @pytest.mark.parametrize("update", [None, {"MaxParallel": 0}], ids=["in a deployment", "outside one"])
 def test_a_failed_allocation_keeps_the_client_through_its_reschedule_delay(nomad, agent, update):
-    later = {"Delay": 8 * SECOND, "DelayFunction": "constant", "Unlimited": True}
-    database = Database(nomad, RestartPolicy={"Attempts": 0, "Mode": "fail"}, ReschedulePolicy=later, Update=update)
-    database.end()
-    until(lambda: "failed" in database.statuses())
+    database = failed_database(nomad, update)
     agent.cli("drain", check=True)
     nomad.second.kill9()
     assert database.files_of("1") == FILES
 
 
-def test_a_disk_with_no_place_to_go_fails_the_step_since_a_later_replacement_starts_empty(nomad, agent):
+@pytest.mark.parametrize("room_comes", ["while it stops", "afterwards"])
+def test_a_disk_with_no_place_to_go_fails_the_step_since_a_later_replacement_starts_empty(nomad, agent, room_comes):
     database = Database(nomad)
-    eligibility = f"/v1/node/{nomad.node_id}/eligibility"
-    nomad.api("POST", eligibility, {"Eligibility": "ineligible"})
+    set_room(nomad, False)
     drain = agent.spawn("drain")
-    wait_for_detail(agent, "is stopping")
+    until(database.is_queued)
+    if room_comes == "while it stops":
+        set_room(nomad, True)
+        database.files_of("1")
     database.end()
-    assert drain.wait() == 1 and "has no place for default/db.main[0]" in drain.log()
-    nomad.api("POST", eligibility, {"Eligibility": "eligible"})
+    assert drain.wait() == 1 and "had no place for default/db.main[0]" in drain.log()
+    set_room(nomad, True)
     assert database.files_of("1") == 0
+    assert agent.cli("drain").returncode == 1
+    agent.cli("undrain", check=True)
     agent.cli("drain", check=True)
+
+
+def test_a_reschedule_that_waits_for_a_place_keeps_the_client(nomad, agent):
+    database = failed_database(nomad, {"MaxParallel": 0})
+    set_room(nomad, False)
+    drain = agent.spawn("drain")
+    until(database.is_queued)
+    time.sleep(3)
+    assert drain.running
+    set_room(nomad, True)
+    assert drain.wait() == 0
+    nomad.second.kill9()
+    assert database.files_of("1") == FILES
