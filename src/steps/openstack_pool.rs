@@ -59,6 +59,15 @@ impl OpenstackPool {
         Ok(members)
     }
 
+    /// The machine's members. Fails if it has any that a weight of 0 would not take out of service.
+    async fn members_that_obey_weights(&self, pool: &Pool) -> Result<Vec<Member>> {
+        let members = self.members(pool).await?;
+        if !members.is_empty() {
+            pool.require_weights(self.sticky_ok).await?;
+        }
+        Ok(members)
+    }
+
     fn missing(&self) -> anyhow::Error {
         let who = self.address.map_or("this machine".to_owned(), |address| address.to_string());
         anyhow::anyhow!(
@@ -139,11 +148,11 @@ impl StepKind for OpenstackPool {
             Ok(left)
         };
         context.wait_while(advance).await?;
-        context.retry(async || pool.require_weights(self.sticky_ok).await).await
+        context.retry(async || self.members_that_obey_weights(&pool).await).await.map(drop)
     }
 
     async fn check(&self, context: &Context) -> Result<Option<String>> {
-        still_serving(&self.members(&self.open(&context.step.environment)?).await?)
+        still_serving(&self.members_that_obey_weights(&self.open(&context.step.environment)?).await?)
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
@@ -171,8 +180,7 @@ impl StepKind for OpenstackPool {
 
     async fn probe(&self, context: &Context) -> Result<Option<String>> {
         let pool = self.open(&context.step.environment)?;
-        pool.require_weights(self.sticky_ok).await?;
-        let members = self.members(&pool).await?;
+        let members = self.members_that_obey_weights(&pool).await?;
         ensure!(!members.is_empty() || self.missing_ok, self.missing());
         let weights: Vec<String> = members.iter().map(|it| format!("{} has weight {}", name(it), it.weight)).collect();
         Ok(Some(if weights.is_empty() { "no member".to_owned() } else { weights.join(", ") }))

@@ -103,3 +103,13 @@ def test_session_persistence_fails_the_step_unless_it_is_accepted(lameduck, pool
     state, detail = run(lameduck, config('address = "192.0.2.12"'))
     assert state == "failed" and "session persistence" in detail
     assert run(lameduck, config('address = "192.0.2.12", sticky_ok = true'))[0] == "done"
+    assert run(lameduck, config('address = "192.0.2.99", missing_ok = true')) == ("done", "no member")
+
+
+@pytest.mark.parametrize("flavour", ["stand-in"])
+def test_so_does_persistence_that_is_switched_on_after_the_drain(start_agent, pool, config):
+    pool.add_member("192.0.2.12", 80, 0)
+    agent = start_agent(config('address = "192.0.2.12"'))
+    agent.cli("drain", check=True)
+    pool.persistence = {"type": "HTTP_COOKIE"}
+    assert agent.cli("drain").returncode == 1
