@@ -34,7 +34,7 @@ pub struct Gate {
     pub ready_command: Option<Vec<String>>,
     pub ready_timeout: Option<Period>,
     pub place: Option<String>,
-    drain_begun: bool,
+    pub drain_begun: bool,
     /// The rest, which are flags of `lameduck gate`.
     #[serde(flatten)]
     pub options: Map<String, Value>,

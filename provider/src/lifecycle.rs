@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use lameduck_remote::gate::{Conclusion, Grade, Options, Session, Target, Then, Verdict};
+use lameduck_remote::gate::{AnswerState, Conclusion, Grade, Options, Session, Target, Then, Verdict};
 use lameduck_remote::text;
 use lameduck_remote::values::Period;
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use crate::settings::{RELEASE_VARIABLE, Settings};
 use crate::{flags, progress, readiness};
 
 const READY_TIMEOUT: Period = Period::seconds(10 * 60);
-const LOCATE_TIMEOUT: Period = Period::seconds(20);
+const STATUS_TIMEOUT: Period = Period::seconds(20);
 
 /// A warning, if any, or the error that stops the change.
 pub type Outcome = Result<Option<Diagnostic>, Diagnostic>;
@@ -37,6 +37,12 @@ pub struct Memory {
     /// Where the last probe found the machine. It is kept as the attribute `place`, which 0.1.0 did not have.
     #[serde(skip)]
     pub seen_in: Option<String>,
+}
+
+impl Memory {
+    pub fn decode(private: &[u8]) -> Self {
+        serde_json::from_slice(private).unwrap_or_default()
+    }
 }
 
 /// The gates that this apply has created.
@@ -105,8 +111,9 @@ impl Lifecycle<'_> {
             progress::show(self.gate.name(), &format!("waiting {place}"));
             self.wait_until_admitted(member).await?;
         }
-        memory.begun = true;
         let conclusion = self.run(&target, &options, "was not drained").await?;
+        memory.begun |= conclusion.has_asked;
+        let conclusion = self.require_pass(conclusion, &target, &options, "was not drained")?;
         if kept && conclusion.verdict != Verdict::Gone {
             let advice = format!(
                 "The gate has `keep = true`. To let the delete go ahead, run again with {RELEASE_VARIABLE}={}, or add that \
@@ -145,11 +152,21 @@ impl Lifecycle<'_> {
         if self.gate.place.is_some() || !self.gate.probes() || self.gate.address.is_store() {
             return None;
         }
+        self.status().await?.seen_in
+    }
+
+    /// Whether the drain that a failed delete began has been called off since.
+    pub async fn is_restored(&self) -> bool {
+        let status = self.status().await;
+        status.is_some_and(|it| it.verdict.answer().is_some_and(|answer| answer.state == AnswerState::Restored))
+    }
+
+    async fn status(&self) -> Option<Conclusion> {
         let (target, options) = self.prepare("").ok()?;
-        let options = &Options { status: true, timeout: Some(LOCATE_TIMEOUT), ..options };
+        let options = &Options { status: true, timeout: Some(STATUS_TIMEOUT), ..options };
         let variables = &self.settings.variables();
         let session = Session { options, variables, timeout_name: "", progress: &|_| {}, stop: self.stop.clone() };
-        target.run(&session).await.ok()?.seen_in
+        target.run(&session).await.ok()
     }
 
     async fn wait_until_admitted(&self, member: &Member) -> Result<(), Diagnostic> {
@@ -170,6 +187,7 @@ impl Lifecycle<'_> {
         let limit = Some(self.gate.ready_timeout.unwrap_or(READY_TIMEOUT));
         let options = Options { probe: true, ack_timeout: limit, timeout: limit, seen_in, ..options };
         let conclusion = self.run(&target, &options, "failed its probe").await?;
+        let conclusion = self.require_pass(conclusion, &target, &options, "failed its probe")?;
         if conclusion.seen_in.is_some() {
             memory.seen_in.clone_from(&conclusion.seen_in);
         }
@@ -182,7 +200,6 @@ impl Lifecycle<'_> {
         prepared.map_err(|error| self.error(failure, format!("{}: {error:#}", self.gate.address.mailbox)))
     }
 
-    /// Runs the gate. A conclusion that does not pass is an error.
     async fn run(&self, target: &Target, options: &Options, failure: &str) -> Result<Conclusion, Diagnostic> {
         if self.stop.is_cancelled() {
             return Err(self.error(failure, "Interrupted before it was asked."));
@@ -193,6 +210,16 @@ impl Lifecycle<'_> {
         let session = Session { options, variables, timeout_name, progress: &progress, stop: self.stop.clone() };
         let conclusion = target.run(&session).await.map_err(|error| self.error(failure, format!("{error:#}")))?;
         progress(&conclusion.message);
+        Ok(conclusion)
+    }
+
+    fn require_pass(
+        &self,
+        conclusion: Conclusion,
+        target: &Target,
+        options: &Options,
+        failure: &str,
+    ) -> Result<Conclusion, Diagnostic> {
         if conclusion.grade.passes() {
             return Ok(conclusion);
         }

@@ -1,37 +1,43 @@
-//! Finds a plan that deletes one gate of a machine and keeps another, so that the machine would drain and stay.
+//! Finds a plan that runs one gate of a machine and leaves it with another, so that the machine would drain and stay.
 //!
-//! An apply leaves such a pair if it ends between the create of a gate and the delete of the one that it replaces.
+//! That comes of a renamed block, of `count` indexes that shift, or of an apply that ended between the create of a gate
+//! and the delete of the one that it replaces.
 
-use crate::gate::Gate;
+use std::collections::HashSet;
+
 use crate::plugin::messages::Diagnostic;
 
-/// The gates planned so far. Terraform plans them in any order, so the second of a pair gives the error.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Machine {
+    pub server_id: String,
+    pub name: String,
+    /// Tells machines of one name apart, as in two regions or groups.
+    pub place: String,
+}
+
+/// The machines of the gates planned so far. Terraform plans them in any order, so the second of a pair gives the error.
 #[derive(Default)]
 pub struct PlannedGates {
-    staying: Vec<Gate>,
-    draining: Vec<Gate>,
+    staying: HashSet<Machine>,
+    draining: HashSet<Machine>,
 }
 
 impl PlannedGates {
-    pub fn add_staying(&mut self, gate: Gate) -> Option<Diagnostic> {
-        let error = conflict(&gate, &self.draining);
-        self.staying.push(gate);
-        error
+    pub fn add_staying(&mut self, machine: Machine) -> Option<Diagnostic> {
+        (self.staying.insert(machine.clone()) && self.draining.contains(&machine)).then(|| conflict(&machine))
     }
 
-    pub fn add_draining(&mut self, gate: Gate) -> Option<Diagnostic> {
-        let error = conflict(&gate, &self.staying);
-        self.draining.push(gate);
-        error
+    pub fn add_draining(&mut self, machine: Machine) -> Option<Diagnostic> {
+        (self.draining.insert(machine.clone()) && self.staying.contains(&machine)).then(|| conflict(&machine))
     }
 }
 
-fn conflict(gate: &Gate, others: &[Gate]) -> Option<Diagnostic> {
-    others.iter().find(|other| other.takes_id_of(gate) && other.address == gate.address)?;
+/// A destroy begins with an ordinary plan, to refresh, and a provider cannot tell that from any other.
+fn conflict(Machine { server_id, name, .. }: &Machine) -> Diagnostic {
     let advice = format!(
-        "The plan deletes one gate and keeps another with the same `server_id`. If the server stays, plan and apply \
-         with LAMEDUCK_SKIP={}. If it is being replaced, drain the old one first.",
-        gate.server_id
+        "The plan deletes one gate and keeps or creates another with the same `server_id`. If the server stays, add a \
+         `moved` block, or plan and apply with LAMEDUCK_SKIP={server_id}. If it is being replaced, drain the old one \
+         before you skip it. If this is a destroy, give -refresh=false instead."
     );
-    Some(Diagnostic::error(format!("Machine {} has two gates", gate.name()), advice))
+    Diagnostic::error(format!("Machine {name} has two gates"), advice)
 }

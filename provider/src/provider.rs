@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use crate::gate::{DRAIN_BEGUN, Gate, PLACE, SERVER_ID};
 use crate::groups::Groups;
 use crate::lifecycle::{Created, Lifecycle, Memory, Outcome};
-use crate::planned_gates::PlannedGates;
+use crate::planned_gates::{Machine, PlannedGates};
 use crate::plugin::messages::*;
 use crate::plugin::schema::Schema;
 use crate::plugin::{Call, Values};
@@ -61,18 +61,21 @@ impl Provider {
         self.settings.set(settings).map_err(|_| anyhow!("the provider is configured already"))
     }
 
-    /// A gate is not something that the cloud holds, so it cannot drift. But one from 0.1.0 learns its place here.
-    async fn refresh(
-        &self,
-        ReadRequest { current_state: mut new_state, private }: ReadRequest,
-    ) -> Result<ReadResponse> {
-        if let (Ok(Some(gate)), Some(settings)) = (read_gate(&new_state), self.settings.get())
-            && let Some(place) =
-                (Lifecycle { gate: &gate, settings, groups: &self.groups, created: &self.created, stop: &self.stop })
-                    .locate()
-                    .await
-        {
-            new_state = new_state.with_text(PLACE, Some(&place))?;
+    /// A gate is not something that the cloud holds, so it cannot drift. But one from 0.1.0 learns its place here, and
+    /// one whose delete has failed learns that its machine is back in service.
+    async fn refresh(&self, request: ReadRequest) -> Result<ReadResponse> {
+        let ReadRequest { current_state: mut new_state, mut private } = request;
+        if let (Ok(Some(gate)), Some(settings)) = (read_gate(&new_state), self.settings.get()) {
+            let lifecycle = self.lifecycle(&gate, settings);
+            if let Some(place) = lifecycle.locate().await {
+                new_state = new_state.with_text(PLACE, Some(&place))?;
+            }
+            if gate.drain_begun && lifecycle.is_restored().await {
+                new_state = new_state.with_flag(DRAIN_BEGUN, false)?;
+                let mut memory = Memory::decode(&private);
+                memory.begun = false;
+                private = serde_json::to_vec(&memory)?;
+            }
         }
         Ok(ReadResponse { new_state, private })
     }
@@ -85,11 +88,11 @@ impl Provider {
         let old = read_gate(&request.prior_state).ok().flatten().filter(Gate::is_enabled);
         let mut diagnostics = Vec::from_iter(read_gate(&request.new_state).err().map(invalid));
         diagnostics.extend(old.as_ref().filter(|_| is_deleted || another_server).map(announce_drain));
-        diagnostics.extend(old.filter(|_| !another_server).and_then(|gate| match is_deleted {
-            true if self.is_spared(&gate, &request.private) => None,
-            true => self.planned.borrow_mut().add_draining(gate),
-            false => self.planned.borrow_mut().add_staying(gate),
-        }));
+        let new = read_gate(&request.new_state).ok().flatten().filter(Gate::is_enabled);
+        let draining = old.filter(|gate| (is_deleted || another_server) && !self.is_spared(gate, &request.private));
+        let mut planned = self.planned.borrow_mut();
+        diagnostics.extend(draining.and_then(|gate| planned.add_draining(self.machine_of(&gate)?)));
+        diagnostics.extend(new.and_then(|gate| planned.add_staying(self.machine_of(&gate)?)));
         Ok(PlanResponse {
             requires_replace: another_server.then(|| AttributePath::to(SERVER_ID)).into_iter().collect(),
             diagnostics,
@@ -98,31 +101,40 @@ impl Provider {
         })
     }
 
+    /// The machine that `gate` would ask, unless that is not known yet.
+    fn machine_of(&self, gate: &Gate) -> Option<Machine> {
+        let target = self.settings.get()?.target(gate).ok().filter(|_| !gate.server_id.is_empty())?;
+        Some(Machine { server_id: gate.server_id.clone(), name: gate.name().to_owned(), place: target.command() })
+    }
+
     /// Whether the delete of `gate` will ask nothing, since it is skipped or knows of its twin.
     fn is_spared(&self, gate: &Gate, private: &[u8]) -> bool {
         let options = self.settings.get().and_then(|settings| flags::options(gate, &settings.variables()).ok());
-        options.is_some_and(|options| options.skips(gate.name()))
-            || serde_json::from_slice(private).is_ok_and(|memory: Memory| memory.id_taken)
+        options.is_some_and(|options| options.skips(gate.name())) || Memory::decode(private).id_taken
     }
 
     async fn apply(&self, request: ChangeRequest) -> Result<ApplyResponse> {
-        let mut memory: Memory = serde_json::from_slice(&request.private).unwrap_or_default();
+        let mut memory = Memory::decode(&request.private);
         let (before, after) = (read_gate(&request.prior_state)?, read_gate(&request.new_state)?);
         memory.seen_in = before.as_ref().and_then(|gate| gate.place.clone());
         let outcome = self.change(before.as_ref(), after.as_ref(), &mut memory).await?;
         // After a failed create this is null. A gate left tainted would drain its server when it is replaced.
         let new_state = match outcome {
             Ok(_) => request.new_state.with_text(PLACE, memory.seen_in.as_deref())?,
-            Err(_) if memory.begun => request.prior_state.with_flag(DRAIN_BEGUN)?,
+            Err(_) if memory.begun => request.prior_state.with_flag(DRAIN_BEGUN, true)?,
             Err(_) => request.prior_state,
         };
         let private = serde_json::to_vec(&memory)?;
         Ok(ApplyResponse { new_state, private, diagnostics: outcome.unwrap_or_else(Some).into_iter().collect() })
     }
 
+    fn lifecycle<'a>(&'a self, gate: &'a Gate, settings: &'a Settings) -> Lifecycle<'a> {
+        Lifecycle { gate, settings, groups: &self.groups, created: &self.created, stop: &self.stop }
+    }
+
     async fn change(&self, before: Option<&Gate>, after: Option<&Gate>, memory: &mut Memory) -> Result<Outcome> {
         let settings = self.settings.get().context("the provider is not configured")?;
-        let of = |gate| Lifecycle { gate, settings, groups: &self.groups, created: &self.created, stop: &self.stop };
+        let of = |gate| self.lifecycle(gate, settings);
         Ok(match (before, after) {
             (None, None) => Ok(None),
             (None, Some(gate)) => of(gate).create(memory).await,

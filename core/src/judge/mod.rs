@@ -264,6 +264,11 @@ impl Judge {
         self.contact == Contact::Delivered
     }
 
+    /// Whether the mailbox has taken a request.
+    pub fn has_asked(&self) -> bool {
+        self.contact != Contact::None
+    }
+
     /// Whether a request is out, and there is no verdict yet.
     pub fn is_under_way(&self) -> bool {
         match self.contact {

@@ -42,8 +42,8 @@ impl DynamicValue {
         self.with(name, text.map_or(Packed::Nil, Packed::from))
     }
 
-    pub fn with_flag(self, name: &str) -> Result<Self> {
-        self.with(name, true.into())
+    pub fn with_flag(self, name: &str, flag: bool) -> Result<Self> {
+        self.with(name, flag.into())
     }
 
     /// Marks an attribute as known only after the apply.

@@ -126,6 +126,7 @@ impl Session<'_> {
         Ok(Conclusion {
             seen_in,
             cloud_name: mailbox.cloud_name(),
+            has_asked: judge.has_asked(),
             ..Conclusion::of(verdict, goal, self.options, &details)
         })
     }

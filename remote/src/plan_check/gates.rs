@@ -69,6 +69,10 @@ impl Gate<'_> {
         self.object.state.values.get(name)
     }
 
+    pub fn has_begun_drain(&self) -> bool {
+        self.argument("drain_begun") == true
+    }
+
     /// Whether the gate that has taken its place has the same `server_id`.
     pub fn is_succeeded_with_same_id(&self) -> bool {
         self.successor.is_some_and(|successor| successor.text("server_id") == Some(self.machine))

@@ -92,6 +92,8 @@ pub struct Changes {
     pub moved: Vec<String>,
     /// Old servers that have no gate, since that has passed.
     pub past_their_gate: Vec<String>,
+    /// Machines that an apply has begun to drain, and that this plan leaves as they are.
+    pub left_draining: Vec<String>,
 }
 
 impl Changes {
@@ -142,7 +144,9 @@ impl Changes {
         };
         let past_their_gate = objects.iter().filter(is_past_its_gate).map(Object::label).collect();
         let is_moved = |it: &&ResourceChange| it.previous_address.as_ref().is_some_and(|old| *old != it.address);
+        let left_draining = gates.iter().filter(|gate| gate.skip.is_some() && gate.has_begun_drain());
         Self {
+            left_draining: left_draining.map(|gate| gate.server.unwrap_or(gate.object).label()).collect(),
             machines,
             doubled,
             past_their_gate,

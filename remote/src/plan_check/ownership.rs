@@ -89,11 +89,9 @@ impl<'a> Sorter<'a> {
             Action::Deleted => Work::Remove,
             _ => Work::Replace,
         };
-        // A refresh drops a server that the cloud has lost, and the plan creates it again.
-        let planned = gate.server.is_none().then(|| self.planned_server(&gate.object.state.address)).flatten();
-        let lost = planned.filter(|it| it.change.actions == ["create"]).map(|it| &*it.address);
+        let lost = gate.server.is_none().then(|| self.lost_server(&gate.object.state.address)).flatten();
         Machine {
-            is_out: lost.is_some() || gate.argument("drain_begun") == true,
+            is_out: lost.is_some() || gate.has_begun_drain(),
             name: gate.server.and_then(|server| server.text("name")).map(str::to_owned),
             gate_name: Some(gate.object.text("name").unwrap_or(gate.machine).to_owned()),
             has_module_gate: gate.form == Form::Module,
@@ -122,6 +120,18 @@ impl<'a> Sorter<'a> {
         let sibling = self.gates.iter().filter(|other| other.object.block == block).find_map(|other| other.server)?;
         let address = (sibling.block.clone(), keys);
         self.plan.resource_changes.iter().find(|it| split_keys(&it.address) == address)
+    }
+
+    /// The address of a gate's server that a refresh has dropped since the cloud has lost it, and the plan creates again.
+    fn lost_server(&self, gate: &str) -> Option<&'a str> {
+        let (block, keys) = split_keys(gate);
+        let referred_to = self.plan.configuration.root_module.referred_to_by_gate(&block);
+        let is_referred_to = |it: &&ResourceChange| {
+            let (its_block, its_keys) = split_keys(&it.address);
+            its_keys == keys && referred_to.contains(&its_block)
+        };
+        let server = self.planned_server(gate).or_else(|| self.plan.resource_changes.iter().find(is_referred_to))?;
+        (server.change.actions == ["create"]).then_some(&server.address)
     }
 
     fn machine(&self, work: Work, gate: &str, server: Option<&str>) -> Machine {

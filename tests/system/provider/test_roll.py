@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from rig import binary
 from rig.paths import PROJECT
-from rig.process import Process
+from rig.process import Process, free_port
 from rig.wait import until
 
 OLD, NEW = ([f"{image}-{index}" for index in range(3)] for image in ("v1", "v2"))
@@ -526,3 +527,44 @@ def test_a_drain_that_a_plain_apply_left_half_done_goes_first(site):
     site.apply("-replace=terraform_data.server[2]", check=False)
     roll(site, "--surge", "0", code=1)
     assert site.steps() == ["start v1-2"] * 2
+
+
+def test_the_roll_warns_of_such_a_drain_outside_its_plan_until_that_is_cancelled(site):
+    def preview():
+        return roll(site, "--surge", "0", "--dry-run", arguments=["-replace=terraform_data.server[0]"])
+
+    deploy(site, "")
+    site.write("fail-v1-2", "")
+    site.apply("-replace=terraform_data.server[2]", check=False)
+    assert "an apply has begun to drain terraform_data.server[2]" in preview()
+    cancel = ["gate", "etcd", "--address", site.etcd.url, "--group", site.group, "--name", "v1-2", "--cancel"]
+    subprocess.run([binary.path(), *cancel], env=site.env, check=True)
+    assert "has begun to drain" not in preview()
+
+
+def test_a_delete_that_reached_no_mailbox_has_begun_no_drain(site):
+    deploy(site, "")
+    main = site.directory / "main.tf"
+    main.write_text(main.read_text().replace(site.etcd.url, f"http://127.0.0.1:{free_port()}"))
+    assert site.apply("-destroy", env={"LAMEDUCK_TIMEOUT": "2s"}, check=False).returncode == 1
+    assert [bool(gate["drain_begun"]) for gate in site.state("lameduck_gate")] == [False] * 3
+
+
+def test_a_lost_server_goes_first_though_its_gate_has_no_sibling(site):
+    site.start(*OLD, *NEW)
+    node = """
+        variable "name" {}
+        resource "terraform_data" "server" { triggers_replace = var.name }
+        resource "lameduck_gate" "it" {
+          server_id = terraform_data.server.id
+          name      = var.name
+          mailbox   = "etcd"
+        }
+    """
+    site.module("node", node)
+    calls = [f'module "n{index}" {{\nsource = "./node"\nname = "${{var.image}}-{index}"\n}}\n' for index in range(3)]
+    site.configure('variable "image" { default = "v1" }\n' + "".join(calls))
+    site.apply()
+    site.run("state", "rm", "module.n2.terraform_data.server")
+    roll(site, "--surge", "0")
+    assert site.steps()[::2] == ["start v1-2", "start v1-0", "start v1-1"]

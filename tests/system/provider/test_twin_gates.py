@@ -1,10 +1,12 @@
 """Two gates of one server, of which a plan deletes one."""
 
+import json
+
 import pytest
 
 
-@pytest.mark.parametrize("site", ["terraform", "tofu"], indirect=True)
-def test_the_rerun_of_an_apply_that_ended_between_a_new_gate_and_its_twins_delete_does_not_drain(site):
+def leave_a_deposed_twin(site):
+    """An apply ends between the create of a gate and the delete of its twin."""
     site.start("db-1")
     site.configure("""
         variable "note" { default = "a" }
@@ -24,6 +26,11 @@ def test_the_rerun_of_an_apply_that_ended_between_a_new_gate_and_its_twins_delet
     assert site.apply("-var", "note=b", check=False).returncode == 1
     assert len(site.state("lameduck_gate")) == 2
     broken.unlink()
+
+
+@pytest.mark.parametrize("site", ["terraform", "tofu"], indirect=True)
+def test_the_rerun_of_an_apply_that_left_a_twin_does_not_drain(site):
+    leave_a_deposed_twin(site)
     assert "has two gates" in str(site.apply("-var", "note=b", check=False).diagnostics())
     site.apply("-var", "note=b", env={"LAMEDUCK_SKIP": "db-1"})
     assert site.steps() == [] and len(site.state("lameduck_gate")) == 1
@@ -31,9 +38,36 @@ def test_the_rerun_of_an_apply_that_ended_between_a_new_gate_and_its_twins_delet
     assert site.steps() == ["start db-1", "end db-1"]
 
 
-def test_a_destroy_of_both_drains(site):
-    site.start("db-1")
-    site.configure('resource "lameduck_gate" "db" {\ncount = 2\nserver_id = "db-1"\nmailbox = "etcd"\n}')
+def test_a_destroy_of_both_says_how_to_go_on_and_then_drains(site):
+    leave_a_deposed_twin(site)
+    assert "-refresh=false" in str(site.apply("-destroy", "-var", "note=b", check=False).diagnostics())
+    site.apply("-destroy", "-var", "note=b", "-refresh=false")
+    assert site.steps() == ["start db-1", "end db-1"]
+
+
+def gates(block, ids, group="null"):
+    arguments = f'count = {len(ids)}\nserver_id = {json.dumps(ids)}[count.index]\nmailbox = "etcd"\ngroup = {group}'
+    return f'resource "lameduck_gate" "{block}" {{\n{arguments}\n}}\n'
+
+
+@pytest.mark.parametrize("change", ["renamed", "renamed, and names its group", "shifted"])
+def test_a_server_whose_gate_gets_another_address_does_not_drain(site, change):
+    site.start("db-1", "db-2")
+    site.configure(gates("old", ["db-1", "db-2"]))
     site.apply()
-    site.apply("-destroy")
+    group = f'"{site.group}"' if "group" in change else "null"
+    site.configure(gates("old" if change == "shifted" else "new", ["db-2"], group))
+    assert "Machine db-2 has two gates" in str(site.apply(check=False).diagnostics())
+    assert site.steps() == []
+    site.apply(env={"LAMEDUCK_SKIP": "db-2"})
+    assert site.steps() == ["start db-1", "end db-1"]
+
+
+def test_a_namesake_in_another_group_is_no_twin(site):
+    site.start("db-1")
+    other = gates("other", ["db-1"], '"other"').replace("mailbox", "probe = false\nmailbox")
+    site.configure(gates("db", ["db-1"]) + other)
+    site.apply()
+    site.configure(other)
+    site.apply()
     assert site.steps() == ["start db-1", "end db-1"]

@@ -214,6 +214,10 @@ impl fmt::Display for Order {
             let advice = "if it has been put back in service since, drain it with `lameduck gate` first";
             writeln!(f, "WARNING: {server} has passed its gate, and will be deleted with no further drain; {advice}")?;
         }
+        for machine in &self.changes.left_draining {
+            let advice = "`lameduck gate --cancel` puts it back";
+            writeln!(f, "WARNING: an apply has begun to drain {machine}, which this roll leaves as it is; {advice}")?;
+        }
         writeln!(f, "\nThe roll goes in this order:")?;
         for (number, wave) in (1..).zip(&self.waves) {
             let how = match wave.0.first().map(|machine| machine.work) {
