@@ -71,7 +71,7 @@ impl Run {
 
     /// Asks for the drain again before a power action that has had to wait, as an upgrade may have restarted a service or
     /// added a step.
-    fn end_power_delay(&mut self, now: Moment) {
+    pub(super) fn end_power_delay(&mut self, now: Moment) {
         if self.power().is_none() || !std::mem::take(&mut self.header.summary.power_delayed) {
             return;
         }

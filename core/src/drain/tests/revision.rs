@@ -38,16 +38,23 @@ fn dropping_a_step_ends_an_undo_that_cannot_work() {
     assert_eq!(world.state(), RunState::Restored);
 }
 
+/// A run whose power-off waits for apt, and whose config has gained a step meanwhile.
+fn blocked_with_a_new_step() -> World {
+    let mut world = World::new(chain());
+    world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
+    world.finish_all();
+    world.send(Event::Delivered);
+    world.send(Event::PowerDelayed("apt".into()));
+    world.reconfigure(plan(vec![step("new", &[])]));
+    world
+}
+
 #[test]
 fn a_power_off_that_has_waited_comes_after_a_step_added_meanwhile() {
-    for succeeds in [true, false] {
-        let mut world = World::new(chain());
-        world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
-        world.finish_all();
-        world.send(Event::Delivered);
-        world.send(Event::PowerDelayed("apt".into()));
-        world.reconfigure(plan(vec![step("new", &[])]));
-        world.send(Event::PowerAllowed);
+    let ends = [Event::PowerAllowed, Event::Notice(Notice { event: "second".into(), ..asked(Stop) })];
+    for (succeeds, end) in [true, false].into_iter().flat_map(|it| ends.clone().map(|end| (it, end))) {
+        let mut world = blocked_with_a_new_step();
+        world.send(end);
         assert_eq!((world.run().power(), world.started[3..].join(" ")), (None, "new".to_owned()));
         world.finish(succeeds);
         world.send(Event::Delivered);
@@ -150,12 +157,7 @@ fn a_renamed_step_passes_on_its_record_after_a_skip_and_not_for_a_cancel() {
 #[test]
 fn an_asker_who_comes_while_a_power_off_is_blocked_gets_a_new_step() {
     for notice in [asked(Stop), Notice::new("logind", Cause::ShutdownDelay, Stop)] {
-        let mut world = World::new(chain());
-        world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
-        world.finish_all();
-        world.send(Event::Delivered);
-        world.send(Event::PowerDelayed("apt".into()));
-        world.reconfigure(plan(vec![step("new", &[])]));
+        let mut world = blocked_with_a_new_step();
         world.notice(notice);
         assert!(world.started.contains(&"new".to_owned()));
     }
