@@ -59,6 +59,7 @@ impl Judge {
                 match self.settings.goal {
                     Goal::Drain if self.may_be_outdated(report, gap) => {
                         self.view.doubts += 1;
+                        self.view.has_slept = false;
                         self.ask(Action::Drain, now, self.settings.ack_timeout);
                     }
                     Goal::Drain => self.follow_drain(index, report, now),
@@ -135,7 +136,15 @@ impl Judge {
     /// have undone its drain. The limit doubles with each doubt, so that a mailbox that is only slow still gives a pass.
     fn may_be_outdated(&self, report: &Answer, gap: Duration) -> bool {
         let limit = (SLOWEST_READ + 10 * self.settings.pace).saturating_mul(2u32.saturating_pow(self.view.doubts));
-        gap > limit && report.is_drained_for(self.settings.kind) && !self.powers_off() && self.seems_on()
+        (gap > limit || self.view.has_slept)
+            && report.is_drained_for(self.settings.kind)
+            && !self.powers_off()
+            && self.seems_on()
+    }
+
+    /// Takes the time by which the wall clock has run ahead of the gate's since the last call, as in a suspend.
+    pub fn note_sleep(&mut self, slept: Duration) {
+        self.view.has_slept |= slept > SLOWEST_READ;
     }
 
     /// Whether the gate waits for the agent to confirm a `drained` that may be outdated.

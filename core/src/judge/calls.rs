@@ -160,7 +160,6 @@ impl Judge {
         }
         if self.contact == Contact::None {
             self.contact = Contact::Delivered;
-            self.view.in_touch_at = now;
             self.schedule.deadline = now.saturating_add(self.settings.ack_timeout);
         }
         self.schedule.post_at = Some(now + self.settings.round_trip);

@@ -150,8 +150,10 @@ struct View {
     last_at_first_read: Option<Option<Answer>>,
     /// Another has followed it, so an agent is running.
     has_seen_agent: bool,
-    /// When the mailbox last took a first request or showed its answers. What is new in it is no older than that.
+    /// When the mailbox last showed its answers, or else when the gate began. What is new in it is no older than that.
     in_touch_at: Duration,
+    /// The gate's computer has slept since the last doubt, for a time that the gate's clock does not show.
+    has_slept: bool,
     /// How often a `drained` was too old to pass.
     doubts: u32,
 }

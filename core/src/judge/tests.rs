@@ -140,6 +140,12 @@ fn a_drained_that_is_read_after_an_outage_passes_only_once_the_agent_says_it_aga
     read_after_outage(&mut gate);
     assert!(matches!(gate.answer_with(&[Drained]), Next::Done(Verdict::Drained(_))));
 
+    let mut gate = Gate::new(settings.clone());
+    gate.judge.note_sleep(Duration::from_secs(30));
+    assert_eq!(gate.answer_with(&[Draining]), Next::ReadAnswers);
+    assert_eq!(gate.answer_with(&[Drained]), Next::Post(Action::Drain));
+    assert!(matches!(gate.answer_with(&[Drained]), Next::Done(Verdict::Drained(_))));
+
     let always_slow = Gate::new(settings).verdict_after(|gate| read_after_outage(gate).0);
     assert!(matches!(always_slow, (3, Verdict::Drained(_))), "{always_slow:?}");
 }

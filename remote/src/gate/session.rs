@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::mem::discriminant;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
@@ -46,6 +46,8 @@ pub struct Session<'a> {
 struct State {
     judge: Judge,
     started: Instant,
+    /// The last reading by both clocks, since the first stands still while the computer sleeps.
+    read_at: (Instant, SystemTime),
     /// Whether any read of the answers has worked.
     has_read_answers: bool,
     /// The same for the record.
@@ -84,6 +86,7 @@ impl Session<'_> {
         let state = RefCell::new(State {
             judge,
             started: Instant::now(),
+            read_at: (Instant::now(), SystemTime::now()),
             has_read_answers: false,
             has_read_record: false,
             is_posting: false,
@@ -272,6 +275,8 @@ impl Session<'_> {
 
     fn take_reading(&self, reading: Reading, state: &mut State) {
         let now = state.started.elapsed();
+        let (awake, wall) = std::mem::replace(&mut state.read_at, (Instant::now(), SystemTime::now()));
+        state.judge.note_sleep(wall.elapsed().unwrap_or_default().saturating_sub(awake.elapsed()));
         match reading {
             Reading::Answers(answers) => {
                 state.judge.read(&answers, now);
