@@ -21,8 +21,10 @@ pub struct Servers {
     clients: RefCell<Option<Rc<[Api]>>>,
     current: Cell<usize>,
     first_tried: Cell<Instant>,
-    /// When a call last failed on every server.
-    failed_at: Cell<Option<Instant>>,
+    /// The last call failed on every server.
+    is_down: Cell<bool>,
+    /// When the last outage was seen to end.
+    returned_at: Cell<Option<Instant>>,
 }
 
 impl Servers {
@@ -34,7 +36,8 @@ impl Servers {
             clients: RefCell::default(),
             current: Cell::new(first),
             first_tried: Cell::new(Instant::now()),
-            failed_at: Cell::default(),
+            is_down: Cell::default(),
+            returned_at: Cell::default(),
         }
     }
 
@@ -52,9 +55,9 @@ impl Servers {
         TCP_KEEPALIVE.saturating_add(CALL_TIMEOUT.saturating_mul(addresses))
     }
 
-    /// What is left of that time since the last outage that this client saw.
+    /// What is left of that time since the end of the last outage that this client saw.
     pub fn reconnect_left(&self) -> Duration {
-        self.failed_at.get().map_or(Duration::ZERO, |at| self.longest_reconnect().saturating_sub(at.elapsed()))
+        self.returned_at.get().map_or(Duration::ZERO, |at| self.longest_reconnect().saturating_sub(at.elapsed()))
     }
 
     /// Makes a call that is safe to repeat.
@@ -83,14 +86,19 @@ impl Servers {
         for (number, api) in clients.iter().enumerate().cycle().skip(start).take(clients.len()) {
             self.current.set(number);
             match call(api).await {
-                Ok(value) => return Ok(value),
+                Ok(value) => {
+                    if self.is_down.take() {
+                        self.returned_at.set(Some(Instant::now()));
+                    }
+                    return Ok(value);
+                }
                 Err(error) if !retry::is_transient(&failure) => failure = error,
                 Err(_) => {}
             }
         }
         self.current.set(self.current.get() + 1);
         if retry::is_transient(&failure) {
-            self.failed_at.set(Some(Instant::now()));
+            self.is_down.set(true);
         }
         Err(failure)
     }
