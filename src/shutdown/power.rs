@@ -34,17 +34,24 @@ async fn shut_down_once_allowed(agent: &AgentHandle) -> Result<()> {
     let give_up = clock::now() + agent.config.borrow().plan.timeout;
     let mut backoff = Backoff::new(Duration::from_millis(250), LONGEST_PAUSE);
     let mut has_been_refused = false;
+    // A call that has timed out can still take effect, so the run stays committed until systemd answers again.
+    let mut is_unanswered = false;
     while let Some(power) = runner.until(|snapshot| snapshot.settled).await?.power {
         let (error, may_pass) = match shut_down(runner, power).await {
             Ok(Attempt::Begun) => return runner.until(|snapshot| snapshot.power != Some(power)).await.map(drop),
             Ok(Attempt::NotDue) => continue,
+            Ok(Attempt::Unanswered(error)) => {
+                is_unanswered = true;
+                (error, notify::is_supervised())
+            }
             Ok(Attempt::Blocked(holder)) => {
-                has_been_refused = false;
+                (has_been_refused, is_unanswered) = (false, false);
                 (anyhow!("{holder} blocks shutdowns"), true)
             }
             Err(error) => {
                 // The first refusal may be for a lock that has only just been taken.
                 let is_first = !std::mem::replace(&mut has_been_refused, true);
+                is_unanswered &= retry::is_transient(&error);
                 let may_pass = notify::is_supervised() && (is_first || retry::is_transient(&error));
                 (error, may_pass)
             }
@@ -52,7 +59,11 @@ async fn shut_down_once_allowed(agent: &AgentHandle) -> Result<()> {
         if !may_pass || clock::now() > give_up {
             return Err(error);
         }
-        runner.send(Event::PowerDelayed(format!("{error:#}"))).await?;
+        if is_unanswered {
+            tracing::warn!("{error:#}");
+        } else {
+            runner.send(Event::PowerDelayed(format!("{error:#}"))).await?;
+        }
         tokio::select! {
             _ = runner.until(|snapshot| snapshot.power.is_none() && snapshot.settled) => break,
             () = tokio::time::sleep(backoff.next_pause()) => {}
@@ -64,6 +75,7 @@ async fn shut_down_once_allowed(agent: &AgentHandle) -> Result<()> {
 enum Attempt {
     Begun,
     Blocked(Inhibitor),
+    Unanswered(anyhow::Error),
     /// The run no longer asks for this action, or checks its steps first.
     NotDue,
 }
@@ -92,11 +104,16 @@ async fn shut_down(runner: &Handle, power: PowerAction) -> Result<Attempt> {
             return Ok(Attempt::NotDue);
         }
         tracing::info!("asking systemd to {verb}");
-        match logind {
-            Some(logind) => logind.shut_down(power).await?,
-            None => manager.unit(target).await?.queue("Start", "replace-irreversibly").await?,
+        let asked = match logind {
+            Some(logind) => logind.shut_down(power).await,
+            None => manager.unit(target).await?.queue("Start", "replace-irreversibly").await,
+        };
+        match asked {
+            Err(error) if retry::is_transient(&error) => {
+                Ok(Attempt::Unanswered(error.context(format!("cannot {verb}"))))
+            }
+            asked => asked.map(|()| Attempt::Begun),
         }
-        anyhow::Ok(Attempt::Begun)
     };
     attempt.await.with_context(|| format!("cannot {verb}"))
 }
