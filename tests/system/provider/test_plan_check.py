@@ -186,9 +186,10 @@ def test_an_id_that_is_unknown_and_may_come_out_the_same_is_an_error(site, form,
     if form == "provider":
         for _ in range(2):
             assert "the same `server_id`" in str(site.apply("-var", "note=b", check=False).diagnostics())
+        site.env["LAMEDUCK_SKIP"] = "db-1"
         site.plan("-var", "note=b")
         assert [finding["rule"] for finding in site.check()["findings"]] == ["server_stays"]
-        site.apply("-var", "note=b", env={"LAMEDUCK_SKIP": "db-1"})
+        site.apply("-var", "note=b")
         assert site.steps() == [] and len(site.state("lameduck_gate")) == 1
 
 
