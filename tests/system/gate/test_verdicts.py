@@ -186,7 +186,9 @@ def test_old_and_malformed_requests_drain_nothing_and_a_slow_clock_is_no_bar(ser
         until(lambda before=before: agent.log().count("malformed request") > before, what=f"{text} to be logged")
     server.metadata[REQUEST] = request("older")
     wait_for_answer(server, "ignored", "older")
-    server.metadata[REQUEST] = request("off", do="poweroff", **later)
+    server.metadata[REQUEST] = request("ahead", do="poweroff", **later)
+    wait_for_answer(server, "ignored", "ahead")
+    server.metadata[REQUEST] = request("off", do="poweroff", again=True, **later)
     wait_for_answer(server, "refused", "off")
     assert agent.status()["run"] is None
 
