@@ -7,6 +7,8 @@ use crate::protocol::{Action, Answer, AnswerState};
 
 /// The longest that a read of a healthy mailbox takes.
 const SLOWEST_READ: Duration = Duration::from_secs(2);
+/// The longest between two reports in a store, where an agent that is at work writes every 10 s.
+const LONGEST_SILENCE: Duration = Duration::from_secs(15);
 
 impl Judge {
     /// Takes all that the mailbox shows, in the order written.
@@ -26,6 +28,7 @@ impl Judge {
         let naming = last_set.iter().find(|report| self.is_named_in(report));
         self.view.read_at = Some(now);
         let gap = now.saturating_sub(std::mem::replace(&mut self.view.in_touch_at, now));
+        self.note_gap(gap, SLOWEST_READ + 10 * self.settings.pace);
         self.machine.console = Console::Present;
         match naming.or(last_set.first()) {
             Some(last) => self.view.last = Some((*last).clone()),
@@ -56,10 +59,14 @@ impl Judge {
             }
             (_, Some((index, report))) => {
                 self.view.own = Some((index, report.clone()));
+                let silence = now.saturating_sub(std::mem::replace(&mut self.view.reported_at, now));
+                if !self.settings.sees_power {
+                    self.note_gap(silence, LONGEST_SILENCE);
+                }
                 match self.settings.goal {
-                    Goal::Drain if self.may_be_outdated(report, gap) => {
+                    Goal::Drain if self.may_be_outdated(report) => {
                         self.view.doubts += 1;
-                        self.view.has_slept = false;
+                        self.view.has_had_gap = false;
                         self.ask(Action::Drain, now, self.settings.ack_timeout);
                     }
                     Goal::Drain => self.follow_drain(index, report, now),
@@ -132,19 +139,20 @@ impl Judge {
             .filter(|(index, report)| Some((*index, report.seq)) > known)
     }
 
-    /// Whether `report` would end the gate, though it is first read after a `gap` in which an agent that is cut off may
-    /// have undone its drain. The limit doubles with each doubt, so that a mailbox that is only slow still gives a pass.
-    fn may_be_outdated(&self, report: &Answer, gap: Duration) -> bool {
-        let limit = (SLOWEST_READ + 10 * self.settings.pace).saturating_mul(2u32.saturating_pow(self.view.doubts));
-        (gap > limit || self.view.has_slept)
-            && report.is_drained_for(self.settings.kind)
-            && !self.powers_off()
-            && self.seems_on()
+    /// Whether `report` would end the gate, though it follows a gap in which an agent that is cut off may have undone its
+    /// drain. What was held up on its way arrives in order, so reports in between prove nothing.
+    fn may_be_outdated(&self, report: &Answer) -> bool {
+        self.view.has_had_gap && report.is_drained_for(self.settings.kind) && !self.powers_off() && self.seems_on()
+    }
+
+    /// The `limit` doubles with each doubt, so that a mailbox that is only slow still gives a pass.
+    fn note_gap(&mut self, gap: Duration, limit: Duration) {
+        self.view.has_had_gap |= gap > limit.saturating_mul(2u32.saturating_pow(self.view.doubts));
     }
 
     /// Takes the time by which the wall clock has run ahead of the gate's since the last call, as in a suspend.
     pub fn note_sleep(&mut self, slept: Duration) {
-        self.view.has_slept |= slept > SLOWEST_READ;
+        self.view.has_had_gap |= slept > SLOWEST_READ;
     }
 
     /// Whether the gate waits for the agent to confirm a `drained` that may be outdated.

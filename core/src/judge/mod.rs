@@ -152,8 +152,10 @@ struct View {
     has_seen_agent: bool,
     /// When the mailbox last showed its answers, or else when the gate began. What is new in it is no older than that.
     in_touch_at: Duration,
-    /// The gate's computer has slept since the last doubt, for a time that the gate's clock does not show.
-    has_slept: bool,
+    /// When the last new report for this gate was read, or else when the gate began.
+    reported_at: Duration,
+    /// Since the last doubt, the gate has been out of touch with the mailbox or the agent, or its computer has slept.
+    has_had_gap: bool,
     /// How often a `drained` was too old to pass.
     doubts: u32,
 }

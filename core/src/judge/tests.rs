@@ -151,6 +151,38 @@ fn a_drained_that_is_read_after_an_outage_passes_only_once_the_agent_says_it_aga
 }
 
 #[test]
+fn so_does_one_behind_an_old_report_whichever_side_was_cut_off() {
+    for is_gate_cut_off in [true, false] {
+        let mut gate = Gate::new(Settings { sees_power: false, ..SETTINGS });
+        let first = [gate.answer(Draining)];
+        for _ in 0..25 {
+            gate.now += SETTINGS.pace;
+            if !is_gate_cut_off {
+                gate.judge.read(&first, gate.now);
+            }
+        }
+        for state in [Draining, Drained] {
+            let late = [gate.answer(state)];
+            gate.judge.read(&late, gate.now);
+        }
+        assert!(gate.judge.doubts_pass());
+    }
+}
+
+#[test]
+fn so_does_one_for_a_first_request_that_arrived_though_its_post_failed() {
+    let judge = Judge::new(Settings { sees_power: false, ..SETTINGS });
+    let mut gate = Gate { judge, now: Duration::ZERO, seq: 0, power: PowerState::On };
+    gate.judge.request(Action::Drain, "first".into(), Timestamp::UNIX_EPOCH);
+    gate.judge.posted(false, gate.now);
+    let drained = [gate.answer(Drained)];
+    gate.now += Duration::from_secs(40);
+    assert_eq!(gate.show(&[]), Next::Post(Action::Drain));
+    assert_eq!(gate.show(&drained), Next::Post(Action::Drain));
+    assert!(matches!(gate.answer_with(&[Drained]), Next::Done(Verdict::Drained(_))));
+}
+
+#[test]
 fn a_gate_that_is_only_ever_ignored_ends_at_its_ack_timeout() {
     let mut gate = Gate::new(SETTINGS);
     assert_eq!(gate.verdict_after(|gate| gate.answer_with(&[Ignored])).1, Verdict::Late(None));
