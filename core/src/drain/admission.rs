@@ -43,7 +43,12 @@ impl Run {
         match self.repeated_request(&request.notice, now) {
             Some(index) => self.repeat(index, &request, now),
             None if request.own_shutdown => self.record_own_shutdown(request, now),
-            None => self.open(request, now),
+            None if request.is_shutdown() => self.open(request, now),
+            None => {
+                // The new request's checks may revoke the verdict of a power action that waits.
+                self.end_power_delay(now);
+                self.open(request, now);
+            }
         }
         if replaces_shutdown {
             self.take_back_slot();
@@ -96,7 +101,7 @@ impl Run {
     }
 
     /// Drops the power actions and limits of earlier notices that `notice` makes obsolete.
-    fn supersede(&mut self, notice: &Notice) {
+    pub(super) fn supersede(&mut self, notice: &Notice) {
         for earlier in &mut self.header.requests {
             let same_sender = earlier.notice.is(&notice.trigger, &notice.event);
             if same_sender && notice.request.is_none() {

@@ -91,10 +91,11 @@ impl Run {
         if plan != *self.plan {
             self.replace_steps(Arc::new(plan), steps);
             // A revoked verdict loses its power action, so `end_power_delay` revokes them once it has taken that over.
+            if let Event::Notice(notice) = event {
+                self.supersede(notice);
+                self.end_power_delay(now);
+            }
             if *event != Event::PowerAllowed {
-                if purpose == Purpose::Request {
-                    self.end_power_delay(now);
-                }
                 self.revoke_verdicts(GAINED_A_STEP);
             }
         }

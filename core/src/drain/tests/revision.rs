@@ -50,6 +50,30 @@ fn blocked_with_a_new_step() -> World {
 }
 
 #[test]
+fn a_waiting_power_off_that_its_asker_replaces_is_not_asked_for_again() {
+    let mut world = blocked_with_a_new_step();
+    world.reconfigure(plan(vec![StepRules { when: vec![Stop], ..step("new", &[]) }]));
+    world.notice(Notice { then: Some(PowerAction::Reboot), ..asked(Reboot) });
+    world.send(Event::Delivered);
+    assert_eq!((world.run().power(), world.started.len()), (Some(PowerAction::Reboot), 3));
+}
+
+#[test]
+fn a_waiting_power_off_outlasts_the_failed_check_of_another_asker() {
+    let mut world = World::new(plan(vec![StepRules { can_check: true, ..step("a", &[]) }]));
+    world.notice(Notice { then: Some(PowerAction::Poweroff), ..asked(Stop) });
+    world.finish_all();
+    world.send(Event::Delivered);
+    world.send(Event::PowerDelayed("apt".into()));
+    world.notice(Notice { event: "second".into(), ..asked(Stop) });
+    let job = world.run().steps[0].job().unwrap();
+    world.send(Event::Checked { job, result: CheckResult::Undone("restarted".into()) });
+    world.finish_all();
+    world.send(Event::Delivered);
+    assert_eq!((world.run().power(), world.started.join(" ")), (Some(PowerAction::Poweroff), "a a? a".to_owned()));
+}
+
+#[test]
 fn a_power_off_that_has_waited_comes_after_a_step_added_meanwhile() {
     let ends = [Event::PowerAllowed, Event::Notice(Notice { event: "second".into(), ..asked(Stop) })];
     for (succeeds, end) in [true, false].into_iter().flat_map(|it| ends.clone().map(|end| (it, end))) {
