@@ -75,7 +75,7 @@ impl<'a> SlotClient<'a> {
             if let Some(update) = self.reconcile(slot).await? {
                 return Ok(update);
             }
-            let ticket = self.ticket().await?;
+            let ticket = self.ticket(status).await?;
             let update = tokio::select! {
                 update = self.wait_in_queue(slot, &ticket, status) => update?,
                 () = self.keep_alive(&ticket, status) => None,
@@ -166,7 +166,7 @@ impl<'a> SlotClient<'a> {
     }
 
     /// Returns this machine's ticket, creating one if need be. One from before a crash or an outage keeps its place.
-    async fn ticket(&self) -> Result<Entry> {
+    async fn ticket(&self, status: &WaitStatus<'_>) -> Result<Entry> {
         loop {
             if let Some(ticket) = self.store.get(&self.ticket_key).await? {
                 if self.renew(&ticket).await? {
@@ -177,7 +177,11 @@ impl<'a> SlotClient<'a> {
             }
             // A restored store has lost the slots too, so their holders get time to find it and write them again.
             let store = self.store;
-            sleep(if self.is_queued.get() { store.longest_reconnect() } else { store.reconnect_left() }).await;
+            let pause = if self.is_queued.get() { store.longest_reconnect() } else { store.reconnect_left() };
+            if !pause.is_zero() {
+                status.set_queue("giving holders time to write their slots again after an outage".to_owned(), 0).await;
+                sleep(pause).await;
+            }
             let lease = self.store.grant(TICKET_TTL).await?;
             let value = json!({ "since": Timestamp::now() }).to_string().into_bytes();
             let put = Change::Put { key: &self.ticket_key, value, lease: Some(&lease) };

@@ -103,3 +103,28 @@ impl Servers {
         Err(failure)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_time_for_others_to_reconnect_begins_when_an_outage_ends() {
+        let servers = Servers::new(Access {
+            backend: Backend::Etcd,
+            addresses: vec!["http://127.0.0.1:1".into()],
+            tls: Default::default(),
+            token_file: None,
+            user: None,
+            password_file: None,
+            variables: Default::default(),
+        });
+        servers.call(async |_| Ok(())).await.unwrap();
+        assert_eq!(servers.reconnect_left(), Duration::ZERO);
+
+        servers.call::<()>(async |_| Err(retry::transient(anyhow!("down")))).await.unwrap_err();
+        let still_down = Instant::now();
+        servers.call(async |_| Ok(())).await.unwrap();
+        assert!(servers.returned_at.get() >= Some(still_down) && servers.reconnect_left() > Duration::ZERO);
+    }
+}
