@@ -1,4 +1,4 @@
-//! Whether the ephemeral disk of an allocation that has ended is still to be copied from its client.
+//! What becomes of the ephemeral disk of an allocation that has ended, which a replacement may copy from its client.
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -6,31 +6,51 @@ use serde_json::Value;
 
 use super::client::{Allocation, Client};
 
+pub enum Fate {
+    /// Nothing more will be copied, or should be.
+    Settled,
+    /// A replacement has yet to fetch it, which only begins at the end.
+    Awaited,
+    /// It should have been copied, and never will be.
+    Stranded,
+}
+
+impl Fate {
+    fn awaited_if(is_awaited: bool) -> Self {
+        if is_awaited { Self::Awaited } else { Self::Settled }
+    }
+}
+
+/// Fails unless `stranded` is empty, and says how to save those disks.
+pub fn require_none(stranded: &[Allocation]) -> Result<()> {
+    let named = |Allocation { id, name, namespace, .. }: &Allocation| format!("{namespace}/{name} (alloc/{id})");
+    ensure!(
+        stranded.is_empty(),
+        "Nomad had no place for {}, so no replacement gets that disk. Save it from the client's data folder before Nomad \
+         collects it; then stop the job, or make room and run `lameduck undrain`",
+        Vec::from_iter(stranded.iter().map(named)).join(", ")
+    );
+    Ok(())
+}
+
 pub struct Disk<'a> {
     pub client: &'a Client,
     pub ended: &'a Allocation,
 }
 
 impl Disk<'_> {
-    /// Whether a replacement has yet to fetch it, which only begins at the end. Fails if none ever will.
-    pub async fn is_needed(&self, run_started: Timestamp) -> Result<bool> {
+    pub async fn fate(&self, run_started: Timestamp) -> Result<Fate> {
         let (ended, mut next) = (self.ended, self.ended.next_allocation.clone());
         if next.is_empty() && ended.migrates_disk() != Some(false) {
             let has_failed = ended.client_status == "failed" && ended.desired_status == "run";
             if !has_failed && !ended.is_moving() {
-                return Ok(false);
+                return Ok(Fate::Settled);
             }
             let is_due = has_failed && self.may_reschedule().await?;
             let is_stranded = !has_failed && self.is_stranded(run_started).await?;
-            let Some(now) = self.allocation(&ended.id).await? else { return Ok(false) };
+            let Some(now) = self.allocation(&ended.id).await? else { return Ok(Fate::Settled) };
             if now.next_allocation.is_empty() && now.migrates_disk() == Some(true) {
-                let Allocation { id, name, namespace, .. } = ended;
-                ensure!(
-                    !is_stranded,
-                    "Nomad had no place for {namespace}/{name}, so its disk is not copied. Save it from `alloc/{id}` in \
-                     the client's data folder; then stop the job, or make room and run `lameduck undrain`"
-                );
-                return Ok(is_due);
+                return Ok(if is_stranded { Fate::Stranded } else { Fate::awaited_if(is_due) });
             }
             next = now.next_allocation;
         }
@@ -39,11 +59,11 @@ impl Disk<'_> {
             let replacement = self.allocation(&next).await?;
             let Some(replacement) = replacement.filter(|it| it.client_status == "pending") else { break };
             if replacement.desired_status == "run" {
-                return Ok(replacement.migrates_disk() == Some(true));
+                return Ok(Fate::awaited_if(replacement.migrates_disk() == Some(true)));
             }
             next = replacement.next_allocation;
         }
-        Ok(false)
+        Ok(Fate::Settled)
     }
 
     /// Whether a drain stopped the allocation with no place for its replacement. One that is placed later starts empty.
@@ -58,7 +78,17 @@ impl Disk<'_> {
         let takes_over = |it: &Value| {
             it["Name"] == self.ended.name.as_str() && it["DesiredStatus"] == "run" && it["ClientStatus"] != "complete"
         };
-        Ok(of_job.as_array().into_iter().flatten().any(takes_over))
+        Ok(of_job.as_array().into_iter().flatten().any(takes_over) || self.is_still_wanted().await?)
+    }
+
+    /// Whether its service should have such an allocation. After a deployment has failed or paused, Nomad queues none.
+    async fn is_still_wanted(&self) -> Result<bool> {
+        let Allocation { name, namespace, job_id, task_group, .. } = self.ended;
+        let job: Value = self.client.read(namespace, &["job", job_id]).await?.unwrap_or_default();
+        let index = name.strip_suffix(']').and_then(|name| name.rsplit_once('[')?.1.parse::<u64>().ok());
+        let has_it = |group: &Value| group["Name"] == task_group.as_str() && group["Count"].as_u64() > index;
+        let is_live_service = job["Type"] == "service" && job["Stop"] == false;
+        Ok(is_live_service && job["TaskGroups"].as_array().into_iter().flatten().any(has_it))
     }
 
     /// Whether the job of a failed allocation has work ahead. Each sign leads to the next, so they are read in that order.

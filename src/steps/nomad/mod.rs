@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use client::{Allocation, Client, Node};
-use disks::Disk;
+use disks::{Disk, Fate};
 use lameduck_core::text;
 use lameduck_remote::net::address::Address;
 use lameduck_remote::net::api::{Endpoint, Product};
@@ -76,6 +76,23 @@ struct Record {
     found: Option<(String, String)>,
 }
 
+/// What a node still has.
+struct Remaining {
+    /// The allocations that have not ended, and those whose disk is still to be copied.
+    awaited: Vec<Allocation>,
+    stranded: Vec<Allocation>,
+}
+
+impl Remaining {
+    /// Describes what the drain still waits for. A stranded disk fails it only at the end, since the rest can be saved.
+    fn waiting_for(&self, node: &Node) -> Result<Option<String>> {
+        match waiting_for(node, &self.awaited) {
+            None => disks::require_none(&self.stranded).map(|()| None),
+            detail => Ok(detail),
+        }
+    }
+}
+
 /// The deadline to give Nomad, in nanoseconds. It is never 0, which Nomad takes for no deadline.
 fn nanoseconds_to_drain(time_left: Duration, wanted: Option<Period>) -> i64 {
     let most = time_left - (time_left / 4).min(LONGEST_MARGIN);
@@ -140,20 +157,22 @@ impl Nomad {
         }
     }
 
-    /// The node's allocations that have not ended, and those whose disk is still needed.
-    async fn allocations(&self, client: &Client, id: &str, context: &Context) -> Result<Vec<Allocation>> {
-        let (ended, mut left): (Vec<_>, Vec<_>) =
+    async fn remaining(&self, client: &Client, id: &str, context: &Context) -> Result<Remaining> {
+        let (ended, mut awaited): (Vec<_>, Vec<_>) =
             client.allocations(id).await?.into_iter().partition(Allocation::has_ended);
+        let mut stranded = Vec::new();
         // Each look at a disk takes calls, so they wait until they can decide.
-        if !context.teardown() && left.iter().all(Allocation::is_system) {
+        if !context.teardown() && awaited.iter().all(Allocation::is_system) {
             for ended in ended {
-                if (Disk { client, ended: &ended }).is_needed(context.attempt.run_started).await? {
-                    left.push(ended);
+                match (Disk { client, ended: &ended }).fate(context.attempt.run_started).await? {
+                    Fate::Settled => {}
+                    Fate::Awaited => awaited.push(ended),
+                    Fate::Stranded => stranded.push(ended),
                 }
             }
         }
-        left.retain(|allocation| !(self.ignore_system_jobs && allocation.is_system()));
-        Ok(left)
+        awaited.retain(|allocation| !(self.ignore_system_jobs && allocation.is_system()));
+        Ok(Remaining { awaited, stranded })
     }
 
     /// Begins the drain, or updates its deadline. Returns `false`, and changes nothing, if somebody else has a drain
@@ -186,7 +205,10 @@ impl Nomad {
         let is_closed = !node.eligible() && !node.draining();
         if is_closed
             && sees_all.is_ok()
-            && context.retry(async || self.allocations(client, &node.id, context).await).await?.is_empty()
+            && context
+                .retry(async || self.remaining(client, &node.id, context).await?.waiting_for(node))
+                .await?
+                .is_none()
         {
             return Ok(());
         }
@@ -206,13 +228,13 @@ impl Nomad {
                 "somebody cancelled the drain of {}",
                 current.name
             );
-            let allocations = self.allocations(client, &node.id, context).await?;
-            if !is_ours && !current.draining() && !allocations.iter().all(Allocation::is_leaving) {
+            let remaining = self.remaining(client, &node.id, context).await?;
+            if !is_ours && !current.draining() && !remaining.awaited.iter().all(Allocation::is_leaving) {
                 // The other drain ignored system jobs, so they need one of this step's own.
                 begun_for = None;
             }
             let whose = if is_ours { "" } else { " (in a drain that somebody else began)" };
-            Ok(waiting_for(&current, &allocations).map(|detail| detail + whose))
+            Ok(remaining.waiting_for(&current)?.map(|detail| detail + whose))
         };
         context.wait_while(check).await.and(sees_all)
     }
@@ -287,7 +309,7 @@ impl StepKind for Nomad {
             return Ok(Some(format!("{} is eligible", node.name)));
         }
         client.require_every_namespace().await?;
-        Ok(waiting_for(&node, &self.allocations(&client, &node.id, context).await?))
+        self.remaining(&client, &node.id, context).await?.waiting_for(&node)
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
@@ -316,7 +338,9 @@ impl StepKind for Nomad {
             return Ok(Some(format!("{address} has no such node")));
         };
         client.require_every_namespace().await?;
-        let allocations = text::count(self.allocations(&client, &node.id, context).await?.len(), "allocation");
+        let remaining = self.remaining(&client, &node.id, context).await?;
+        disks::require_none(&remaining.stranded)?;
+        let allocations = text::count(remaining.awaited.len(), "allocation");
         Ok(Some(format!("{} at {address}: {allocations} to drain", node.name)))
     }
 }

@@ -128,3 +128,39 @@ def test_a_reschedule_that_waits_for_a_place_keeps_the_client(nomad, agent):
     assert drain.wait() == 0
     nomad.second.kill9()
     assert database.files_of("1") == FILES
+
+
+@pytest.mark.parametrize("verb", ["fail", "pause"])
+def test_a_disk_with_no_place_fails_the_step_though_a_stopped_deployment_queues_nothing(nomad, start_agent, verb):
+    env = {"NOMAD_ADDR": nomad.second_url, "NOMAD_TOKEN": nomad.create_token(POLICY)}
+    agent = start_agent(step('nomad = { deadline = "3s" }'), env)
+    database = Database(nomad, Update={"MaxParallel": 1, "MinHealthyTime": 120 * SECOND})
+    deployment = nomad.api("GET", "/v1/job/db/deployment")["ID"]
+    nomad.api("POST", f"/v1/deployment/{verb}/{deployment}", {"DeploymentID": deployment, "Pause": True})
+    set_room(nomad, False)
+    drain = agent.spawn("drain")
+    wait_for_detail(agent, "is stopping")
+    time.sleep(2)
+    database.end()
+    assert drain.wait() == 1 and "had no place for default/db.main[0]" in drain.log()
+    nomad.api("DELETE", "/v1/job/db")
+    until(lambda: not database.is_queued())
+    agent.cli("drain", check=True)
+
+
+def test_a_disk_with_no_place_does_not_end_the_wait_for_another(nomad, agent):
+    database = Database(nomad, Update={"MaxParallel": 0})
+    config = {"command": "/bin/sleep", "args": ["300"]}
+    task = {"Name": "main", "Driver": "raw_exec", "Config": config, "LogConfig": {"Disabled": True}}
+    group = {"Name": "main", "Tasks": [task], "EphemeralDisk": {"Migrate": True}, "Update": {"MaxParallel": 0}}
+    pin = {"LTarget": "${node.unique.name}", "Operand": "=", "RTarget": "worker-2"}
+    nomad.api("POST", "/v1/jobs", {"Job": {"ID": "cache", "Constraints": [pin], "TaskGroups": [group]}})
+    until(lambda: [it["ClientStatus"] for it in nomad.api("GET", "/v1/job/cache/allocations")] == ["running"])
+
+    drain = agent.spawn("drain")
+    until(lambda: len(database.statuses()) == 2)
+    time.sleep(3)
+    database.end()
+    assert drain.wait() == 1 and "had no place for default/cache.main[0]" in drain.log()
+    nomad.second.kill9()
+    assert database.files_of("1") == FILES
