@@ -1,8 +1,11 @@
 """The recipes whose servers run on the host, each with a client at work."""
 
 import itertools
+import re
+import signal
 import socket
 import subprocess
+import time
 from contextlib import suppress
 
 import pika
@@ -57,7 +60,7 @@ def test_valkey_hands_over_every_write(start_agent, serve):
     with Writer(write) as writer:
         agent = start_agent(example("recipes/valkey.toml", {"6379": primary}), PATH)
         drain = agent.spawn("drain")
-        drain.wait_for_log("requires connected replicas")
+        drain.wait_for_log("waiting for a replica that answers")
         start_valkey(serve, replica, primary)
         assert drain.wait() == 0
         old.kill9()
@@ -95,6 +98,24 @@ def test_valkey_leaves_no_replica_behind_and_saves_the_new_roles(start_agent, se
     until(lambda: followed(other) == primary)
     start(ports[0])
     until(lambda: followed(ports[0]) == primary)
+
+
+@pytest.mark.parametrize("silent_for", [0, 3])
+def test_a_silent_valkey_replica_gets_no_failover_or_else_fails_the_undo(start_agent, serve, silent_for):
+    primary, replica = free_ports(2)
+    start_valkey(serve, primary)
+    second = start_valkey(serve, replica, primary)
+    config = 'timeout = "8s"\n' + example("recipes/valkey.toml", {"6379": primary})
+    agent = start_agent(config.replace("skip_on_teardown", 'undo_timeout = "2s"\nskip_on_teardown'), PATH)
+    until(lambda: re.search("online.*lag=0", output("valkey-cli", "-p", primary, "info", "replication")))
+    second.signal(signal.SIGSTOP)
+    time.sleep(silent_for)
+    assert agent.cli("drain").returncode == 1
+    is_stuck = "no-failover" not in output("valkey-cli", "-p", primary, "info", "replication")
+    assert not (silent_for and is_stuck)
+    assert agent.cli("undrain").returncode == is_stuck
+    assert ("cmdstat_failover" in output("valkey-cli", "-p", primary, "info", "commandstats")) <= (not silent_for)
+    second.kill9()
 
 
 def test_a_valkey_replica_leaves_the_replica_that_it_follows_alone(start_agent, serve):
