@@ -1,5 +1,6 @@
 """`lameduck init` on a guest, whose programs the test knows. Real services are in hosts/test_containers.py."""
 
+import json
 import subprocess
 import tomllib
 
@@ -78,15 +79,32 @@ def test_vaults_agent_is_no_vault_server(guest):
     assert "vault" not in guest.run("pgrep -x vault >/dev/null && lameduck init 2>&1").stdout.lower()
 
 
-@pytest.mark.slow
-def test_a_server_on_another_loopback_address_is_asked_there(lameduck, tmp_path):
+def draft_beside_valkey(lameduck, address, set_up=""):
+    """What `init` drafts in namespaces of its own, where `set_up` has Valkey's pid in `$!`."""
     script = f"""
         ip link set lo up
-        valkey-server --bind 127.0.0.2 >/dev/null &
-        until valkey-cli -h 127.0.0.2 ping; do sleep 0.1; done
+        valkey-server --bind {address} >/dev/null &
+        {set_up}
+        until valkey-cli -h {address} ping >/dev/null; do sleep 0.1; done
         {binary.path()} init
     """
     isolated = ["unshare", "-rnpf", "--mount-proc", "--kill-child", "sh", "-c", script]
-    env = lameduck.env | {"PATH": tools.PATH}
-    draft = subprocess.run(isolated, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60).stdout
-    assert "valkey-cli -h 127.0.0.2 -p 6379" in draft
+    env = lameduck.env | {"PATH": f"{lameduck.directory}:{tools.PATH}"}
+    return subprocess.run(isolated, env=env, cwd=lameduck.directory, capture_output=True, text=True, timeout=60).stdout
+
+
+@pytest.mark.slow
+def test_a_server_on_another_loopback_address_is_asked_there(lameduck):
+    assert "valkey-cli -h 127.0.0.2 -p 6379" in draft_beside_valkey(lameduck, "127.0.0.2")
+
+
+@pytest.mark.slow
+def test_a_server_in_a_container_hands_over_before_that_stops(lameduck):
+    """Docker's client is a stand-in, which lists Valkey as a container on the host's network."""
+    state = {"Status": "running", "Pid": "PID", "ExitCode": 0}
+    inspected = json.dumps([{"Name": "/cache", "State": state, "Config": {}, "HostConfig": {}, "NetworkSettings": {}}])
+    lameduck.write("inspected", inspected.replace('"PID"', "PID"))
+    lameduck.write("docker", '#!/bin/sh\nif [ "$1" = ps ]; then echo cache; else cat inspected; fi', 0o755)
+    set_up = 'sed -i "s/PID/$!/" inspected; cp /bin/sleep dockerd; ./dockerd 100 &'
+    steps = tomllib.loads(draft_beside_valkey(lameduck, "127.0.0.1", set_up))["step"]
+    assert [step["name"] for step in steps] == ["valkey-hands-over", "valkey-saves", "then-stop-docker-containers"]
