@@ -7,6 +7,7 @@ import pytest
 
 from rig.http import Reply
 from rig.wait import until
+from standins.aws_api import Refusal, form
 from standins.aws_ec2 import ACCOUNT, Ec2, Sts
 from standins.aws_imds import INSTANCE, REGION, iso
 
@@ -83,6 +84,17 @@ def test_a_stopped_instance_passes_only_if_it_drained_since_it_last_started(star
     before = ec2.console()
     ec2.console, ec2.launch_time = lambda: before + "[    0.000000] Linux version 6.1.0\n", iso(5)
     assert lameduck.run("gate", "aws").returncode == 3
+
+
+def test_an_instance_that_ec2_has_just_listed_is_not_gone_for_one_not_found(start, ec2, work, lameduck):
+    start()
+    gate = lameduck.spawn("gate", "aws", "--then", "hold", "--json")
+    work.wait_for("terminate")
+    not_found = Refusal("InvalidInstanceID.NotFound", "does not exist").reply
+    ec2.inject(not_found, when=lambda request: form(request)["Action"] == "DescribeInstances")
+    gate.wait_for_log("does not find the instance")
+    work.finish()
+    assert gate.wait() == 0 and json.loads(gate.stdout())["verdict"] == "drained"
 
 
 def test_only_ec2s_own_word_means_that_an_instance_is_gone(ec2, lameduck):

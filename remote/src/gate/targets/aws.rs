@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use lameduck_core::judge::{Activity, Observation, PowerState, Record};
@@ -175,10 +175,14 @@ impl Instance<'_> {
         self.budget.spend().await;
         let parameters = [("InstanceId.1", self.target.instance.as_str())];
         let found = self.api.read::<Members<Reservation>>("DescribeInstances", &parameters, "reservationSet").await;
-        if has_code(&found, NOT_FOUND) {
-            return Ok(None);
-        }
-        let Some(reservation) = found?.member.into_iter().next() else { return Ok(None) };
+        let reservation = if has_code(&found, NOT_FOUND) { None } else { found?.member.into_iter().next() };
+        let Some(reservation) = reservation else {
+            // EC2 lists a terminated instance for about an hour, and may fail to find one that is new.
+            return match self.started {
+                Some(_) => Err(retry::transient(anyhow!("EC2 does not find the instance, which it has just listed"))),
+                None => Ok(None),
+            };
+        };
         self.account = reservation.owner_id;
         Ok(reservation.instances_set.member.into_iter().next())
     }
