@@ -112,7 +112,7 @@ impl Lifecycle<'_> {
             self.wait_until_admitted(member).await?;
         }
         let conclusion = self.run(&target, &options, "was not drained").await?;
-        memory.begun |= conclusion.has_asked;
+        memory.begun |= conclusion.may_have_asked;
         let conclusion = self.require_pass(conclusion, &target, &options, "was not drained")?;
         if kept && conclusion.verdict != Verdict::Gone {
             let advice = format!(
@@ -155,10 +155,11 @@ impl Lifecycle<'_> {
         self.status().await?.seen_in
     }
 
-    /// Whether the drain that a failed delete began has been called off since.
-    pub async fn is_restored(&self) -> bool {
+    /// Whether the drain that a failed delete asked for has been called off since, or has never begun.
+    pub async fn is_in_service(&self) -> bool {
+        use AnswerState::{Idle, Restored, Waiting};
         let status = self.status().await;
-        status.is_some_and(|it| it.verdict.answer().is_some_and(|answer| answer.state == AnswerState::Restored))
+        status.is_some_and(|it| it.verdict.answer().is_some_and(|last| matches!(last.state, Idle | Waiting | Restored)))
     }
 
     async fn status(&self) -> Option<Conclusion> {

@@ -66,11 +66,12 @@ impl Provider {
     async fn refresh(&self, request: ReadRequest) -> Result<ReadResponse> {
         let ReadRequest { current_state: mut new_state, mut private } = request;
         if let (Ok(Some(gate)), Some(settings)) = (read_gate(&new_state), self.settings.get()) {
+            self.note_in_state(&gate, &private);
             let lifecycle = self.lifecycle(&gate, settings);
             if let Some(place) = lifecycle.locate().await {
                 new_state = new_state.with_text(PLACE, Some(&place))?;
             }
-            if gate.drain_begun && lifecycle.is_restored().await {
+            if gate.drain_begun && lifecycle.is_in_service().await {
                 new_state = new_state.with_flag(DRAIN_BEGUN, false)?;
                 let mut memory = Memory::decode(&private);
                 memory.begun = false;
@@ -82,7 +83,7 @@ impl Provider {
 
     fn plan(&self, request: ChangeRequest) -> Result<PlanResponse> {
         let (before, after) = (Values::decode(&request.prior_state)?, Values::decode(&request.new_state)?);
-        let (is_deleted, may_probe) = (after.is_none(), before != after);
+        let (is_created, is_deleted, may_probe) = (before.is_none(), after.is_none(), before != after);
         let another_server =
             matches!((before, after), (Some(old), Some(new)) if old.known.get(SERVER_ID) != new.known.get(SERVER_ID));
         let old = read_gate(&request.prior_state).ok().flatten().filter(Gate::is_enabled);
@@ -91,8 +92,11 @@ impl Provider {
         let new = read_gate(&request.new_state).ok().flatten().filter(Gate::is_enabled);
         let draining = old.filter(|gate| (is_deleted || another_server) && !self.is_spared(gate, &request.private));
         let mut planned = self.planned.borrow_mut();
-        diagnostics.extend(draining.and_then(|gate| planned.add_draining(self.machine_of(&gate)?)));
-        diagnostics.extend(new.and_then(|gate| planned.add_staying(self.machine_of(&gate)?)));
+        diagnostics.extend(draining.and_then(|gate| planned.add_draining(&self.machine_of(&gate)?)));
+        if let Some(machine) = new.and_then(|gate| self.machine_of(&gate)) {
+            diagnostics.extend(planned.add_staying(&machine));
+            diagnostics.extend(planned.check_created(&machine).filter(|_| is_created));
+        }
         Ok(PlanResponse {
             requires_replace: another_server.then(|| AttributePath::to(SERVER_ID)).into_iter().collect(),
             diagnostics,
@@ -104,7 +108,13 @@ impl Provider {
     /// The machine that `gate` would ask, unless that is not known yet.
     fn machine_of(&self, gate: &Gate) -> Option<Machine> {
         let target = self.settings.get()?.target(gate).ok().filter(|_| !gate.server_id.is_empty())?;
-        Some(Machine { server_id: gate.server_id.clone(), name: gate.name().to_owned(), place: target.command() })
+        Some(Machine { server_id: gate.server_id.clone(), name: gate.name().to_owned(), flags: target.given_flags() })
+    }
+
+    fn note_in_state(&self, gate: &Gate, private: &[u8]) {
+        if let Some(machine) = self.machine_of(gate).filter(|_| gate.is_enabled() && !self.is_spared(gate, private)) {
+            self.planned.borrow_mut().add_in_state(&machine);
+        }
     }
 
     /// Whether the delete of `gate` will ask nothing, since it is skipped or knows of its twin.

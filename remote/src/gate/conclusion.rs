@@ -27,8 +27,8 @@ pub struct Conclusion {
     pub seen_in: Option<String>,
     /// What the cloud calls a machine that was asked for by its id.
     pub cloud_name: Option<String>,
-    /// Whether the mailbox has taken a request.
-    pub has_asked: bool,
+    /// Whether the mailbox has taken a request, or may have.
+    pub may_have_asked: bool,
 }
 
 /// What a message needs besides the verdict.
@@ -99,7 +99,7 @@ impl Conclusion {
             }
             _ => None,
         };
-        Self { verdict, grade, message, warning, seen_in: None, cloud_name: None, has_asked: false }
+        Self { verdict, grade, message, warning, seen_in: None, cloud_name: None, may_have_asked: false }
     }
 
     /// The machine as a person knows it: `web-1 (9f2c…)`, or else `name` alone.

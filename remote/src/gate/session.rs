@@ -54,6 +54,8 @@ struct State {
     has_read_record: bool,
     /// Whether a post is under way.
     is_posting: bool,
+    /// A post has failed without a refusal, so it may have arrived.
+    has_lost_post: bool,
     /// The last call's error, if it failed.
     error: String,
     /// When the last progress line was printed, and that line.
@@ -90,6 +92,7 @@ impl Session<'_> {
             has_read_answers: false,
             has_read_record: false,
             is_posting: false,
+            has_lost_post: false,
             error: String::new(),
             last_line,
         });
@@ -104,7 +107,7 @@ impl Session<'_> {
         let ending = self.within(left().saturating_sub(reserve), work).await;
         let (verdict, seen_in) = ending.unwrap_or_else(|verdict| (verdict, None));
 
-        let State { judge, error, is_posting, .. } = state.into_inner();
+        let State { judge, error, is_posting, has_lost_post, .. } = state.into_inner();
         if !matches!(verdict, Verdict::Gone | Verdict::Elsewhere(_)) {
             self.tidy_up(&mut mailbox, &judge, &verdict, left().min(WITHDRAW_TIMEOUT)).await;
             if is_posting && left() > LATE_POST {
@@ -129,7 +132,7 @@ impl Session<'_> {
         Ok(Conclusion {
             seen_in,
             cloud_name: mailbox.cloud_name(),
-            has_asked: judge.has_asked(),
+            may_have_asked: judge.has_asked() || is_posting || has_lost_post,
             ..Conclusion::of(verdict, goal, self.options, &details)
         })
     }
@@ -238,6 +241,7 @@ impl Session<'_> {
                 state.borrow_mut().is_posting = true;
                 let result = bounded(mailbox.post(&request, note.as_ref())).await;
                 state.borrow_mut().is_posting = false;
+                state.borrow_mut().has_lost_post |= result.as_ref().is_err_and(retry::is_transient);
                 state.borrow_mut().judge.posted(result.is_ok(), started.elapsed());
                 result?;
                 state.borrow_mut().error.clear();

@@ -542,12 +542,43 @@ def test_the_roll_warns_of_such_a_drain_outside_its_plan_until_that_is_cancelled
     assert "has begun to drain" not in preview()
 
 
-def test_a_delete_that_reached_no_mailbox_has_begun_no_drain(site):
+def test_a_delete_whose_request_may_have_arrived_counts_as_begun_until_a_refresh(site):
+    def begun():
+        return [bool(gate["drain_begun"]) for gate in site.state("lameduck_gate")]
+
     deploy(site, "")
     main = site.directory / "main.tf"
-    main.write_text(main.read_text().replace(site.etcd.url, f"http://127.0.0.1:{free_port()}"))
+    right = main.read_text()
+    main.write_text(right.replace(site.etcd.url, f"http://127.0.0.1:{free_port()}"))
     assert site.apply("-destroy", env={"LAMEDUCK_TIMEOUT": "2s"}, check=False).returncode == 1
-    assert [bool(gate["drain_begun"]) for gate in site.state("lameduck_gate")] == [False] * 3
+    assert any(begun())
+    main.write_text(right)
+    site.apply("-refresh-only")
+    assert begun() == [False] * 3
+
+
+def test_a_machine_whose_agent_was_only_silent_does_not_go_before_a_half_drained_one(site):
+    deploy(site, "")
+    site.agents["v1-0"].stop()
+    site.apply("-replace=terraform_data.server[0]", env={"LAMEDUCK_ACK_TIMEOUT": "3s"}, check=False)
+    site.agents["v1-0"].start()
+    site.write("fail-v1-2", "")
+    site.apply("-replace=terraform_data.server[2]", check=False)
+    roll(site, "--surge", "0", code=1)
+    assert site.steps() == ["start v1-2"] * 2
+
+
+def test_a_half_drained_machine_goes_before_the_one_that_the_last_roll_stopped_at(site):
+    deploy(site, "")
+    site.agents["v1-0"].stop()
+    site.env["LAMEDUCK_ACK_TIMEOUT"] = "3s"
+    roll(site, "--surge", "0", code=1)
+    del site.env["LAMEDUCK_ACK_TIMEOUT"]
+    site.agents["v1-0"].start()
+    site.write("fail-v1-2", "")
+    site.apply("-replace=terraform_data.server[2]", check=False)
+    roll(site, "--surge", "0", code=1)
+    assert site.steps() == ["start v1-2"] * 2
 
 
 def test_a_lost_server_goes_first_though_its_gate_has_no_sibling(site):

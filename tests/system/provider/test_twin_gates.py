@@ -71,3 +71,31 @@ def test_a_namesake_in_another_group_is_no_twin(site):
     site.configure(other)
     site.apply()
     assert site.steps() == ["start db-1", "end db-1"]
+
+
+@pytest.mark.parametrize("site", ["terraform", "tofu"], indirect=True)
+def test_the_plan_warns_of_a_tainted_gate(site):
+    def warns():
+        return "Machine db-1 may drain" in site.run("plan", "-no-color").stdout
+
+    site.start("db-1")
+    site.configure(gates("db", ["db-1"]))
+    assert not warns()
+    site.apply()
+    assert not warns()
+    site.run("taint", "lameduck_gate.db[0]")
+    assert warns()
+    site.apply(env={"LAMEDUCK_SKIP": "db-1"})
+    assert site.steps() == []
+
+
+@pytest.mark.parametrize(("region", "is_twin"), [("null", True), ('"eu-de"', True), ('"eu-nl"', False)])
+def test_a_gate_that_names_no_region_may_be_in_any(site, region, is_twin):
+    def gate(block, region):
+        arguments = f'server_id = "db-1"\nmailbox = "openstack"\nregion = {region}\nprobe = false'
+        return f'resource "lameduck_gate" "{block}" {{\n{arguments}\n}}\n'
+
+    site.configure(gate("old", region))
+    site.apply()
+    site.configure(gate("new", '"eu-de"'))
+    assert ("has two gates" in site.run("plan", "-no-color", check=False).stderr) == is_twin

@@ -45,6 +45,11 @@ macro_rules! targets {
                 match self { $(Self::$name(target) => command(target),)* }
             }
 
+            /// The flags that say where the machine is, apart from those without a value.
+            pub fn given_flags(&self) -> Vec<(&'static str, String)> {
+                match self { $(Self::$name(target) => given_flags(target),)* }
+            }
+
             /// Runs a gate to its end. An error means bad usage, such as missing credentials.
             pub async fn run(&self, session: &Session<'_>) -> Result<Conclusion> {
                 match self { $(Self::$name(target) => run(target, session).await,)* }
@@ -68,11 +73,15 @@ targets! {
     store => Consul,
 }
 
+fn given_flags(target: &impl GateTarget) -> Vec<(&'static str, String)> {
+    let (_, flags) = target.address();
+    flags.into_iter().filter_map(|(flag, value)| Some((flag, value.filter(|value| !value.is_empty())?))).collect()
+}
+
 fn command(target: &impl GateTarget) -> String {
-    let (name, flags) = target.address();
-    let given = flags.into_iter().filter_map(|(flag, value)| Some((flag, value.filter(|value| !value.is_empty())?)));
-    let flags: String = given.map(|(flag, value)| format!(" --{flag} {}", text::shell_word(&value))).collect();
-    format!("lameduck gate {name}{flags}")
+    let written = |(flag, value): (&str, String)| format!(" --{flag} {}", text::shell_word(&value));
+    let flags: String = given_flags(target).into_iter().map(written).collect();
+    format!("lameduck gate {}{flags}", target.address().0)
 }
 
 async fn run(target: &impl GateTarget, session: &Session<'_>) -> Result<Conclusion> {

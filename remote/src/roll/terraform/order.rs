@@ -23,6 +23,27 @@ pub struct Order {
 #[derive(Default)]
 pub(super) struct Wave(Vec<Machine>);
 
+/// When a machine goes. One that is out of service already goes before any other that drains.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Turn {
+    Added,
+    OutOfService,
+    /// The last roll stopped at it, perhaps while it waited for the slot of one that is out of service.
+    Resumed,
+    InService,
+}
+
+impl Turn {
+    fn of(machine: &Machine, begun: &[String]) -> Self {
+        match machine.work {
+            Work::Add => Self::Added,
+            _ if machine.is_out => Self::OutOfService,
+            work if work == Work::Finish || begun.contains(&machine.address) => Self::Resumed,
+            _ => Self::InService,
+        }
+    }
+}
+
 impl Order {
     /// `begun` has the machines that an earlier roll stopped at, which have drained or have never been ready.
     pub(super) fn of(plan: &Plan, surge: usize, allow: &[String], begun: &[String]) -> Result<Self> {
@@ -69,13 +90,12 @@ impl Order {
                 Work::Add => machines.len(),
                 Work::Remove => 1,
             };
-            let is_out =
-                |machine: &Machine| machine.work != Work::Add && (machine.is_out || begun.contains(&machine.address));
-            let (out, serving): (Vec<_>, Vec<_>) = machines.iter().cloned().partition(is_out);
-            waves.extend(out.chunks(size).chain(serving.chunks(size)).map(|wave| Wave(wave.to_vec())));
+            let mut machines = machines.to_vec();
+            machines.sort_by_key(|machine| Turn::of(machine, begun));
+            let turns = machines.chunk_by(|a, b| Turn::of(a, begun) == Turn::of(b, begun));
+            waves.extend(turns.flat_map(|machines| machines.chunks(size)).map(|wave| Wave(wave.to_vec())));
         }
-        // A machine that is out of service already goes before any other.
-        waves.sort_by_key(|wave: &Wave| (wave.drains(), wave.drains() && !wave.is_resumed(begun)));
+        waves.sort_by_key(|wave: &Wave| wave.0.first().map(|machine| Turn::of(machine, begun)));
         Ok(Self { waves, changes, surge, allow: allow.to_vec(), needs_no_gate, warnings })
     }
 
