@@ -52,6 +52,9 @@ pub struct Maintenance {
     changed: Option<Moment>,
     /// Whether the last read found no notice.
     is_clear: bool,
+    read_at: Option<Moment>,
+    /// A read has failed since, so a change may be as old as that read.
+    has_failed: bool,
 }
 
 impl Maintenance {
@@ -59,7 +62,11 @@ impl Maintenance {
         let saved = files::read(&file, files::SMALL).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         // A notice that has run out was for an earlier event, and would leave this one's drain no time.
         let changed = saved.filter(|&changed| notice.is_some_and(|notice| clock::now().since(changed) < notice.0));
-        Self { notice, file, changed, is_clear: false }
+        Self { notice, file, changed, is_clear: false, read_at: None, has_failed: false }
+    }
+
+    pub fn read_failed(&mut self) {
+        self.has_failed = true;
     }
 
     pub fn read(&mut self, reply: Option<&Reply>) -> Result<Vec<CloudEvent>> {
@@ -67,9 +74,11 @@ impl Maintenance {
     }
 
     fn event(&mut self, is_clear: bool) -> Option<CloudEvent> {
+        let has_failed = std::mem::take(&mut self.has_failed);
+        let blind_since = self.read_at.replace(clock::now()).filter(|_| has_failed);
         if self.is_clear != is_clear {
             self.is_clear = is_clear;
-            self.changed = (!is_clear).then(clock::now);
+            self.changed = (!is_clear).then(|| blind_since.unwrap_or_else(clock::now));
             if let Err(error) = self.save() {
                 tracing::warn!("gcp: a restart may start the drain for maintenance early: {error:#}");
             }
@@ -164,6 +173,16 @@ mod tests {
 
         assert_eq!(start(years).event(true), None);
         assert_eq!(start(years).event(false).unwrap().urgency, Urgency::Imminent);
+    }
+
+    #[test]
+    fn maintenance_that_an_outage_has_hidden_is_counted_from_the_last_read_before_that() {
+        let (folder, notice) = (tempfile::tempdir().unwrap(), Period::seconds(60));
+        let mut host = Maintenance::new(Some(notice), folder.path().join("changed"));
+        host.event(true);
+        host.read_at = Some(Moment::default());
+        host.read_failed();
+        assert_eq!(host.event(false).unwrap().due, Due::By(Moment::default() + notice.0));
     }
 
     #[test]

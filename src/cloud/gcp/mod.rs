@@ -93,8 +93,9 @@ impl Cloud for Gcp {
             preempted.next(|reply| events::preemption(reply, self.preemption_notice.0)).await
         });
         let mut host = events::Maintenance::new(self.maintenance_notice, paths::runtime_dir().join("gcp-maintenance"));
-        let maintenance =
-            sources.watch("maintenance", interval, async || maintenance.next(|reply| host.read(reply)).await);
+        let maintenance = sources.watch("maintenance", interval, async || {
+            maintenance.next(|reply| host.read(reply)).await.inspect_err(|_| host.read_failed())
+        });
         let requests = requests::serve(&metadata, &agent, interval, self.gate);
         let polls = async {
             tokio::join!(identify(&metadata, &agent), shutdowns, preemptions, maintenance, requests);
