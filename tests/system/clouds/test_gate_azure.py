@@ -226,3 +226,12 @@ def test_a_boot_on_the_console_voids_the_gates_own_drained(start, manager, work,
     until(lambda: "poweroff" not in manager.tags["lameduck.request"])
     manager.power = "stopped"
     assert waiting.wait() == 3
+
+
+@pytest.mark.parametrize("call", ["web_1", "instanceView"])
+def test_one_not_found_does_not_pass_a_machine_that_exists(start, manager, gate, work, call):
+    start()
+    work.finish()
+    manager.inject(problem(404, "ResourceNotFound"), when=lambda request: request.path.endswith(call))
+    code, text = gate("--then", "hold")
+    assert (code, work.history()) == (0, ["terminate"]) and "does not find the machine" in text

@@ -23,6 +23,8 @@ use crate::variables::Variables;
 const LARGEST_LOG: usize = 32 << 20;
 /// Azure allows 36 reads of one machine at once, and 12 more each minute.
 const PACE: Duration = Duration::from_secs(3);
+/// Resource Manager is replicated between regions, and one that lags says "not found" of a machine that exists.
+const MISSES_TO_BE_GONE: u32 = 3;
 
 #[derive(Debug, Clone, Default, PartialEq, clap::Args)]
 #[group(id = "azure")]
@@ -65,6 +67,7 @@ impl GateTarget for Azure {
             budget: CallBudget::new(self.pace.map_or(PACE, |pace| pace.0)),
             name: None,
             is_off: false,
+            misses: 0,
             may_have_moved: false,
             has_posted: false,
             boots: lines::BootWatch::default(),
@@ -82,6 +85,8 @@ struct MachineMailbox {
     budget: CallBudget,
     name: Option<String>,
     is_off: bool,
+    /// How many observations in a row have not found it.
+    misses: u32,
     /// It is missing, and Azure has refused to say whether it is elsewhere.
     may_have_moved: bool,
     has_posted: bool,
@@ -104,6 +109,10 @@ impl MachineMailbox {
     /// What is known of a machine that is not under its resource id. One that has moved is not followed, since Terraform
     /// may only have lost sight of it.
     async fn observe_missing(&mut self) -> Result<Observation> {
+        self.misses += 1;
+        if self.misses < MISSES_TO_BE_GONE {
+            return Err(retry::transient(anyhow!("Azure does not find the machine")));
+        }
         if let Some(unique_id) = &self.unique_id {
             self.budget.spend().await;
             match self.machine.moved_to(unique_id).await {
@@ -210,7 +219,7 @@ impl Mailbox for MachineMailbox {
             "running" => (PowerState::On, Activity::Running),
             _ => (PowerState::On, Activity::Other),
         };
-        self.is_off = power == PowerState::Off;
+        (self.is_off, self.misses) = (power == PowerState::Off, 0);
         self.name = seen.name().map(str::to_owned);
         let request = seen.values.get(Request::KEY).and_then(|text| Request::decode(text).ok());
         let note = seen.values.get(Note::KEY).and_then(|text| Note::decode(text));
