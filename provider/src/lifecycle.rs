@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use lameduck_remote::gate::{AnswerState, Conclusion, Grade, Options, Session, Target, Then, Verdict};
+use lameduck_remote::gate::{Answer, AnswerState, Conclusion, Grade, Options, Session, Target, Then, Verdict};
 use lameduck_remote::text;
 use lameduck_remote::values::Period;
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,9 @@ pub struct Memory {
     /// A delete has asked the machine to drain, and did not finish.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub begun: bool,
+    /// The last report that such a delete read. A mailbox may lag, so only a later one can show the machine in service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_read: Option<Answer>,
     /// Another server's gate has been created under this one's name, so a request could reach that server.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     name_taken: bool,
@@ -112,7 +115,9 @@ impl Lifecycle<'_> {
             self.wait_until_admitted(member).await?;
         }
         let conclusion = self.run(&target, &options, "was not drained").await?;
-        memory.begun |= conclusion.may_have_asked;
+        let was_cancelled = matches!(&conclusion.verdict, Verdict::Failed(it) if it.state == AnswerState::Restored);
+        memory.begun = !was_cancelled && (memory.begun || conclusion.may_have_asked);
+        conclusion.last_read.iter().for_each(|report| report.keep_as_latest(&mut memory.last_read));
         let conclusion = self.require_pass(conclusion, &target, &options, "was not drained")?;
         if kept && conclusion.verdict != Verdict::Gone {
             let advice = format!(
@@ -156,10 +161,12 @@ impl Lifecycle<'_> {
     }
 
     /// Whether the drain that a failed delete asked for has been called off since, or has never begun.
-    pub async fn is_in_service(&self) -> bool {
+    pub async fn is_in_service(&self, memory: &Memory) -> bool {
         use AnswerState::{Idle, Restored, Waiting};
+        let is_news = |last: &&Answer| memory.last_read.as_ref().is_none_or(|known| last.is_later_than(known));
         let status = self.status().await;
-        status.is_some_and(|it| it.verdict.answer().is_some_and(|last| matches!(last.state, Idle | Waiting | Restored)))
+        let news = status.as_ref().and_then(|it| it.verdict.answer()).filter(is_news);
+        news.is_some_and(|last| matches!(last.state, Idle | Waiting | Restored))
     }
 
     async fn status(&self) -> Option<Conclusion> {

@@ -71,9 +71,9 @@ impl Provider {
             if let Some(place) = lifecycle.locate().await {
                 new_state = new_state.with_text(PLACE, Some(&place))?;
             }
-            if gate.drain_begun && lifecycle.is_in_service().await {
+            let mut memory = Memory::decode(&private);
+            if gate.drain_begun && lifecycle.is_in_service(&memory).await {
                 new_state = new_state.with_flag(DRAIN_BEGUN, false)?;
-                let mut memory = Memory::decode(&private);
                 memory.begun = false;
                 private = serde_json::to_vec(&memory)?;
             }
@@ -131,7 +131,9 @@ impl Provider {
         // After a failed create this is null. A gate left tainted would drain its server when it is replaced.
         let new_state = match outcome {
             Ok(_) => request.new_state.with_text(PLACE, memory.seen_in.as_deref())?,
-            Err(_) if memory.begun => request.prior_state.with_flag(DRAIN_BEGUN, true)?,
+            Err(_) if memory.begun || before.is_some_and(|gate| gate.drain_begun) => {
+                request.prior_state.with_flag(DRAIN_BEGUN, memory.begun)?
+            }
             Err(_) => request.prior_state,
         };
         let private = serde_json::to_vec(&memory)?;

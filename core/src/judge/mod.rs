@@ -263,6 +263,11 @@ impl Judge {
         self.view.own.as_ref().map(|(_, report)| report)
     }
 
+    /// The last report in the mailbox, whoever it was for.
+    pub fn last_read(&self) -> Option<&Answer> {
+        self.view.last.as_ref()
+    }
+
     /// Whether a request was delivered, and none has been answered.
     pub fn is_unanswered(&self) -> bool {
         self.contact == Contact::Delivered

@@ -29,6 +29,8 @@ pub struct Conclusion {
     pub cloud_name: Option<String>,
     /// Whether the mailbox has taken a request, or may have.
     pub may_have_asked: bool,
+    /// The last report that the gate read, whoever it was for.
+    pub last_read: Option<Answer>,
 }
 
 /// What a message needs besides the verdict.
@@ -78,6 +80,9 @@ impl Conclusion {
             (Verdict::Failed(answer), _) if !matches!(answer.state, AnswerState::Failed | AnswerState::TimedOut) => {
                 String::new()
             }
+            _ if details.unanswered => {
+                "The request may still start a drain: run again to resume, or with --cancel to call it off".into()
+            }
             _ => "The machine is left as it is: run again to resume, or with --cancel to put it back in service".into(),
         };
         if !advice.is_empty() {
@@ -99,7 +104,16 @@ impl Conclusion {
             }
             _ => None,
         };
-        Self { verdict, grade, message, warning, seen_in: None, cloud_name: None, may_have_asked: false }
+        Self {
+            verdict,
+            grade,
+            message,
+            warning,
+            seen_in: None,
+            cloud_name: None,
+            may_have_asked: false,
+            last_read: None,
+        }
     }
 
     /// The machine as a person knows it: `web-1 (9f2c…)`, or else `name` alone.
@@ -184,7 +198,7 @@ fn describe(verdict: &Verdict, goal: Goal, options: &Options, details: &Details)
         Verdict::Failed(answer) => describe_failure(goal, answer),
         Verdict::Silent => format!("no agent answered in {elapsed}{why_silent}"),
         Verdict::Late(_) if details.doubts_pass => {
-            format!("the agent said `drained` while the gate was cut off, and has not answered since{last_error}")
+            format!("the agent said `drained` around an outage, and has not answered since{last_error}")
         }
         Verdict::Late(answer) => {
             format!("the agent answered, but gave no verdict in time: {}{last_error}", last(answer))

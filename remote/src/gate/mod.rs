@@ -12,7 +12,7 @@ mod targets;
 use budget::CallBudget;
 pub use conclusion::Conclusion;
 pub use lameduck_core::judge::{Grade, Verdict};
-pub use lameduck_core::protocol::AnswerState;
+pub use lameduck_core::protocol::{Answer, AnswerState};
 use mailbox::{Mailbox, MailboxProperties, Reading};
 pub use options::{Options, Policy, Then};
 pub use session::Session;

@@ -133,6 +133,7 @@ impl Session<'_> {
             seen_in,
             cloud_name: mailbox.cloud_name(),
             may_have_asked: judge.has_asked() || is_posting || has_lost_post,
+            last_read: judge.last_read().cloned(),
             ..Conclusion::of(verdict, goal, self.options, &details)
         })
     }

@@ -3,7 +3,9 @@
 import pytest
 
 from rig import paths
+from rig.http import Reply
 from rig.servers.consul import Consul
+from rig.wait import until
 from standins.aws_ec2 import Ec2
 from standins.aws_imds import INSTANCE, REGION, Imds
 from standins.azure import Azure
@@ -109,3 +111,20 @@ def test_azure_probes_and_drains(site, start_agent, cleanup, form):
     assert agent.status()["run"] is None
     site.apply("-destroy")
     assert agent.status()["run"]["state"] == "drained"
+
+
+def test_a_report_from_before_the_request_does_not_clear_drain_begun(site, start_agent, cleanup):
+    gce = cleanup.enter_context(Metadata())
+    compute = cleanup.enter_context(Compute(gce))
+    step = f'[[step]]\nname = "a"\nrun = "touch {site.directory}/began; sleep 600"'
+    start_agent(f'[gcp]\nmetadata_url = "{gce.url}"\ninterval = "100ms"\n{step}')
+    site.env |= {"GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN, "LAMEDUCK_ENDPOINT_URL": compute.url, "LAMEDUCK_PACE": "50ms"}
+    site.env["GCE_METADATA_HOST"] = f"127.0.0.1:{gce.port}"
+    server_id = f"projects/{PROJECT}/zones/{ZONE}/instances/{NAME}"
+    site.configure(f'resource "lameduck_gate" "it" {{\nmailbox = "gcp"\nserver_id = "{server_id}"\n}}')
+    site.apply()
+    gce.inject(Reply(429), times=None, when=lambda request: request.method == "PUT")
+    site.apply("-destroy", env={"LAMEDUCK_ACK_TIMEOUT": "4s"}, check=False)
+    until((site.directory / "began").exists)
+    site.apply("-refresh-only")
+    assert site.state("lameduck_gate")[0]["drain_begun"]
