@@ -64,9 +64,10 @@ impl Judge {
                     self.note_gap(silence, LONGEST_SILENCE);
                 }
                 match self.settings.goal {
+                    Goal::Drain if index < self.view.first_since_doubt && report.state == AnswerState::Drained => {}
                     Goal::Drain if self.may_be_outdated(report) => {
                         self.view.doubts += 1;
-                        self.view.has_had_gap = false;
+                        (self.view.has_had_gap, self.view.first_since_doubt) = (false, self.ids().len());
                         self.ask(Action::Drain, now, self.settings.ack_timeout);
                     }
                     Goal::Drain => self.follow_drain(index, report, now),

@@ -158,6 +158,8 @@ struct View {
     has_had_gap: bool,
     /// How often a `drained` was too old to pass.
     doubts: u32,
+    /// A `drained` for requests before this index may be as old as the last one that was doubted.
+    first_since_doubt: usize,
 }
 
 /// What the gate knows from the cloud.

@@ -134,7 +134,8 @@ fn a_drained_that_is_read_after_an_outage_passes_only_once_the_agent_says_it_aga
     let mut gate = Gate::new(settings.clone());
     let (next, drained) = read_after_outage(&mut gate);
     assert_eq!(next, Next::Post(Action::Drain));
-    assert!(matches!(gate.verdict_after(|gate| gate.show(&drained)).1, Verdict::Late(_)) && gate.judge.doubts_pass());
+    let repeat = [Answer { seq: drained[0].seq + 1, ..drained[0].clone() }];
+    assert!(matches!(gate.verdict_after(|gate| gate.show(&repeat)).1, Verdict::Late(_)) && gate.judge.doubts_pass());
 
     let mut gate = Gate::new(settings.clone());
     read_after_outage(&mut gate);
