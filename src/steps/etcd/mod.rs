@@ -59,6 +59,9 @@ struct Record {
     marked_at: Timestamp,
     /// The removal has been asked for.
     is_removing: bool,
+    /// The step has passed, so the member may stop at any moment, and only the undo removes its mark.
+    #[serde(default)]
+    was_let_go: bool,
 }
 
 impl Etcd {
@@ -114,10 +117,18 @@ impl Etcd {
             others,
             marked_at: Timestamp::now(),
             is_removing: false,
+            was_let_go: context.recall::<Record>()?.is_some_and(|earlier| earlier.was_let_go && earlier.id == own.id),
         };
         context.remember(&record).await?;
         // Those who marked themselves after an earlier mark of this member may have been let go since.
-        let was_marked = client.leaving().await?.contains(&own.id);
+        let marked = client.leaving().await?;
+        let was_marked = marked.contains(&own.id);
+        // A mark that has no chance would only hold up the members that are ahead.
+        if let Some(shortfall) = cluster.shortfall(&marked, self.leave)
+            && !(was_marked || context.goes_regardless())
+        {
+            return Ok(Some(shortfall));
+        }
         client.mark_leaving(&own.id, MARK_LIFETIME).await?;
         let leaving = client.leaving().await?.into_iter().take_while(|id| was_marked || *id != own.id);
         let ahead: Vec<String> = leaving.filter(|id| *id != own.id).collect();
@@ -125,9 +136,10 @@ impl Etcd {
         let cluster = Cluster::read(self).await?;
         if let Some(shortfall) = cluster.shortfall(&ahead, self.leave) {
             // A machine that goes regardless keeps its mark, and spares the rest an election, even if it leaves too few.
+            let is_promised = record.was_let_go || (self.leave && was_marked);
             if context.goes_regardless() {
                 hand_over_lead(&cluster, &ahead).await?;
-            } else {
+            } else if !is_promised {
                 client.unmark(&own.id).await?;
             }
             return Ok(Some(shortfall));
@@ -138,6 +150,7 @@ impl Etcd {
             self.connect_to_any(&record.others).await?.remove(&own.id).await?;
             return self.confirm_removal(&record, context).await;
         }
+        context.remember(&Record { was_let_go: true, ..record }).await?;
         let lead = successor.map(|name| format!("; {name} has the lead")).unwrap_or_default();
         context.detail(format!("{} may stop{lead}", own.name));
         Ok(None)

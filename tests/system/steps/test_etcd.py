@@ -1,6 +1,7 @@
 """`etcd`, against real clusters with a client that writes."""
 
 import signal
+import time
 from base64 import b64encode
 
 import pytest
@@ -182,3 +183,20 @@ def test_a_learner_is_refused_at_once_with_advice(lameduck, cluster):
     cluster.add_member(is_learner=True)
     state, detail = run(lameduck, config(cluster.members[-1], ", leave = false"))
     assert state == "failed" and "is a learner" in detail
+
+
+def test_a_member_that_has_been_let_go_keeps_its_mark_while_a_new_request_waits(start_agent, cluster):
+    def mark(member):
+        status = call("POST", f"{member.url}/v3/maintenance/status", {})
+        return f"/lameduck/leaving-members/{status['header']['member_id']}"
+
+    own, waiter, _ = cluster.members
+    agent = start_agent(config(own))
+    agent.cli("drain", check=True)
+    cluster.put(mark(waiter), "")
+    agent.cli("drain", "--no-wait", check=True)
+    until(lambda: "would have 1" in (it := agent.status()["run"]["steps"][0])["detail"] and it["attempts"] == 2)
+    time.sleep(1)
+    assert mark(own) in cluster.get("/lameduck/")
+    agent.cli("undrain", check=True)
+    assert mark(own) not in cluster.get("/lameduck/")
