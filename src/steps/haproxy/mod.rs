@@ -13,7 +13,7 @@ use lameduck_remote::values::{OneOrMore, Period};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use socket::{Server, Socket, State, Worker};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{Context, StepKind, service};
 use crate::host::identity::host_name;
@@ -223,10 +223,18 @@ impl StepKind for Haproxy {
         let (sockets, started) = (self.sockets(context)?, Instant::now());
         context.detail(format!("asking HAProxy at {}", self.socket.join(", ")));
         let check = async || {
-            let is_last_chance = context.goes_regardless() && context.time_left() <= LAST_CUT + context.step.interval.0;
-            let cut = self.cut_after.is_some_and(|limit| is_last_chance || started.elapsed() >= limit.0);
+            let until_last_chance = match context.goes_regardless() && self.cut_after.is_some() {
+                true => context.time_left().saturating_sub(LAST_CUT + context.step.interval.0),
+                false => Duration::MAX,
+            };
+            let cut = until_last_chance.is_zero() || self.cut_after.is_some_and(|limit| started.elapsed() >= limit.0);
+            // A silent balancer must not cost the others their cut.
+            let round = join_all(sockets.iter().map(|socket| self.advance(context, socket, cut)));
+            let Ok(results) = timeout(if cut { Duration::MAX } else { until_last_chance }, round).await else {
+                return Ok(Some("about to cut the sessions".to_owned()));
+            };
             let (mut waiting, mut refusal) = (Vec::new(), None);
-            for result in join_all(sockets.iter().map(|socket| self.advance(context, socket, cut))).await {
+            for result in results {
                 match result {
                     Ok(left) => waiting.extend(left),
                     Err(error) if retry::is_transient(&error) => waiting.insert(0, format!("{error:#}")),

@@ -1,6 +1,7 @@
 """`haproxy`, against real HAProxy."""
 
 import http.client
+import signal
 import socket
 import socketserver
 import threading
@@ -264,6 +265,17 @@ def test_sessions_are_cut_before_a_machine_that_goes_regardless_runs_out_of_time
     assert run(lameduck, config(balancer.socket, more=', cut_after = "5m"'), "--deadline", "8s")[0] == "done"
     with suppress(ConnectionError):
         assert connection.getresponse().status >= 500
+
+
+def test_a_silent_balancer_does_not_cost_another_that_cut(lameduck, start_balancer, hold):
+    silent, busy = start_balancer("lb-1"), start_balancer("lb-2")
+    hold(busy)
+    silent.process.signal(signal.SIGSTOP)
+    sockets = f'["{silent.socket}", "{busy.socket}"]'
+    text = f'[[step]]\nname = "it"\nhaproxy = {{ socket = {sockets}, server = "web/web-1", cut_after = "5m" }}'
+    run(lameduck, text, "--deadline", "12s")
+    silent.process.signal(signal.SIGCONT)
+    assert busy.status("web/web-1") == "maint"
 
 
 def test_one_balancers_refusal_does_not_end_the_wait_for_another(lameduck, start_balancer, hold, webs):
