@@ -21,6 +21,8 @@ from rig.writer import Writer
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PATH = {"PATH": tools.PATH}
+# It stands for a step that stops the server, which the test then does.
+STOP_STEP = '[[step]]\nname = "stop"\nrun = "true"\n'
 
 
 @pytest.fixture
@@ -58,13 +60,16 @@ def test_valkey_hands_over_every_write(start_agent, serve):
 
     old = start_valkey(serve, primary)
     with Writer(write) as writer:
-        agent = start_agent(example("recipes/valkey.toml", {"6379": primary}), PATH)
+        agent = start_agent(example("recipes/valkey.toml", {"6379": primary}) + STOP_STEP, PATH)
         drain = agent.spawn("drain")
         drain.wait_for_log("waiting for a replica that answers")
         start_valkey(serve, replica, primary)
         assert drain.wait() == 0
+        agent.cli("drain", check=True)
         old.kill9()
         writer.wait_for_more()
+    agent.cli("drain", check=True)
+    assert [step["attempts"] for step in agent.status()["run"]["steps"]] == [2, 2, 2]
     assert writer.acknowledged <= set(map(int, ask(replica, "smembers", "writes").split()))
 
 
@@ -217,6 +222,7 @@ def test_the_active_vault_steps_down_and_leaves(start_agent, serve, lameduck, tm
         agent.cli("drain", "--kind", "terminate", check=True, timeout=300)
         servers[0].kill9()
         writer.wait_for_more()
+    agent.cli("drain", "--kind", "terminate", check=True)
     peers = api("GET", "sys/storage/raft/configuration")["data"]["config"]["servers"]
     assert sorted(peer["node_id"] for peer in peers) == ["v1", "v2"]
     assert writer.acknowledged <= set(map(int, api("GET", "kv?list=true")["data"]["keys"]))
@@ -256,7 +262,7 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
 
     with connect(ports[0]) as connection:
         connection.channel().queue_declare("jobs", durable=True, arguments={"x-queue-type": "quorum"})
-    agent = start_agent(example("recipes/rabbitmq.toml", {}), shared | {"RABBITMQ_NODENAME": nodes[0]})
+    agent = start_agent(example("recipes/rabbitmq.toml", {}) + STOP_STEP, shared | {"RABBITMQ_NODENAME": nodes[0]})
     with Writer(publish) as writer:
         assert leader() == nodes[0]
         agent.cli("drain", check=True, timeout=300)
@@ -294,3 +300,9 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
         connection.channel().queue_declare("late", durable=True, arguments={"x-queue-type": "quorum"})
     agent.cli("drain", "--no-wait", check=True)
     until(lambda: agent.status()["run"]["steps"][0].get("detail") == "late needs this node", interval=1)
+
+    # A node that a later step has stopped is not asked again.
+    output("rabbitmqctl", "-n", nodes[1], "delete_queue", "late", **shared)
+    agent.cli("drain", check=True, timeout=300)
+    servers[0].stop(grace=0)
+    agent.cli("drain", check=True, timeout=120)
