@@ -102,12 +102,7 @@ const NEED_NO_STEP: [&str; 17] = [
 /// The sections for all that the survey found, in the order of a drain.
 pub fn sections(survey: &Survey) -> Vec<Section> {
     let fit = |all: &'static [Known]| all.iter().filter_map(|known| known.fit(survey));
-    // A server in a container on the host's network has to hand over before its container stops.
-    let servers = || survey.programs.iter().filter(|it| BACK.iter().any(|known| known.programs.contains(&&*it.name)));
-    let (with_data, others): (Vec<_>, Vec<_>) =
-        own_containers(survey).partition(|(_, container)| servers().any(|it| it.is_under(container.state.pid)));
-    let (first, last) = (containers(survey, &others, "stop"), containers(survey, &with_data, "then-stop"));
-    fit(&FRONT).chain(web(survey)).chain(first).chain(fit(&BACK)).chain(last).collect()
+    fit(&FRONT).chain(web(survey)).chain(containers(survey)).chain(fit(&BACK)).collect()
 }
 
 /// Describes each program that other machines can reach or that takes jobs, and that no section drains.
@@ -234,11 +229,14 @@ fn own_containers(survey: &Survey) -> impl Iterator<Item = &(Engine, Inspected)>
     survey.containers.iter().filter(|(_, container)| container.scheduler().is_none())
 }
 
-/// A step for each engine, which stops the newest container first, and one for those that units run. Their names begin
-/// with `verb`.
-fn containers(survey: &Survey, containers: &[&(Engine, Inspected)], verb: &str) -> Vec<Section> {
+/// A step for each engine, which stops the newest container first, and one for those that units run.
+///
+/// A container whose server has a recipe is left to the shutdown, as that server is on the host, since it must hand over.
+fn containers(survey: &Survey) -> Vec<Section> {
+    let servers = || survey.programs.iter().filter(|it| BACK.iter().any(|known| known.programs.contains(&&*it.name)));
+    let has_no_recipe = |(_, container): &&(Engine, Inspected)| !servers().any(|it| it.is_under(container.state.pid));
     let (mut names, mut units) = (BTreeMap::<_, Vec<&str>>::new(), BTreeSet::new());
-    for (engine, container) in containers {
+    for (engine, container) in own_containers(survey).filter(has_no_recipe) {
         match survey.unit_of(container) {
             Some(unit) => drop(units.insert(unit)),
             None => names.entry(*engine).or_default().push(container.name()),
@@ -252,7 +250,7 @@ fn containers(survey: &Survey, containers: &[&(Engine, Inspected)], verb: &str) 
         .into_iter()
         .map(|(engine, names)| {
             let action = format!(
-                "name = \"{verb}-{engine}-containers\"\ncontainer = {{ name = {}, engine = \"{engine}\" }}",
+                "name = \"stop-{engine}-containers\"\ncontainer = {{ name = {}, engine = \"{engine}\" }}",
                 json!(names)
             );
             section(format!("{engine}'s containers"), action)
@@ -261,7 +259,7 @@ fn containers(survey: &Survey, containers: &[&(Engine, Inspected)], verb: &str) 
     if !units.is_empty() {
         sections.push(section(
             "the containers of units".to_owned(),
-            format!("name = \"{verb}-container-units\"\nstop_units = {}", json!(units)),
+            format!("name = \"stop-container-units\"\nstop_units = {}", json!(units)),
         ));
     }
     sections

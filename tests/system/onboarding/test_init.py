@@ -99,7 +99,7 @@ def test_a_server_on_another_loopback_address_is_asked_there(lameduck):
 
 
 @pytest.mark.slow
-def test_a_server_in_a_container_hands_over_before_that_stops(lameduck):
+def test_the_container_of_a_server_that_has_to_hand_over_is_not_stopped(lameduck):
     """Docker's client is a stand-in, which lists Valkey as a container on the host's network."""
     state = {"Status": "running", "Pid": "PID", "ExitCode": 0}
     inspected = json.dumps([{"Name": "/cache", "State": state, "Config": {}, "HostConfig": {}, "NetworkSettings": {}}])
@@ -107,4 +107,4 @@ def test_a_server_in_a_container_hands_over_before_that_stops(lameduck):
     lameduck.write("docker", '#!/bin/sh\nif [ "$1" = ps ]; then echo cache; else cat inspected; fi', 0o755)
     set_up = 'sed -i "s/PID/$!/" inspected; cp /bin/sleep dockerd; ./dockerd 100 &'
     steps = tomllib.loads(draft_beside_valkey(lameduck, "127.0.0.1", set_up))["step"]
-    assert [step["name"] for step in steps] == ["valkey-hands-over", "valkey-saves", "then-stop-docker-containers"]
+    assert [step["name"] for step in steps] == ["valkey-hands-over", "valkey-saves"]
