@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::header::Phase;
 use super::{Cause, Event, Moment, Notice, NoticeType, Now, Plan, Run};
 use crate::protocol::{Kind, RunState};
 
@@ -146,6 +147,9 @@ impl Tracker {
 
     pub fn take_poll(&mut self, poll: &Poll, run: Option<&Run>, plan: &Plan, now: Now) -> Vec<Event> {
         let mut events: Vec<Event> = poll.events.iter().filter_map(|event| self.record(poll, event, now)).collect();
+        if run.is_some_and(|run| matches!(run.header.phase, Phase::Waiting { .. }) && !run.has_begun()) {
+            events.extend(self.take_postponed(plan, now.moment));
+        }
         events.extend(self.take_due(plan, now.moment));
         // Withdrawals come last, so that an event which replaces another starts no undo in between.
         self.0.retain_mut(|tracked| {
@@ -214,6 +218,17 @@ impl Tracker {
         let is_replaced = |old: &Notice| old.is_past && announced.iter().any(|new| new.is(&old.trigger, &old.event));
         self.0.retain(|tracked| !is_replaced(&tracked.notice));
         announced.into_iter().map(Event::Notice).collect()
+    }
+
+    /// Withdraws the events that the cloud has put off since they were announced, until it is time again.
+    fn take_postponed(&mut self, plan: &Plan, now: Moment) -> Vec<Event> {
+        let is_postponed =
+            |it: &&mut Tracked| it.status == EventStatus::Announced && start_of(&it.notice, plan) > now + SAME_LIMIT;
+        let withdraw = |Tracked { notice, status }: &mut Tracked| {
+            *status = EventStatus::Upcoming;
+            Event::Withdraw { trigger: notice.trigger.clone(), event: notice.event.clone() }
+        };
+        self.0.iter_mut().filter(is_postponed).map(withdraw).collect()
     }
 
     pub fn next_wake(&self, plan: &Plan) -> Option<Moment> {

@@ -1,5 +1,8 @@
 """A cloud's notice that waits for a fleet slot while the agent restarts or reloads."""
 
+import time
+from email.utils import formatdate
+
 import pytest
 
 from rig.http import Reply
@@ -65,3 +68,17 @@ def test_it_does_not_undo_a_terminate_that_passed_before_a_boot(fleet, azure, st
     fleet.let_finish("holder")
     until(lambda: azure.approved)
     assert set(machine.started()) == {"work"}
+
+
+def test_one_that_is_put_off_leaves_the_queue_until_it_is_time_again(fleet, azure, start_agent, config):
+    holder = fleet.holder("holder")
+    machine = Machine(start_agent(config()))
+    event = azure.schedule("Redeploy", 600)
+    fleet.wait_for("queue", lambda queue: "m" in queue)
+    event["NotBefore"] = formatdate(time.time() + 7 * 86400, usegmt=True)
+    fleet.wait_for("queue", lambda queue: queue == [])
+    holder.cli("undrain", check=True)
+    fleet.wait_for_slots()
+    assert (machine.started(), azure.approved) == ([], [])
+    event["NotBefore"] = formatdate(time.time() + 600, usegmt=True)
+    until(lambda: machine.finished() == ["work"])
