@@ -78,7 +78,10 @@ impl Maintenance {
         let blind_since = self.read_at.replace(clock::now()).filter(|_| has_failed);
         if self.is_clear != is_clear {
             self.is_clear = is_clear;
-            self.changed = (!is_clear).then(|| blind_since.unwrap_or_else(clock::now));
+            let changed = blind_since.unwrap_or_else(clock::now);
+            // After a long outage the time is unknown, and the earliest one would leave the drain none.
+            let is_known = self.notice.is_some_and(|notice| clock::now().since(changed) < notice.0 / 2);
+            self.changed = (!is_clear && is_known).then_some(changed);
             if let Err(error) = self.save() {
                 tracing::warn!("gcp: a restart may start the drain for maintenance early: {error:#}");
             }
@@ -177,12 +180,17 @@ mod tests {
 
     #[test]
     fn maintenance_that_an_outage_has_hidden_is_counted_from_the_last_read_before_that() {
-        let (folder, notice) = (tempfile::tempdir().unwrap(), Period::seconds(60));
-        let mut host = Maintenance::new(Some(notice), folder.path().join("changed"));
-        host.event(true);
-        host.read_at = Some(Moment::default());
-        host.read_failed();
-        assert_eq!(host.event(false).unwrap().due, Due::By(Moment::default() + notice.0));
+        let folder = tempfile::tempdir().unwrap();
+        let after_outage = |notice| {
+            let mut host = Maintenance::new(Some(notice), folder.path().join("changed"));
+            host.event(true);
+            host.read_at = Some(Moment::default());
+            host.read_failed();
+            host.event(false).unwrap().due
+        };
+        let (years, second) = (Period::seconds(1 << 30), Period::seconds(1));
+        assert_eq!(after_outage(years), Due::By(Moment::default() + years.0));
+        assert_eq!(after_outage(second), Due::Within(second.0));
     }
 
     #[test]
