@@ -228,10 +228,13 @@ def test_a_boot_on_the_console_voids_the_gates_own_drained(start, manager, work,
     assert waiting.wait() == 3
 
 
-@pytest.mark.parametrize("call", ["web_1", "instanceView"])
-def test_one_not_found_does_not_pass_a_machine_that_exists(start, manager, gate, work, call):
+@pytest.mark.parametrize(("call", "number"), [("web_1", 1), ("instanceView", 1), ("web_1", 2)])
+def test_one_not_found_neither_passes_nor_fails_a_machine_that_exists(start, manager, gate, work, call, number):
+    def is_that_call(request):
+        return request.path.endswith(call) and sum(it.path.endswith(call) for it in manager.requests) == number
+
     start()
     work.finish()
-    manager.inject(problem(404, "ResourceNotFound"), when=lambda request: request.path.endswith(call))
+    manager.inject(problem(404, "ResourceNotFound"), when=is_that_call)
     code, text = gate("--then", "hold")
     assert (code, work.history()) == (0, ["terminate"]) and "does not find the machine" in text

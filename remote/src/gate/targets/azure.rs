@@ -111,7 +111,7 @@ impl MachineMailbox {
     async fn observe_missing(&mut self) -> Result<Observation> {
         self.misses += 1;
         if self.misses < MISSES_TO_BE_GONE {
-            return Err(retry::transient(anyhow!("Azure does not find the machine")));
+            return Err(not_found());
         }
         if let Some(unique_id) = &self.unique_id {
             self.budget.spend().await;
@@ -127,17 +127,22 @@ impl MachineMailbox {
     }
 
     async fn store(&self, values: impl IntoIterator<Item = (&str, String)>) -> Result<()> {
-        let seen = self.describe().await?.context("the machine does not exist")?;
+        let seen = self.describe().await?.ok_or_else(not_found)?;
         self.budget.spend().await;
         self.machine.change(seen, values.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(), false).await
     }
 
     async fn remove(&self, key: &str, should: impl Fn(&str) -> bool) -> Result<()> {
-        let Some(seen) = self.describe().await? else { return Ok(()) };
+        let seen = self.describe().await?.ok_or_else(not_found)?;
         let Some(value) = seen.values.get(key).filter(|value| should(value)).cloned() else { return Ok(()) };
         self.budget.spend().await;
         self.machine.change(seen, BTreeMap::from([(key.to_owned(), value)]), true).await
     }
+}
+
+/// The error for a miss, which only several observations in a row make final.
+fn not_found() -> anyhow::Error {
+    retry::transient(anyhow!("Azure does not find the machine"))
 }
 
 impl Mailbox for MachineMailbox {
