@@ -1,6 +1,7 @@
 //! What creating, changing and deleting a gate do.
 
 use std::cell::RefCell;
+use std::time::{Duration, SystemTime};
 
 use lameduck_remote::gate::{Answer, AnswerState, Conclusion, Grade, Options, Session, Target, Then, Verdict};
 use lameduck_remote::text;
@@ -17,6 +18,8 @@ use crate::{flags, progress, readiness};
 
 const READY_TIMEOUT: Period = Period::seconds(10 * 60);
 const STATUS_TIMEOUT: Period = Period::seconds(20);
+/// How long a request and its first report may be on their way.
+const LONGEST_LAG: Duration = Duration::from_secs(180);
 
 /// A warning, if any, or the error that stops the change.
 pub type Outcome = Result<Option<Diagnostic>, Diagnostic>;
@@ -28,7 +31,10 @@ pub struct Memory {
     /// A delete has asked the machine to drain, and did not finish.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub begun: bool,
-    /// The last report that such a delete read. A mailbox may lag, so only a later one can show the machine in service.
+    /// When such a delete last ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asked_at: Option<SystemTime>,
+    /// The last report that it read.
     #[serde(skip_serializing_if = "Option::is_none")]
     last_read: Option<Answer>,
     /// Another server's gate has been created under this one's name, so a request could reach that server.
@@ -45,6 +51,14 @@ pub struct Memory {
 impl Memory {
     pub fn decode(private: &[u8]) -> Self {
         serde_json::from_slice(private).unwrap_or_default()
+    }
+
+    /// Whether `report` shows the machine in service. One from before the request counts once a newer one is overdue.
+    fn shows_service(&self, report: &Answer) -> bool {
+        let is_news = self.last_read.as_ref().is_none_or(|known| report.is_later_than(known));
+        let is_overdue = self.asked_at.is_none_or(|at| at.elapsed().is_ok_and(|since| since > LONGEST_LAG));
+        (is_news || is_overdue)
+            && matches!(report.state, AnswerState::Idle | AnswerState::Waiting | AnswerState::Restored)
     }
 }
 
@@ -117,6 +131,7 @@ impl Lifecycle<'_> {
         let conclusion = self.run(&target, &options, "was not drained").await?;
         let was_cancelled = matches!(&conclusion.verdict, Verdict::Failed(it) if it.state == AnswerState::Restored);
         memory.begun = !was_cancelled && (memory.begun || conclusion.may_have_asked);
+        memory.asked_at = conclusion.may_have_asked.then(SystemTime::now).or(memory.asked_at);
         conclusion.last_read.iter().for_each(|report| report.keep_as_latest(&mut memory.last_read));
         let conclusion = self.require_pass(conclusion, &target, &options, "was not drained")?;
         if kept && conclusion.verdict != Verdict::Gone {
@@ -160,13 +175,11 @@ impl Lifecycle<'_> {
         self.status().await?.seen_in
     }
 
-    /// Whether the drain that a failed delete asked for has been called off since, or has never begun.
-    pub async fn is_in_service(&self, memory: &Memory) -> bool {
-        use AnswerState::{Idle, Restored, Waiting};
-        let is_news = |last: &&Answer| memory.last_read.as_ref().is_none_or(|known| last.is_later_than(known));
-        let status = self.status().await;
-        let news = status.as_ref().and_then(|it| it.verdict.answer()).filter(is_news);
-        news.is_some_and(|last| matches!(last.state, Idle | Waiting | Restored))
+    /// Brings `begun` up to date after a failed delete, whose drain may have been called off or may have begun late.
+    pub async fn follow_drain(&self, memory: &mut Memory) {
+        if let Some(last) = self.status().await.as_ref().and_then(|status| status.verdict.answer()) {
+            memory.begun = !memory.shows_service(last);
+        }
     }
 
     async fn status(&self) -> Option<Conclusion> {
@@ -258,5 +271,24 @@ impl Lifecycle<'_> {
         let unproven = conclusion.grade == Grade::Waived || conclusion.verdict == Verdict::Gone;
         unproven
             .then(|| Diagnostic::warning(format!("Machine {} was let through", self.gate.name()), conclusion.message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_agent_that_has_said_nothing_new_is_in_service_once_the_lag_has_passed() {
+        let idle = Answer::new(AnswerState::Idle);
+        let after = |wait| Memory {
+            asked_at: Some(SystemTime::now() - wait),
+            last_read: Some(idle.clone()),
+            ..Memory::default()
+        };
+        assert!(!after(Duration::ZERO).shows_service(&idle));
+        assert!(after(Duration::ZERO).shows_service(&Answer { seq: 1, ..idle.clone() }));
+        assert!(after(2 * LONGEST_LAG).shows_service(&idle));
+        assert!(!after(2 * LONGEST_LAG).shows_service(&Answer::new(AnswerState::Failed)));
     }
 }

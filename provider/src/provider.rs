@@ -72,9 +72,9 @@ impl Provider {
                 new_state = new_state.with_text(PLACE, Some(&place))?;
             }
             let mut memory = Memory::decode(&private);
-            if gate.drain_begun && lifecycle.is_in_service(&memory).await {
-                new_state = new_state.with_flag(DRAIN_BEGUN, false)?;
-                memory.begun = false;
+            if gate.drain_begun || memory.asked_at.is_some() {
+                lifecycle.follow_drain(&mut memory).await;
+                new_state = new_state.with_flag(DRAIN_BEGUN, memory.begun)?;
                 private = serde_json::to_vec(&memory)?;
             }
         }
