@@ -194,15 +194,20 @@ impl StepKind for StopUnits {
         let Some(Record { stopped, .. }) = context.recall()? else { return Ok(()) };
         let manager = Manager::connect().await?;
         let mut first_error = None;
-        for name in stopped.iter().rev() {
+        for name in &start_order(&manager, stopped).await? {
             let unit = manager.unit(name).await?;
             // Its stop may still be waiting for another unit's.
             let is_staying_up = !unit.has_job().await? && unit.is_active().await?;
             // One that is unneeded would stop again. What needs it starts it.
             if unit.exists().await? && !is_staying_up && !manager.is_unneeded(name).await? {
                 context.detail(format!("starting {name}"));
+                let started = if unit.is_task().await? {
+                    unit.queue("Start", "replace").await
+                } else {
+                    unit.perform("Start").await
+                };
                 // A unit that fails to start must not keep the others down.
-                first_error = first_error.or(unit.perform("Start").await.err());
+                first_error = first_error.or(started.err());
             }
         }
         context.detail("");
@@ -219,6 +224,18 @@ impl StepKind for StopUnits {
         }
         Ok(Some(states.join(", ")))
     }
+}
+
+/// The reverse of the order of their stops, but with each socket before its service: systemd refuses it afterwards.
+#[cfg(target_os = "linux")]
+async fn start_order(manager: &Manager, stopped: Vec<String>) -> Result<Vec<String>> {
+    let mut order: Vec<String> = Vec::new();
+    for name in stopped.into_iter().rev() {
+        let services =
+            if name.ends_with(".socket") { manager.unit(&name).await?.triggers().await? } else { Vec::new() };
+        order.insert(order.iter().position(|it| services.contains(it)).unwrap_or(order.len()), name);
+    }
+    Ok(order)
 }
 
 #[cfg(target_os = "linux")]

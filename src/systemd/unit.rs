@@ -210,6 +210,19 @@ impl Unit {
         }
     }
 
+    /// Whether it is a service that is never active, since its start is all its work.
+    pub async fn is_task(&self) -> Result<bool> {
+        let service = self.type_interface();
+        Ok(self.name.ends_with(".service")
+            && service.get::<String>("Type").await? == "oneshot"
+            && !service.get::<bool>("RemainAfterExit").await?)
+    }
+
+    /// The units that a socket, timer or path starts.
+    pub async fn triggers(&self) -> Result<Vec<String>> {
+        self.object.get("Triggers").await
+    }
+
     /// Queues a job without waiting for it. `verb` is `Start`, `Stop`, `Restart` or `Reload`.
     pub async fn queue(&self, verb: &str, mode: &str) -> Result<()> {
         let queued = self.object.call::<OwnedObjectPath>(verb, &mode).await;
@@ -218,13 +231,16 @@ impl Unit {
 
     /// Queues a job and waits for its end. The caller sets the time limit.
     pub async fn perform(&self, verb: &str) -> Result<()> {
+        let last_start = async || self.object.get::<u64>("InactiveExitTimestampMonotonic").await;
+        // A start that systemd refuses, as for a dependency, leaves the time and the result of an earlier one.
+        let earlier_start = if self.state().await? == "activating" { 0 } else { last_start().await? };
         self.queue(verb, "replace").await?;
         while self.has_job().await? {
             tokio::time::sleep(POLL).await;
         }
         if verb != "Stop" && !self.is_active().await? {
             // A oneshot that has done its work is inactive again.
-            let ran = self.object.get::<u64>("InactiveExitTimestampMonotonic").await? > 0;
+            let ran = last_start().await? > earlier_start;
             if !ran || self.result().await?.is_some_and(|result| result != "success") {
                 bail!("{0} did not start; see `journalctl -u {0}`", self.name);
             }

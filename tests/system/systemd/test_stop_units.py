@@ -323,3 +323,32 @@ def test_a_main_process_that_has_outlasted_an_earlier_stop_is_waited_for(guest, 
     guest.run("systemctl reset-failed app; (sleep 5; touch /run/go) & lameduck drain; echo drained >/dev/ttyS1")
     guest.evidence.wait_for("drained")
     assert guest.evidence.texts() == ["done", "drained"]
+
+
+@pytest.mark.parametrize("action", ['stop_units = ["app"]', 'quit_unit = { unit = "app", signal = "TERM" }'])
+def test_the_undo_fails_and_goes_no_further_if_systemd_refuses_the_start(guest, action):
+    service = "[Service]\nExecStart=/bin/sh -c 'trap exit TERM; while sleep 0.2; do :; done'\nSuccessExitStatus=143"
+    unit = f"[Unit]\nAssertPathExists=/run/ok\n{service}\n[Install]\nWantedBy=multi-user.target\n"
+    guest.write("/etc/systemd/system/app.service", unit)
+    guest.run("touch /run/ok; systemctl enable --now app")
+    pool = '[[step]]\nname = "pool"\nrun = "true"\nundo = "echo rejoined >/dev/ttyS1"'
+    guest.install_lameduck(f'undo_timeout = "3s"\n{pool}\n[[step]]\nname = "app"\n{action}')
+    guest.run("lameduck drain && rm /run/ok")
+    assert guest.run("lameduck undrain", check=False).returncode == 1
+    assert guest.evidence.texts() == []
+
+
+def test_the_undo_starts_a_socket_before_its_service_and_does_not_wait_for_a_timers_job(guest):
+    units = {
+        "app.socket": "[Socket]\nListenStream=127.0.0.1:7001",
+        "app.service": "[Service]\nExecStart=/bin/sleep infinity",
+        "job.timer": "[Timer]\nOnCalendar=daily",
+        "job.service": "[Service]\nType=oneshot\nExecStart=/bin/sleep infinity\nSuccessExitStatus=TERM",
+    }
+    for name, text in units.items():
+        guest.write(f"/etc/systemd/system/{name}", text)
+    guest.run("systemctl start app.socket job.timer && systemctl start --no-block app job")
+    guest.install_lameduck(f'undo_timeout = "10s"\n[[step]]\nname = "units"\nstop_units = {json.dumps(list(units))}')
+    guest.run("lameduck drain && lameduck undrain")
+    states = guest.run(f"systemctl is-active {' '.join(units)}", check=False).stdout.split()
+    assert states == ["active", "active", "active", "activating"]
