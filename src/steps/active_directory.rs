@@ -98,7 +98,9 @@ impl ActiveDirectory {
         } else {
             process.command.args(["--login-ccache", "--no-password"]);
         }
-        process.command.arg(computer);
+        // adcli cuts only a full name to the length of an account's.
+        let needs_domain = computer.len() > ACCOUNT_NAME_LENGTH && !computer.contains('.');
+        process.command.arg(if needs_domain { format!("{computer}.{domain}") } else { computer.clone() });
         // This avoids `Context::execute`, which would log the account's attributes, and hide why a private step failed.
         let (mut message, mut entry, mut is_host_name_next) = (None, Entry::default(), false);
         let on_line = |line: process::Line<'_>| {

@@ -108,7 +108,7 @@ def test_what_cannot_work_is_a_config_error(lameduck, keys, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("own_name", [f"web-production-01.{DOMAIN}", "WEB-PRODUCTION-$"])
+@pytest.mark.parametrize("own_name", ["web-production-01", f"web-production-01.{DOMAIN}", "WEB-PRODUCTION-$"])
 def test_an_account_whose_name_was_cut_goes_only_for_the_machine_that_joined_with_it(lameduck, samba, own_name):
     account = samba.join(f"web-production-01.{DOMAIN}")
     state, detail = run(lameduck, config(f'computer = "web-production-02.{DOMAIN}", {ADMIN}'), *TERMINATE)
