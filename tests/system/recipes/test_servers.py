@@ -304,5 +304,6 @@ def test_rabbitmq_hands_over_its_quorum_queue_and_is_revived(start_agent, serve,
     # A node that a later step has stopped is not asked again.
     output("rabbitmqctl", "-n", nodes[1], "delete_queue", "late", **shared)
     agent.cli("drain", check=True, timeout=300)
-    servers[0].stop(grace=0)
+    for server in servers:
+        server.stop(grace=0)
     agent.cli("drain", check=True, timeout=120)
