@@ -233,7 +233,7 @@ fn own_containers(survey: &Survey) -> impl Iterator<Item = &(Engine, Inspected)>
 ///
 /// A container whose server has a recipe is left to the shutdown, as that server is on the host, since it must hand over.
 fn containers(survey: &Survey) -> Vec<Section> {
-    let servers = || survey.programs.iter().filter(|it| BACK.iter().any(|known| known.programs.contains(&&*it.name)));
+    let servers = || survey.programs.iter().filter(|it| BACK.iter().any(|known| known.covers(it, survey)));
     let has_no_recipe = |(_, container): &&(Engine, Inspected)| !servers().any(|it| it.is_under(container.state.pid));
     let (mut names, mut units) = (BTreeMap::<_, Vec<&str>>::new(), BTreeSet::new());
     for (engine, container) in own_containers(survey).filter(has_no_recipe) {
