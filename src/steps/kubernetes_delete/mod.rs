@@ -20,7 +20,7 @@ use crate::host::trust::Trust;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KubernetesDelete {
-    /// Each is `TYPE/NAME` or `TYPE/NAMESPACE/NAME`, with a type as kubectl takes it.
+    /// Each is `TYPE/NAME` or `TYPE/NAMESPACE/NAME`, with a type such as `pvc` or `deployments.apps`.
     objects: Vec<String>,
     /// For objects that name none. Default: that of the kubeconfig's context.
     namespace: Option<String>,

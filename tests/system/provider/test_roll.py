@@ -557,22 +557,15 @@ def test_a_delete_whose_request_may_have_arrived_counts_as_begun_until_a_refresh
     assert begun() == [False] * 3
 
 
-def test_a_machine_whose_agent_was_only_silent_does_not_go_before_a_half_drained_one(site):
-    deploy(site, "")
-    site.agents["v1-0"].stop()
-    site.apply("-replace=terraform_data.server[0]", env={"LAMEDUCK_ACK_TIMEOUT": "3s"}, check=False)
-    site.agents["v1-0"].start()
-    site.write("fail-v1-2", "")
-    site.apply("-replace=terraform_data.server[2]", check=False)
-    roll(site, "--surge", "0", code=1)
-    assert site.steps() == ["start v1-2"] * 2
-
-
-def test_a_half_drained_machine_goes_before_the_one_that_the_last_roll_stopped_at(site):
+@pytest.mark.parametrize("asker", ["apply", "roll"])
+def test_a_machine_whose_agent_was_only_silent_does_not_go_before_a_half_drained_one(site, asker):
     deploy(site, "")
     site.agents["v1-0"].stop()
     site.env["LAMEDUCK_ACK_TIMEOUT"] = "3s"
-    roll(site, "--surge", "0", code=1)
+    if asker == "roll":
+        roll(site, "--surge", "0", code=1)
+    else:
+        site.apply("-replace=terraform_data.server[0]", check=False)
     del site.env["LAMEDUCK_ACK_TIMEOUT"]
     site.agents["v1-0"].start()
     site.write("fail-v1-2", "")
