@@ -101,7 +101,8 @@ impl Logind {
     /// The kind of shutdown that the power button starts, if logind acts on it.
     pub async fn button_kind(&self) -> Result<Option<Kind>> {
         let (action, blocked) = tokio::try_join!(self.button_action(), self.0.get::<String>("BlockInhibited"))?;
-        Ok(if blocked.contains("handle-power-key") { None } else { kind_of(&action) })
+        let is_blocked = blocked.split(':').any(|what| ["handle-power-key", "shutdown"].contains(&what));
+        Ok(if is_blocked { None } else { kind_of(&action) })
     }
 
     /// The kind of a shutdown that a call to logind asked for, if logind shows it.

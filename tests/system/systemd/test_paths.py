@@ -120,3 +120,14 @@ def test_the_agent_powers_the_machine_off_itself(guest):
     guest.spawn("lameduck drain --then poweroff")
     guest.wait_off()
     assert guest.evidence.texts() == ["first drain stop", "second"]
+
+
+def test_a_press_that_a_block_lock_has_stopped_does_not_make_a_reboot_final(start_guest):
+    guest = start_guest(247)
+    guest.install_lameduck(UNDONE)
+    guest.run("systemd-run systemd-inhibit --who=APT --what=shutdown sleep infinity")
+    guest.run("until systemd-inhibit --list | grep -q APT; do sleep 0.2; done")
+    guest.press_power_button()
+    guest.spawn("sleep 1; systemctl reboot")
+    guest.evidence.wait_for("b")
+    assert guest.evidence.texts() == ["a unknown", "b"]
