@@ -9,8 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::header::{Delivery, Header, Outcome, Phase};
 use super::progress::Progress;
 use super::request::Request;
-use super::{Event, Job, JobAction, MARGIN, Moment, Plan, Refusal};
+use super::{DesiredSlot, Event, Job, JobAction, MARGIN, Moment, Plan, Refusal};
 use crate::protocol::StepState;
+
+/// The time to get past three addresses of a store that do not answer.
+const STORE_FAILOVER: Duration = Duration::from_secs(15);
 
 /// What changed since the last save.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -175,6 +178,11 @@ impl Run {
     /// Waits a few seconds for the final report's delivery, but never past the limit of a shutdown or a removal.
     fn advance_delivery(&mut self, ended_at_age: Duration, delivery: Delivery, now: Moment) {
         let Delivery::Pending { until } = delivery else { return };
+        // A machine that is off cannot write its slot. A teardown's store may be gone for good.
+        let is_leaving_a_fleet = |request: &Request| request.is_shutdown() && !request.notice.teardown;
+        let owes_slot =
+            self.header.slot.desired == DesiredSlot::Force && self.header.requests.iter().any(is_leaving_a_fleet);
+        let until = if owes_slot { until + STORE_FAILOVER } else { until };
         // Steps that are being stopped can put the run's end a little after that of its requests.
         let is_recent = |at: Moment| self.age(at + MARGIN) >= ended_at_age;
         let binds = |request: &&Request| {

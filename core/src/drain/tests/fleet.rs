@@ -258,3 +258,20 @@ fn a_retired_machine_that_has_booted_queues_on_every_try() {
         assert_eq!(world.state_and_slot(), (RunState::TimedOut, DesiredSlot::Release));
     }
 }
+
+#[test]
+fn a_shutdown_waits_out_a_failover_for_its_slot_to_be_written_and_no_longer() {
+    for is_written in [true, false] {
+        let mut world = World::in_fleet();
+        world.notice(Notice::new("logind", Cause::ShutdownDelay, Stop));
+        world.finish_all();
+        world.wait(seconds(12));
+        assert!(!world.run().is_settled());
+        if is_written {
+            world.slot_update(SlotUpdate::Taken)
+        } else {
+            world.wait(seconds(8))
+        }
+        assert!(world.run().is_settled());
+    }
+}
