@@ -155,6 +155,11 @@ impl<S: Clone> Controller<S> {
         if is_cancel && self.has_lost_a_run && !self.run().is_some_and(has_own_work) {
             return Err(Refusal::LostRun);
         }
+        if let Event::Notice(notice) | Event::PowerOffFor(notice) = &event
+            && self.run().is_some_and(|run| run.has_cancelled(notice))
+        {
+            return Err(Refusal::Cancelled);
+        }
         let mut actions = Vec::new();
         match (&event, &mut self.current) {
             (Event::Notice(notice), current) if !self.has_config => {

@@ -149,6 +149,7 @@ pub enum Refusal {
     NoConfig,
     Leaving,
     LostRun,
+    Cancelled,
 }
 
 impl fmt::Display for Refusal {
@@ -157,6 +158,7 @@ impl fmt::Display for Refusal {
             Self::ShuttingDown => f.write_str("the machine is shutting down, so it is too late to cancel"),
             Self::Leaving => f.write_str("the machine may be being removed, so it is left as it is"),
             Self::LostRun => f.write_str("the saved run is not in use, so it cannot be undone; see `lameduck status`"),
+            Self::Cancelled => f.write_str("the drain was cancelled"),
             Self::NotDrained => f.write_str("the machine is not drained"),
             Self::NotDrainedFor(kind) => write!(f, "the machine is not drained for `{kind}`"),
             Self::NoConfig => f.write_str("the agent has no usable config, so it cannot drain; see `lameduck check`"),

@@ -154,6 +154,7 @@ impl Header {
             retired_earlier: false,
             power_begun: None,
             dismissed: self.dismissed,
+            cancelled_gates: Vec::new(),
             unconfirmed: Vec::new(),
             seq: self.seq,
             jobs: self.jobs,

@@ -25,6 +25,9 @@ pub struct Header {
     pub retired_earlier: bool,
     /// A cloud's events that a cancel has overruled in this boot.
     pub dismissed: Vec<Notice>,
+    /// The names of the gates whose drain a cancel has called off. One that has not heard of that may post again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cancelled_gates: Vec<String>,
     /// A cloud's events that were queued when their watcher stopped. They count again once they are listed again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unconfirmed: Vec<Notice>,

@@ -90,6 +90,7 @@ impl Run {
             keep_newest(&mut summary.cancels, MOST_IDS);
         }
         self.dismiss_events();
+        self.dismiss_gates();
         if self.header.phase != Phase::Undoing && self.header.phase.outcome() != Some(Outcome::Restored) {
             self.begin_undo(String::new(), now);
         }
@@ -112,6 +113,19 @@ impl Run {
         let notices = self.header.requests.iter().map(|request| &request.notice).chain(&unconfirmed);
         self.header.dismissed.extend(notices.filter(is_distinct).cloned());
         keep_newest(&mut self.header.dismissed, MOST_DISMISSED);
+    }
+
+    /// Remembers the gates that a cancel overrules. One of 0.1.0 has no name.
+    fn dismiss_gates(&mut self) {
+        let notices = self.header.requests.iter().map(|request| &request.notice);
+        let names = notices.filter(|it| it.request.is_some() && !it.event.is_empty()).map(|it| it.event.clone());
+        self.header.cancelled_gates.extend(names);
+        keep_newest(&mut self.header.cancelled_gates, MOST_IDS);
+    }
+
+    /// Whether `notice` is from a gate whose drain has been cancelled.
+    pub(super) fn has_cancelled(&self, notice: &Notice) -> bool {
+        notice.request.is_some() && self.header.cancelled_gates.contains(&notice.event)
     }
 
     pub(super) fn abort(&mut self, now: Moment) {

@@ -48,6 +48,7 @@ impl Run {
             retired_earlier: false,
             power_begun: None,
             dismissed: Vec::new(),
+            cancelled_gates: Vec::new(),
             unconfirmed: Vec::new(),
             seq: 0,
             jobs: 0,
@@ -66,6 +67,7 @@ impl Run {
         (header.retired, header.retired_earlier) = (earlier.retired, earlier.retired);
         header.summary.has_passed = earlier.summary.has_passed;
         header.dismissed.clone_from(&earlier.dismissed);
+        header.cancelled_gates.clone_from(&earlier.cancelled_gates);
         header.unconfirmed.clone_from(&earlier.unconfirmed);
         header.seq = earlier.seq;
         header.jobs = earlier.jobs;

@@ -149,3 +149,15 @@ fn a_terminate_that_came_to_nothing_does_not_keep_a_rebooted_machine_out() {
     world.finish_all();
     assert_eq!(world.state(), RunState::Restored);
 }
+
+#[test]
+fn a_gate_whose_drain_was_cancelled_cannot_begin_another() {
+    let mut world = World::new(chain());
+    world.notice(gate("g", "1", Stop));
+    world.cancel().unwrap();
+    world.finish_all();
+    assert_eq!(world.try_send(Event::Notice(gate("g", "2", Stop))), Err(Refusal::Cancelled));
+    world.notice(gate("h", "3", Stop));
+    assert_eq!(world.state(), RunState::Draining);
+    assert_eq!(world.try_send(Event::Notice(gate("g", "4", Stop))), Err(Refusal::Cancelled));
+}
