@@ -119,30 +119,36 @@ impl Run {
             Event::Slot { generation, update } if generation == self.header.slot.generation => {
                 self.apply_slot_update(update, now)
             }
-            Event::Detail { job, detail } if let Some(index) = self.worked_on_by(job) => {
-                self.step_mut(index).detail = detail
+            Event::Detail { job, detail } => {
+                if let Some(index) = self.worked_on_by(job) {
+                    self.step_mut(index).detail = detail;
+                }
             }
-            Event::Output { job, lines } if let Some(index) = self.worked_on_by(job) => self.keep_output(index, lines),
-            Event::Memo { job, memo } if let Some(index) = self.worked_on_by(job) => {
-                self.step_mut(index).memo = Some(memo)
+            Event::Output { job, lines } => {
+                if let Some(index) = self.worked_on_by(job) {
+                    self.keep_output(index, lines);
+                }
             }
-            Event::Ended { job, succeeded, detail } if let Some(index) = self.worked_on_by(job) => {
-                self.end_job(index, succeeded, detail, now);
+            Event::Memo { job, memo } => {
+                if let Some(index) = self.worked_on_by(job) {
+                    self.step_mut(index).memo = Some(memo);
+                }
             }
-            Event::Checked { job, result } if let Some(index) = self.checked_by(job) => {
-                self.end_check(index, result, now)
+            Event::Ended { job, succeeded, detail } => {
+                if let Some(index) = self.worked_on_by(job) {
+                    self.end_job(index, succeeded, detail, now);
+                }
+            }
+            Event::Checked { job, result } => {
+                if let Some(index) = self.checked_by(job) {
+                    self.end_check(index, result, now);
+                }
             }
             Event::Delivered => self.set_delivery(Delivery::Done),
             Event::Restarted => self.restart(now),
             Event::Booted(time) => self.boot(time, now),
-            // A tick only lets time pass. The rest are late: what they are about is over.
-            Event::Tick
-            | Event::Slot { .. }
-            | Event::Detail { .. }
-            | Event::Output { .. }
-            | Event::Memo { .. }
-            | Event::Ended { .. }
-            | Event::Checked { .. } => {}
+            // A tick only lets time pass. An update of an earlier slot is late.
+            Event::Tick | Event::Slot { .. } => {}
         }
         Ok(())
     }
