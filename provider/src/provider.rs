@@ -95,7 +95,9 @@ impl Provider {
         diagnostics.extend(draining.and_then(|gate| planned.add_draining(&self.machine_of(&gate)?)));
         if let Some(machine) = new.and_then(|gate| self.machine_of(&gate)) {
             diagnostics.extend(planned.add_staying(&machine));
-            diagnostics.extend(planned.check_created(&machine).filter(|_| is_created));
+            if is_created {
+                diagnostics.extend(planned.check_created(&machine));
+            }
         }
         Ok(PlanResponse {
             requires_replace: another_server.then(|| AttributePath::to(SERVER_ID)).into_iter().collect(),

@@ -52,6 +52,7 @@ pub struct Maintenance {
     changed: Option<Moment>,
     /// Whether the last read found no notice.
     is_clear: bool,
+    /// When the key was last read.
     read_at: Option<Moment>,
     /// A read has failed since, so a change may be as old as that read.
     has_failed: bool,

@@ -135,8 +135,8 @@ impl Etcd {
         // Look again, since one that was ahead may have left, and taken its mark along.
         let cluster = Cluster::read(self).await?;
         if let Some(shortfall) = cluster.shortfall(&ahead, self.leave) {
-            // A machine that goes regardless keeps its mark, and spares the rest an election, even if it leaves too few.
             let is_promised = record.was_let_go || (self.leave && was_marked);
+            // A machine that goes regardless keeps its mark, and spares the rest an election, even if it leaves too few.
             if context.goes_regardless() {
                 hand_over_lead(&cluster, &ahead).await?;
             } else if !is_promised {

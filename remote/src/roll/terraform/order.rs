@@ -303,7 +303,7 @@ impl Wave {
 
     /// Whether it has a machine that is out of service. `begun` has those that the last roll had begun to drain.
     pub fn is_resumed(&self, begun: &[String]) -> bool {
-        self.0.iter().any(|it| it.is_out || it.work == Work::Finish || begun.contains(&it.address))
+        self.0.iter().any(|machine| matches!(Turn::of(machine, begun), Turn::OutOfService | Turn::Resumed))
     }
 
     pub fn has(&self, address: &str) -> bool {
