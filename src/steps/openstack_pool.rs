@@ -37,7 +37,9 @@ pub struct OpenstackPool {
 }
 
 /// The weight that each member had, by its id.
-type Record = BTreeMap<String, u32>;
+type Weights = BTreeMap<String, u32>;
+/// The weights in each pool, since a correction may change the step's.
+type Record = BTreeMap<String, Weights>;
 
 impl OpenstackPool {
     fn open(&self, environment: &Environment) -> Result<Pool> {
@@ -97,6 +99,23 @@ fn still_serving(members: &[Member]) -> Result<Option<String>> {
     members.iter().map(|member| Ok(pending(member)?.or(weighted(member)))).find_map(Result::transpose).transpose()
 }
 
+/// Gives the next member its weight back. Returns what to wait for, until all have theirs.
+async fn restore_next(pool: &Pool, weights: &Weights) -> Result<Option<String>> {
+    // After a boot, the machine may not have its address yet.
+    for member in pool.members(None).await? {
+        let Some(weight) = weights.get(&member.id) else { continue };
+        if let Ok(Some(pending)) = pending(&member) {
+            return Ok(Some(pending));
+        }
+        // A weight that somebody has set since stays.
+        if member.weight == 0 {
+            pool.set_weight(&member.id, *weight).await?;
+            return Ok(Some(format!("setting the weight of {} to {weight}", name(&member))));
+        }
+    }
+    Ok(None)
+}
+
 impl StepKind for OpenstackPool {
     fn describe(&self) -> String {
         format!("set the weight in pool {} to 0", self.pool)
@@ -131,7 +150,7 @@ impl StepKind for OpenstackPool {
             // The balancer takes one change at a time.
             let is_settled = |member: &&Member| !matches!(pending(member), Ok(Some(_)));
             if let Some(member) = members.iter().filter(is_settled).find(|member| member.weight > 0) {
-                record.insert(member.id.clone(), member.weight);
+                record.entry(self.pool.clone()).or_default().insert(member.id.clone(), member.weight);
                 context.remember_about(&subject, &record).await?;
                 pool.set_weight(&member.id, 0).await?;
                 return Ok(Some(format!("setting the weight of {} to 0", name(member))));
@@ -157,23 +176,13 @@ impl StepKind for OpenstackPool {
 
     async fn undo(&self, context: &Context) -> Result<()> {
         let Some(record) = context.recall::<Record>()? else { return Ok(()) };
-        let pool = self.open(&context.step.environment)?;
-        let advance = async || {
-            // After a boot, the machine may not have its address yet.
-            for member in pool.members(None).await? {
-                let Some(weight) = record.get(&member.id) else { continue };
-                if let Ok(Some(pending)) = pending(&member) {
-                    return Ok(Some(pending));
-                }
-                // A weight that somebody has set since stays.
-                if member.weight == 0 {
-                    pool.set_weight(&member.id, *weight).await?;
-                    return Ok(Some(format!("setting the weight of {} to {weight}", name(&member))));
-                }
+        for (id, weights) in record {
+            let is_former = id != self.pool;
+            let pool = Self { pool: id, ..self.clone() }.open(&context.step.environment)?;
+            if !is_former || context.retry(async || pool.exists().await).await? {
+                context.wait_while(async || restore_next(&pool, &weights).await).await?;
             }
-            Ok(None)
-        };
-        context.wait_while(advance).await?;
+        }
         context.detail("the weight is back");
         Ok(())
     }

@@ -13,6 +13,8 @@ class Pool(Server):
         self.id, self._is_otc = str(uuid4()), is_otc
         self.algorithm, self.provider = "ROUND_ROBIN", "amphora"
         self.persistence: dict[str, str] | None = None
+        self.neighbour: Pool | None = None
+        """Another pool, which is served at this one's address."""
         self._members: dict[str, dict[str, Any]] = {}
         self._pending: dict[str, int] = {}
         super().__init__()
@@ -34,6 +36,8 @@ class Pool(Server):
             del self._pending[member]
 
     def handle(self, request: Request) -> Reply:
+        if self.neighbour and self.neighbour.id in request.path:
+            return self.neighbour.handle(request)
         path = f"{'/elb' if self._is_otc else '/v2/lbaas'}/pools/{self.id}/members"
         if request.method == "GET" and request.path == path:
             return Reply.json(self._page(request.query.get("marker")))

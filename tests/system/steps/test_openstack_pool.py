@@ -87,6 +87,23 @@ def test_the_undo_finds_its_members_whatever_the_address_is_now(start_agent, poo
     assert pool.weights() == [5, 7, 1]
 
 
+@pytest.mark.parametrize("flavour", ["otc"])
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_the_undo_covers_the_pool_from_before_a_correction(start_agent, pool, config, cleanup, is_deleted):
+    wrong = pool.neighbour = cleanup.enter_context(Pool(is_otc=True))
+    wrong.add_member(ADDRESS, 80, 3)
+    wrong.persistence = {"type": "HTTP_COOKIE"}
+    agent = start_agent(config(pool_id=wrong.id))
+    assert agent.cli("drain").returncode == 1
+    agent.reconfigure(config())
+    agent.cli("drain", check=True)
+    assert (wrong.weights(), pool.weights()) == ([0], [0, 0, 1])
+    if is_deleted:
+        pool.neighbour = None
+    agent.cli("undrain", check=True)
+    assert (wrong.weights(), pool.weights()) == ([0 if is_deleted else 3], [5, 7, 1])
+
+
 @pytest.mark.parametrize("flavour", ["stand-in"])
 @pytest.mark.parametrize(("field", "value"), [("algorithm", "SOURCE_IP_PORT"), ("provider", "ovn")])
 def test_a_balancer_that_ignores_weights_fails_the_step(lameduck, pool, config, field, value):
