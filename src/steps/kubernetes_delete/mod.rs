@@ -52,10 +52,8 @@ impl KubernetesDelete {
         for written in &self.objects {
             let (kind, namespace, name) = parse(written)?;
             let Some(resource) = discovery::find(cluster, kind).await? else {
-                // The type may be gone because an earlier run deleted its definition, which is in `objects` too.
-                let defined_here = self.objects.iter().any(|other| other.ends_with(&format!("/{kind}")));
                 ensure!(
-                    defined_here && kind.contains('.'),
+                    self.has_deleted_a_type_like(kind, cluster).await?,
                     "{} has no type `{kind}`; take one from `kubectl api-resources`",
                     cluster.address
                 );
@@ -66,6 +64,22 @@ impl KubernetesDelete {
             objects.push(Object { written, resource, namespace, name });
         }
         Ok(objects)
+    }
+
+    /// Whether `objects` lists a definition in the group of `kind`, and its type is gone, as after an earlier run.
+    /// Nothing is left then to tell what other names that type had.
+    async fn has_deleted_a_type_like(&self, kind: &str, cluster: &Cluster<'_>) -> Result<bool> {
+        let Some((_, group)) = kind.split_once('.') else { return Ok(false) };
+        for written in &self.objects {
+            let (its_kind, _, name) = parse(written)?;
+            if name.split_once('.').is_some_and(|(_, its_group)| its_group == group)
+                && discovery::find(cluster, its_kind).await?.is_some_and(|it| it.plural == "customresourcedefinitions")
+                && discovery::find(cluster, name).await?.is_none()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 

@@ -89,7 +89,9 @@ def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, cluster
 
     until(lambda: all(is_served()))
     cluster.create("/apis/nodes.example/v1/pools", "spot", apiVersion="nodes.example/v1", kind="Pool")
-    text = config(site, "pools.nodes.example/spot", "crd/pools.nodes.example")
+    misspelled = config(site, "pol.nodes.example/spot", "crd/pools.nodes.example")
+    assert "has no type" in run(lameduck, misspelled, "--kind", "terminate", env=admin)[1]
+    text = config(site, "pool.nodes.example/spot", "crd/pools.nodes.example")
     assert run(lameduck, text, "--kind", "terminate", env=admin) == ("done", "2 objects deleted")
     until(lambda: not any(is_served()))
     assert run(lameduck, text, "--kind", "terminate", env=admin)[0] == "done"
