@@ -110,6 +110,7 @@ SlurmdSpoolDir=/var/lib/slurm/slurmd
 ProctrackType=proctrack/linuxproc
 MessageTimeout=60
 ReturnToService=2
+RebootProgram=/bin/true
 NodeName=guest CPUs=1
 PartitionName=all Nodes=ALL Default=YES
 """
@@ -125,7 +126,7 @@ def test_slurm_lets_its_job_end_starts_no_other_and_leaves_an_operators_drain(st
         guest.run(f"sbatch --chdir /tmp --wrap '{job}'")
     guest.evidence.wait_for("first began", timeout=300)
     guest.run("lameduck drain --no-wait")
-    until(lambda: "the node is draining" in guest.run("lameduck status").stdout, 120, interval=1)
+    until(lambda: "the node is ALLOCATED+DRAIN" in guest.run("lameduck status").stdout, 120, interval=1)
     guest.run("touch /run/go && lameduck drain", timeout=300)
     assert guest.evidence.texts() == ["first began", "first ended"]
     guest.run("lameduck undrain")
@@ -136,16 +137,20 @@ def test_slurm_lets_its_job_end_starts_no_other_and_leaves_an_operators_drain(st
     guest.run(f"sbatch --chdir /tmp --wrap '{job.replace(name, 'third')}'")
     guest.evidence.wait_for("third began", timeout=300)
     guest.run("scontrol update nodename=guest state=drain reason=lameduck && lameduck drain --no-wait")
-    until(lambda: "the node is draining" in guest.run("lameduck status").stdout, 120, interval=1)
+    until(lambda: "the node is ALLOCATED+DRAIN" in guest.run("lameduck status").stdout, 120, interval=1)
     guest.run("scontrol suspend 3")
     until(lambda: "job 3 is SUSPENDED" in guest.run("lameduck status").stdout, 120, interval=1)
     guest.run("scontrol resume 3 && touch /run/go && lameduck drain && lameduck undrain", timeout=300)
 
-    guest.run(
-        "scontrol update nodename=guest state=drain reason=bad-disk && lameduck drain && lameduck undrain", timeout=300
-    )
-    assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip() == "drained bad-disk"
+    for state, shown in [("fail", "fail"), ("drain", "drained")]:
+        guest.run(f"scontrol update nodename=guest state={state} reason=bad-disk")
+        guest.run("lameduck drain && lameduck undrain", timeout=300)
+        assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip() == f"{shown} bad-disk"
     guest.run("sed -i /ReturnToService/d /etc/slurm/slurm.conf && scontrol reconfigure")
     guest.run("for state in resume 'down reason=bad-dimm'; do scontrol update nodename=guest state=$state; done")
     guest.run("lameduck drain && lameduck undrain", timeout=300)
     assert guest.run("sinfo --noheader --format '%T %E'").stdout.strip().replace("*", "") == "down bad-dimm"
+
+    guest.run("scontrol update nodename=guest state=resume && scontrol reboot ASAP guest")
+    until(lambda: "REBOOT_ISSUED" in guest.run("scontrol show node guest").stdout, 120, interval=1)
+    guest.run("lameduck drain --kind reboot", timeout=120)
