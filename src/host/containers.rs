@@ -1,5 +1,6 @@
 //! Docker's and Podman's containers, as their `inspect` commands describe them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -34,12 +35,14 @@ impl Engine {
         }
     }
 
-    /// Lists the containers that are running. This blocks.
+    /// Lists the containers that are running, the newest first. This blocks.
     pub fn running(self) -> Result<Vec<Inspected>> {
         let ids = String::from_utf8(self.output(&["ps", "--quiet"])?)?;
         // One at a time, since a container may end in between.
         let inspect = |id| self.output(&["container", "inspect", id]).ok().map(|output| Inspected::parse(&output));
-        ids.split_whitespace().filter_map(inspect).collect()
+        let mut containers: Vec<Inspected> = ids.split_whitespace().filter_map(inspect).collect::<Result<_>>()?;
+        containers.sort_by_key(|container| Reverse(container.created));
+        Ok(containers)
     }
 
     fn output(self, arguments: &[&str]) -> Result<Vec<u8>> {
@@ -54,6 +57,7 @@ impl Engine {
 #[serde(rename_all = "PascalCase")]
 pub struct Inspected {
     name: String,
+    created: Option<Timestamp>,
     pub state: State,
     config: Settings,
     host_config: HostSettings,

@@ -32,9 +32,11 @@ def test_a_published_port_is_waited_for_and_a_container_stops_cleanly_or_fails(s
     guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
     sh(f"{engine} load --input /root/image.tar")
     sh(f'{engine} run --detach --name web --publish 8080:80 {container_image.NAME} /busybox sh -c "{SLOW_SERVER}"')
+    sh(f"{engine} run --detach --name newer {container_image.NAME} /busybox sleep 9999")
     guest.install_lameduck()
     draft = sh("lameduck init")
-    assert f'name = ["web"], engine = "{engine}"' in draft and "port = [80, 8080]" in draft
+    assert f'name = ["newer","web"], engine = "{engine}"' in draft and "port = [80, 8080]" in draft
+    sh(f"{engine} kill newer && {engine} rm --force newer")
 
     stop = f'[[step]]\nname = "stop"\ncontainer = {{ name = "web", engine = "{engine}" }}\n'
     guest.write("/etc/lameduck/config.toml", step("connections = { port = 8080 }") + stop)
