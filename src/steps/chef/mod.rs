@@ -25,7 +25,7 @@ use crate::host::trust::Trust;
 const CHEF: Product = Product {
     name: "Chef",
     if_unreachable: "check `server_url`, or `chef_server_url` in Chef's own config",
-    if_refused: "check `node`, `user`, `key_file` and this machine's clock",
+    if_refused: "check `node`, `user`, `key_file` and this machine's clock; a client that is deleted cannot sign",
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -42,7 +42,8 @@ pub struct Chef {
     user: Option<String>,
     /// Its private key. Default: `client_key`.
     key_file: Option<ConfigPath>,
-    /// Succeeds if the server has neither the node nor the client, which otherwise counts as a wrong name.
+    /// Succeeds if the server has neither the node nor the client, which otherwise counts as a wrong name. It needs
+    /// another `user`, since a deleted client cannot ask.
     #[serde(default)]
     missing_ok: bool,
     /// The files for TLS: `ca_file`, `cert_file` and `key_file`. Chef's `trusted_certs` folder is trusted too.
