@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::{Duration, SystemTime};
 
-use lameduck_remote::gate::{Answer, AnswerState, Conclusion, Grade, Options, Session, Target, Then, Verdict};
+use lameduck_remote::gate::{Answer, Conclusion, Grade, Options, Session, Target, Then, Verdict};
 use lameduck_remote::text;
 use lameduck_remote::values::Period;
 use serde::{Deserialize, Serialize};
@@ -53,12 +53,12 @@ impl Memory {
         serde_json::from_slice(private).unwrap_or_default()
     }
 
-    /// Whether `report` shows the machine in service. One from before the request counts once a newer one is overdue.
+    /// Whether `report` shows the machine in service. One from before the request clears `begun` only once a newer one is
+    /// overdue.
     fn shows_service(&self, report: &Answer) -> bool {
         let is_news = self.last_read.as_ref().is_none_or(|known| report.is_later_than(known));
         let is_overdue = self.asked_at.is_none_or(|at| at.elapsed().is_ok_and(|since| since > LONGEST_LAG));
-        (is_news || is_overdue)
-            && matches!(report.state, AnswerState::Idle | AnswerState::Waiting | AnswerState::Restored)
+        (!self.begun || is_news || is_overdue) && !report.is_out()
     }
 }
 
@@ -129,8 +129,8 @@ impl Lifecycle<'_> {
             self.wait_until_admitted(member).await?;
         }
         let conclusion = self.run(&target, &options, "was not drained").await?;
-        let was_cancelled = matches!(&conclusion.verdict, Verdict::Failed(it) if it.state == AnswerState::Restored);
-        memory.begun = !was_cancelled && (memory.begun || conclusion.may_have_asked);
+        let is_in_service = matches!(&conclusion.verdict, Verdict::Failed(it) if !it.is_out());
+        memory.begun = !is_in_service && (memory.begun || conclusion.may_have_asked);
         memory.asked_at = conclusion.may_have_asked.then(SystemTime::now).or(memory.asked_at);
         conclusion.last_read.iter().for_each(|report| report.keep_as_latest(&mut memory.last_read));
         let conclusion = self.require_pass(conclusion, &target, &options, "was not drained")?;
@@ -276,12 +276,15 @@ impl Lifecycle<'_> {
 
 #[cfg(test)]
 mod tests {
+    use lameduck_remote::gate::AnswerState;
+
     use super::*;
 
     #[test]
     fn an_idle_agent_that_has_said_nothing_new_is_in_service_once_the_lag_has_passed() {
         let idle = Answer::new(AnswerState::Idle);
         let after = |wait| Memory {
+            begun: true,
             asked_at: Some(SystemTime::now() - wait),
             last_read: Some(idle.clone()),
             ..Memory::default()

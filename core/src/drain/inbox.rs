@@ -234,6 +234,7 @@ impl InboxState {
         for answer in &mut answers {
             self.stamp(answer, run, now);
             answer.stopping = run.is_going_down() && !answer.state.is_reply();
+            answer.out = Some(run.is_out()).filter(|out| *out != answer.is_out() && !answer.state.is_reply());
             answer.left = answer.left.map(|left| left.saturating_sub(elapsed));
             answer.age = answer.age.map(|age| age.saturating_add(elapsed));
             answer.after = if answer.state == AnswerState::Ignored { self.ledger.newest } else { None };
@@ -262,11 +263,8 @@ pub fn probe_answer(facts: Facts, concerns: &[Concern], run: &Snapshot) -> Answe
     if !obstacles.is_empty() {
         return Answer { detail: obstacles.join("; "), ..Answer::new(AnswerState::Refused) };
     }
-    let is_out = |report: &&Report| {
-        let has_begun = run.has_begun || report.steps.iter().any(|step| step.attempts > 0);
-        report.state != RunState::Restored && (has_begun || report.ended.is_none() || report.state == RunState::Drained)
-    };
-    let out_of_service = run.report.as_deref().filter(is_out).map(|report| match report.state {
+    let is_of_note = |report: &&Report| run.is_out() || (report.ended.is_none() && report.state != RunState::Restored);
+    let out_of_service = run.report.as_deref().filter(is_of_note).map(|report| match report.state {
         RunState::Drained => format!("the machine is left drained for `{}`", report.kind),
         _ if report.ended.is_some() => format!("the machine is left part-way drained ({})", report.summary()),
         _ => format!("a run is under way ({})", report.summary()),

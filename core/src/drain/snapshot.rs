@@ -82,6 +82,15 @@ impl Snapshot {
         self.report.as_deref().filter(|report| !report.earlier_boot)
     }
 
+    /// Whether the run has taken the machine out of service, wholly or in part. That can outlast a boot.
+    pub(super) fn is_out(&self) -> bool {
+        self.report.as_deref().is_some_and(|report| match report.state {
+            RunState::Restored => false,
+            RunState::Draining | RunState::Drained => true,
+            _ => self.has_begun || report.steps.iter().any(|step| step.attempts > 0),
+        })
+    }
+
     /// `notice` as the run has it, where the config may have made its kind more final.
     pub fn as_admitted(&self, notice: Notice) -> Notice {
         let is_own =

@@ -124,6 +124,9 @@ pub struct Answer {
     /// The machine is shutting down, so the agent is about to go silent.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopping: bool,
+    /// Whether the machine is out of service, if `state` suggests the opposite. Read it with `is_out`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub out: Option<bool>,
 }
 
 impl Answer {
@@ -183,6 +186,11 @@ impl Answer {
     /// Whether it is a pass for an asker of `kind` that it names.
     pub fn is_drained_for(&self, kind: Kind) -> bool {
         self.state == AnswerState::Drained && self.kind >= Some(kind)
+    }
+
+    /// Whether a drain has taken the machine out of service, wholly or in part.
+    pub fn is_out(&self) -> bool {
+        self.out.unwrap_or(!matches!(self.state, AnswerState::Idle | AnswerState::Waiting | AnswerState::Restored))
     }
 
     /// Whether the machine was shutting down when this was sent. 0.1.0 shows that only by what started the run.

@@ -76,7 +76,7 @@ impl WriteBudget {
     /// repeat adds nothing.
     fn is_worth_writing(&self, answers: &[Answer], now: Instant) -> bool {
         let same = |a: &Answer, b: &Answer| {
-            (a.state, a.kind, &a.to, a.left.is_some()) == (b.state, b.kind, &b.to, b.left.is_some())
+            (a.state, a.out, a.kind, &a.to, a.left.is_some()) == (b.state, b.out, b.kind, &b.to, b.left.is_some())
                 && (a.stopping, a.teardown, &a.skipped, &a.lacks) == (b.stopping, b.teardown, &b.skipped, &b.lacks)
         };
         let has_changed = answers.iter().any(|answer| !self.written.iter().any(|old| same(answer, old)));

@@ -574,6 +574,28 @@ def test_a_machine_whose_agent_was_only_silent_does_not_go_before_a_half_drained
     assert site.steps() == ["start v1-2"] * 2
 
 
+def test_a_machine_that_only_timed_out_in_the_queue_does_not_go_before_a_half_drained_one(site):
+    deploy(site, "")
+    for agent in (site.agents[name] for name in OLD):
+        agent.reconfigure(agent.config.read_text().replace("slots = 60", 'slots = 1\nwait_timeout = "3s"'))
+    site.write("fail-v1-2", "")
+    for index in (2, 0):
+        site.apply(f"-replace=terraform_data.server[{index}]", check=False)
+    assert site.agents["v1-0"].status()["run"]["state"] == "timed_out"
+    roll(site, "--surge", "0", code=1)
+    assert site.steps() == ["start v1-2"] * 2
+
+
+def test_a_kept_machine_is_still_out_after_a_boot(site):
+    deploy(site, "", PROVIDER_GATE.replace("mailbox ", "max_concurrent = 1\nkeep = count.index == 2\nmailbox "))
+    site.apply("-replace=terraform_data.server[2]", check=False)
+    site.agents["v1-2"].kill9()
+    site.agents["v1-2"].start_after_boot()
+    until(lambda: '"idle"' in "".join(site.etcd.get(f"lameduck/{site.group}/mail/v1-2/answers").values()))
+    site.apply("-var", "image=v2", check=False)
+    assert {step.split()[1] for step in site.steps()} == {"v1-2"}
+
+
 def test_a_lost_server_goes_first_though_its_gate_has_no_sibling(site):
     site.start(*OLD, *NEW)
     node = """
