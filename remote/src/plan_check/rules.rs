@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use lameduck_core::text;
 
 use super::attributes::IMAGE;
-use super::availability::Outage;
+use super::availability::{Outage, is_stopped_in_place};
 use super::gates::{Form, Gate, SkipReason, servers};
 use super::objects::{Action, Object};
 use super::{Finding, Options, Severity};
@@ -30,14 +30,15 @@ fn verb(server: &Object) -> &'static str {
 pub fn for_gate(gate: &Gate, options: &Options) -> Option<Finding> {
     let finding = match (gate.server, gate.skip) {
         (None, None) => unknown_server(gate),
-        (None, Some(_)) => unmatched(gate)?,
+        (None, Some(skip)) => unmatched(gate, skip)?,
         (Some(server), Some(skip)) if server.action.destroys() => undrained(gate, server, skip),
         (Some(server), Some(SkipReason::BlockRemoved)) => maybe_removed(gate, server),
-        (Some(server), Some(_)) => rebuilt(server)?,
+        (Some(server), Some(_)) => changed_in_place(server)?,
         (Some(server), None) if !server.action.destroys() => server_stays(gate, server),
         (Some(server), None) => drained(gate, server)?,
     };
-    let allowed = [Some(gate.object), gate.server].into_iter().flatten().any(|object| object.is_within(&options.allow));
+    let server = gate.server.or(gate.destroyed_dependency.filter(|_| gate.skip.is_some()));
+    let allowed = [Some(gate.object), server].into_iter().flatten().any(|object| object.is_within(&options.allow));
     Some(if allowed { Finding { severity: Severity::Warning, ..finding } } else { finding })
 }
 
@@ -171,8 +172,12 @@ fn unknown_server(gate: &Gate) -> Finding {
 }
 
 /// Checks a gate that does not run and whose server was not found.
-fn unmatched(gate: &Gate) -> Option<Finding> {
+fn unmatched(gate: &Gate, skip: SkipReason) -> Option<Finding> {
     let going = gate.destroyed_dependency?;
+    // A gate that goes together with what it depends on was meant to run.
+    if gate.object.action.destroys() {
+        return Some(undrained(gate, going, skip));
+    }
     let message = format!("does not run, and {} could be its machine {}", going.label(), gate.machine);
     Some(warning(
         "unknown_server",
@@ -188,16 +193,16 @@ fn maybe_removed(gate: &Gate, server: &Object) -> Finding {
     warning("gate_dropped", gate.object, message, "make sure that there is no such block")
 }
 
-/// Warns of a new image in place. OpenStack providers then rebuild the server, which wipes its disk.
-fn rebuilt(server: &Object) -> Option<Finding> {
-    if server.action != Action::Stays {
-        return None;
-    }
-    let after = &server.change?.after;
+/// Warns of a change in place that stops the server. For a new image OpenStack providers rebuild it, which wipes its disk.
+fn changed_in_place(server: &Object) -> Option<Finding> {
+    let after = &server.change.filter(|_| is_stopped_in_place(server))?.after;
     let changes = |name: &&str| server.text(name).is_some() && after.text(name) != server.text(name);
-    IMAGE.iter().any(changes).then(|| {
-        let fix = format!("plan with -replace={}, or use `replace_triggered_by`", quoted(server));
-        warning("rebuilt", server, "gets another image in place, for which no gate runs", fix)
+    let replace = format!("plan with -replace={}, or use `replace_triggered_by`", quoted(server));
+    Some(if IMAGE.iter().any(changes) {
+        warning("rebuilt", server, "gets another image in place, for which no gate runs", replace)
+    } else {
+        let fix = format!("drain it first with `lameduck gate --kind stop --then hold`, or {replace}");
+        warning("restarted", server, "may be stopped for a change in place, for which no gate runs", fix)
     })
 }
 

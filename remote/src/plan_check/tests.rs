@@ -79,6 +79,25 @@ fn what_the_plan_cannot_settle_is_a_warning() {
 }
 
 #[test]
+fn a_gated_server_that_is_resized_is_a_warning() {
+    let found = rules_broken(&[
+        ("aws_instance.a", json!({"id": "1", "image_id": "new", "instance_type": "small"}), &[], &["update"]),
+        ("lameduck_gate.a", json!({"server_id": "1"}), &[], &["no-op"]),
+    ]);
+    assert_eq!(found, [("restarted", "aws_instance.a".into())]);
+}
+
+#[test]
+fn a_gate_that_goes_without_running_is_an_error_though_its_server_has_another_id() {
+    let (server, gate) = ("aws_spot_instance_request.a", json!({"triggers_replace": {"lameduck_gate": "i-1"}}));
+    let found = rules_broken(&[
+        (server, json!({"id": "sir-1"}), &[], &["create", "delete"]),
+        ("terraform_data.gate", gate, &[server], &["create", "delete"]),
+    ]);
+    assert_eq!(found, [("create_before_destroy", server.into())]);
+}
+
+#[test]
 fn servers_are_out_of_service_without_a_gate_too() {
     let unavailable = |values: Value, actions| review_of(&[("aws_instance.a", values, &[], actions)]).unavailable;
     assert_eq!(unavailable(json!({}), &["delete", "create"]), 1);
