@@ -161,6 +161,17 @@ def test_consul_with_tls_and_the_documented_policy(tmp_path, cleanup, authority,
     assert reader not in first.log() and writer not in first.log()
 
 
+def test_a_new_token_is_read_though_one_address_is_down(tmp_path, cleanup, fleet_on):
+    store = cleanup.enter_context(Consul(tmp_path / "store", acl=True))
+    fleet = fleet_on(store)
+    token = fleet.lameduck.write("token", store.create_token('key_prefix "other/" { policy = "read" }'), 0o600)
+    agent = fleet.agent("a", urls=[store.url, f"http://127.0.0.1:{free_port()}"], keys=f"token_file = '{token}'")
+    agent.cli("drain", "--no-wait", check=True)
+    until(lambda: "and at another address" in agent.status()["run"]["detail"])
+    token.write_text(store.create_token('key_prefix "" { policy = "write" }\nsession_prefix "" { policy = "write" }'))
+    until(lambda: fleet.slots() == ["a"])
+
+
 def test_a_probe_finds_a_consul_token_that_could_not_wait_for_a_slot(tmp_path, cleanup, fleet_on):
     store = cleanup.enter_context(Consul(tmp_path / "store", acl=True))
     fleet = fleet_on(store)

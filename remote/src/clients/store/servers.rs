@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 
 use super::{Access, Backend};
 use crate::net::api::Api;
@@ -66,22 +66,25 @@ impl Servers {
             self.first_tried.set(Instant::now());
             self.current.set(0);
         }
+        // A token or certificate may have been replaced since it was read. A refusal can hide behind a server that is down.
         let cached = self.clients.borrow().clone();
-        if let Some(clients) = cached {
-            match self.try_each(&clients, &call).await {
-                // A token or certificate may have been replaced since it was read.
+        if let Some(clients) = cached.as_ref().filter(|_| !self.is_down.get()) {
+            match self.try_each(clients, &call).await {
                 Err(error) if !retry::is_transient(&error) => {}
                 result => return result,
             }
         }
-        let clients: Rc<[Api]> = self.access.open()?.into();
+        let clients: Rc<[Api]> = match (self.access.open(), cached) {
+            (Err(_), Some(cached)) if self.is_down.get() => cached,
+            (opened, _) => opened?.into(),
+        };
         self.clients.replace(Some(clients.clone()));
         self.try_each(&clients, &call).await
     }
 
     /// Tries each server until one succeeds. An error is permanent only if it is so on every server.
     async fn try_each<T>(&self, clients: &[Api], call: &impl AsyncFn(&Api) -> Result<T>) -> Result<T> {
-        let mut failure = anyhow!("no address is given");
+        let (mut refusal, mut outage) = (None, None);
         let start = self.current.get() % clients.len();
         for (number, api) in clients.iter().enumerate().cycle().skip(start).take(clients.len()) {
             self.current.set(number);
@@ -92,20 +95,24 @@ impl Servers {
                     }
                     return Ok(value);
                 }
-                Err(error) if !retry::is_transient(&failure) => failure = error,
-                Err(_) => {}
+                Err(error) if retry::is_transient(&error) => outage = outage.or(Some(error)),
+                Err(error) => refusal = Some(error),
             }
         }
         self.current.set(self.current.get() + 1);
-        if retry::is_transient(&failure) {
-            self.is_down.set(true);
-        }
-        Err(failure)
+        let Some(outage) = outage else { return Err(refusal.context("no address is given")?) };
+        self.is_down.set(true);
+        Err(match refusal {
+            Some(refusal) => outage.context(format!("{refusal:#}; and at another address")),
+            None => outage,
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use anyhow::anyhow;
+
     use super::*;
 
     #[tokio::test]
