@@ -191,23 +191,20 @@ impl StepKind for StopUnits {
 
     #[cfg(target_os = "linux")]
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(Record { stopped, .. }) = context.recall()? else { return Ok(()) };
+        let Some(Record { mut stopped, .. }) = context.recall()? else { return Ok(()) };
         let manager = Manager::connect().await?;
         let mut first_error = None;
-        for name in &start_order(&manager, stopped).await? {
+        // The last to stop starts first, but sockets before all: systemd refuses one whose service is up.
+        stopped.sort_by_key(|name| name.ends_with(".socket"));
+        for name in stopped.iter().rev() {
             let unit = manager.unit(name).await?;
             // Its stop may still be waiting for another unit's.
             let is_staying_up = !unit.has_job().await? && unit.is_active().await?;
             // One that is unneeded would stop again. What needs it starts it.
             if unit.exists().await? && !is_staying_up && !manager.is_unneeded(name).await? {
                 context.detail(format!("starting {name}"));
-                let started = if unit.is_task().await? {
-                    unit.queue("Start", "replace").await
-                } else {
-                    unit.perform("Start").await
-                };
                 // A unit that fails to start must not keep the others down.
-                first_error = first_error.or(started.err());
+                first_error = first_error.or(start(&unit, context, &manager).await.err());
             }
         }
         context.detail("");
@@ -226,16 +223,46 @@ impl StepKind for StopUnits {
     }
 }
 
-/// The reverse of the order of their stops, but with each socket before its service: systemd refuses it afterwards.
 #[cfg(target_os = "linux")]
-async fn start_order(manager: &Manager, stopped: Vec<String>) -> Result<Vec<String>> {
-    let mut order: Vec<String> = Vec::new();
-    for name in stopped.into_iter().rev() {
-        let services =
-            if name.ends_with(".socket") { manager.unit(&name).await?.triggers().await? } else { Vec::new() };
-        order.insert(order.iter().position(|it| services.contains(it)).unwrap_or(order.len()), name);
+async fn start(unit: &Unit, context: &Context, manager: &Manager) -> Result<()> {
+    if unit.is_task().await? {
+        return unit.queue("Start", "replace").await;
     }
-    Ok(order)
+    let started = unit.perform("Start").await;
+    if started.is_err() && unit.is_skipped_job().await? {
+        return Ok(());
+    }
+    if started.is_err() && unit.name.ends_with(".socket") {
+        for name in unit.triggers().await? {
+            let service = manager.unit(&name).await?;
+            if service.is_active().await? {
+                return start_under_service(unit, &service, context, manager).await;
+            }
+        }
+    }
+    started
+}
+
+/// Starts a socket whose service is up, as after a later step's undo. The service has to be down for that.
+#[cfg(target_os = "linux")]
+async fn start_under_service(socket: &Unit, service: &Unit, context: &Context, manager: &Manager) -> Result<()> {
+    ensure!(
+        service.active_time().await? >= context.attempt.run_started,
+        "systemd refuses {} while {} runs, which the drain has not stopped; stop it, start both, and undrain again",
+        socket.name,
+        service.name
+    );
+    let affected = running_with(manager, &service.name).await?;
+    let mut record: Record = context.recall()?.unwrap_or_default();
+    record.stopped.retain(|name| affected.iter().all(|unit| unit.name != *name));
+    record.stopped.extend(affected.iter().map(|unit| unit.name.clone()));
+    context.remember(&record).await?;
+    service.perform("Stop").await?;
+    let mut outcome = socket.perform("Start").await;
+    for unit in affected.iter().rev() {
+        outcome = outcome.and(unit.perform("Start").await);
+    }
+    outcome
 }
 
 #[cfg(target_os = "linux")]

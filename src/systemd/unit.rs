@@ -1,5 +1,6 @@
 //! One systemd unit.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -126,6 +127,12 @@ impl Unit {
         self.object.get("ActiveEnterTimestampMonotonic").await
     }
 
+    /// The same, by the wall clock.
+    pub async fn active_time(&self) -> Result<Timestamp> {
+        let microseconds = self.object.get("ActiveEnterTimestamp").await?;
+        Ok(Timestamp::UNIX_EPOCH.checked_add(Duration::from_micros(microseconds))?)
+    }
+
     /// The units that systemd stops along with this one.
     pub async fn dependents(&self) -> Result<Vec<String>> {
         self.related_by_any(&["RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo"]).await
@@ -216,6 +223,23 @@ impl Unit {
         Ok(self.name.ends_with(".service")
             && service.get::<String>("Type").await? == "oneshot"
             && !service.get::<bool>("RemainAfterExit").await?)
+    }
+
+    /// Whether a timer or a path starts it, and its last start was skipped for a `Condition…=`.
+    pub async fn is_skipped_job(&self) -> Result<bool> {
+        let is_job =
+            self.related("TriggeredBy").await?.iter().any(|it| it.ends_with(".timer") || it.ends_with(".path"));
+        Ok(is_job && !self.object.get::<bool>("ConditionResult").await?)
+    }
+
+    /// The service's `Environment=`, each as `NAME=value`.
+    pub async fn environment(&self) -> Result<Vec<String>> {
+        self.type_interface().get("Environment").await
+    }
+
+    pub async fn environment_files(&self) -> Result<Vec<PathBuf>> {
+        let files: Vec<(String, bool)> = self.type_interface().get("EnvironmentFiles").await?;
+        Ok(files.into_iter().map(|(path, _)| path.into()).collect())
     }
 
     /// The units that a socket, timer or path starts.

@@ -352,3 +352,25 @@ def test_the_undo_starts_a_socket_before_its_service_and_does_not_wait_for_a_tim
     guest.run("lameduck drain && lameduck undrain")
     states = guest.run(f"systemctl is-active {' '.join(units)}", check=False).stdout.split()
     assert states == ["active", "active", "active", "activating"]
+
+
+def test_the_undo_of_a_socket_restarts_its_service_only_if_the_drain_has_stopped_that(guest):
+    guest.write("/etc/systemd/system/app.socket", "[Socket]\nListenStream=127.0.0.1:7001")
+    guest.write("/etc/systemd/system/app.service", "[Service]\nExecStart=/bin/sleep infinity")
+    guest.run("systemctl start app.socket && systemctl start app")
+    steps = '[[step]]\nname = "a"\nstop_units = ["app.socket"]\n[[step]]\nname = "b"\nstop_units = ["app"]\n'
+    guest.install_lameduck(f'undo_timeout = "6s"\n{steps}when = ["stop"]')
+    guest.run("lameduck drain && lameduck undrain && systemctl is-active app.socket && systemctl is-active app")
+    process = guest.run("systemctl show --property MainPID app").stdout
+    said = guest.run("lameduck drain --kind reboot && ! lameduck undrain 2>&1").stdout
+    assert "systemd refuses app.socket while app.service runs" in said
+    assert guest.run("systemctl show --property MainPID app").stdout == process
+
+
+def test_the_undo_passes_a_timers_job_that_has_nothing_to_do(guest):
+    guest.write("/etc/systemd/system/job.timer", "[Timer]\nOnCalendar=daily")
+    job = "[Unit]\nConditionPathExists=/run/work\n[Service]\nExecStart=/bin/sleep infinity"
+    guest.write("/etc/systemd/system/job.service", job)
+    guest.run("touch /run/work && systemctl start job.timer job")
+    guest.install_lameduck('undo_timeout = "6s"\n[[step]]\nname = "a"\nstop_units = ["job.timer", "job"]')
+    guest.run("lameduck drain && rm /run/work && lameduck undrain && systemctl is-active job.timer")
