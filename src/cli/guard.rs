@@ -1,5 +1,7 @@
 //! `lameduck guard`: what the guard unit runs when it is stopped. It drains if the machine is shutting down.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -12,15 +14,26 @@ use crate::shutdown::stop_phase;
 
 /// How long to wait for PID 1 to answer. It is long enough for a `daemon-reexec`.
 const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(120);
+/// It is short, since the guard's time limit is counted only from afterwards.
+const VARIABLES_TIMEOUT: Duration = Duration::from_secs(3);
 /// The guard's own watchdog, equal to the agent's `WatchdogSec=`. systemd offers none to an `ExecStop=` command.
 const WATCHDOG_SECONDS: u32 = 60;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// This process has the agent's variables already.
+    #[arg(long, hide = true)]
+    adopted: bool,
+}
 
-pub async fn run(_args: Args, global: Global) -> Outcome {
+pub async fn run(args: Args, global: Global) -> Outcome {
     logging::for_service();
     tokio::task::spawn_local(die_if_stuck());
+    if !args.adopted
+        && let Err(error) = adopt_agents_variables().await
+    {
+        tracing::warn!("going on without the variables of the agent's unit: {error:#}");
+    }
     let result = tokio::time::timeout(SYSTEMD_TIMEOUT, retry::while_transient(stop_phase::notice, |_| {})).await;
     let notice = result.context("systemd does not answer").flatten();
     let Some(notice) =
@@ -32,6 +45,17 @@ pub async fn run(_args: Args, global: Global) -> Outcome {
     let report = agent::drain_for_shutdown(&global.config, notice).await.map_err(failed)?;
     tracing::info!("the shutdown may go on: {}", report.summary());
     Ok(Exit::Success)
+}
+
+/// Starts this process anew with the agent's variables, if it lacks any. With threads it cannot safely set its own.
+async fn adopt_agents_variables() -> anyhow::Result<()> {
+    let lacking = tokio::time::timeout(VARIABLES_TIMEOUT, agent::unit_variables::lacking_in_guard()).await;
+    let variables = lacking.context("systemd does not answer")??;
+    if variables.is_empty() {
+        return Ok(());
+    }
+    let arguments = std::env::args_os().skip(1);
+    Err(Command::new(std::env::current_exe()?).args(arguments).arg("--adopted").envs(variables).exec().into())
 }
 
 /// Lets SIGALRM end the process if its thread blocks, as on a mount that hangs. No deadline could fire then.

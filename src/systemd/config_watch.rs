@@ -8,7 +8,7 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::limit::FOLDERS;
+use super::logind_config::FOLDERS;
 use crate::host::async_fd;
 
 pub struct ConfigWatch {

@@ -1,6 +1,5 @@
 //! Reads and raises `InhibitDelayMaxSec`, the longest time for which logind delays a shutdown.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,9 +9,9 @@ use lameduck_core::text;
 use lameduck_remote::files;
 use lameduck_remote::values::Period;
 
-use super::Manager;
 use super::install::SELINUX_LABEL;
 use super::logind::{Logind, NO_LIMIT};
+use super::{Manager, logind_config};
 use crate::host::disk;
 
 /// The file in which the agent sets the limit. Its name sorts first, so that it hides no higher limit that is set later:
@@ -21,8 +20,6 @@ const FIRST_DROP_IN: &str = "/run/systemd/logind.conf.d/00-lameduck.conf";
 /// The file that it uses instead to override a lower limit. Its name sorts last, even after `unattended-upgrades-…`.
 pub const LAST_DROP_IN: &str = "/run/systemd/logind.conf.d/zz-lameduck.conf";
 pub const DROP_INS: [&str; 2] = [FIRST_DROP_IN, LAST_DROP_IN];
-/// The folders of logind's config. Of two files with one name, the one in the later folder counts.
-pub(super) const FOLDERS: [&str; 4] = ["usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd"];
 /// The time after a run's deadline for ending steps and sending the last report.
 const MARGIN: Duration = Duration::from_secs(30);
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,26 +48,16 @@ pub fn needed(plan: &Plan) -> Duration {
 
 /// Lists every file under `root` that sets the limit. The last one takes effect.
 pub fn settings(root: &Path) -> Vec<Setting> {
-    let folders = FOLDERS.map(|folder| root.join(folder));
-    let main = folders.iter().map(|folder| folder.join("logind.conf")).rfind(|file| file.exists());
-    let entries = folders.iter().flat_map(|folder| std::fs::read_dir(folder.join("logind.conf.d"))).flatten().flatten();
-    let by_name: BTreeMap<_, _> = entries.map(|entry| (entry.file_name(), entry.path())).collect();
-    let drop_ins = by_name.into_values().filter(|file| file.extension().is_some_and(|ending| ending == "conf"));
-    let read = |file: PathBuf| {
-        let bytes = files::read(&file, files::SMALL).ok()?;
-        Some(Setting { limit: limit_in(&String::from_utf8_lossy(&bytes))?, file })
-    };
-    main.into_iter().chain(drop_ins).filter_map(read).collect()
+    let values = logind_config::values(root, "InhibitDelayMaxSec");
+    values.into_iter().map(|(file, value)| Setting { file, limit: parse_limit(&value) }).collect()
 }
 
 /// A value that the agent cannot read counts as zero, so that it is overridden: logind may well accept it.
-fn limit_in(text: &str) -> Option<Duration> {
-    let mut assignments = text.lines().filter_map(|line| line.split_once('='));
-    let (_, value) = assignments.rfind(|(key, _)| key.trim() == "InhibitDelayMaxSec")?;
-    Some(match value.trim() {
+fn parse_limit(value: &str) -> Duration {
+    match value {
         "infinity" => NO_LIMIT,
         value => value.parse::<Period>().map_or(Duration::ZERO, |period| period.0),
-    })
+    }
 }
 
 /// Makes logind's limit at least `needed`, and never less than it would be without lameduck.

@@ -11,7 +11,7 @@ use lameduck_core::text;
 use zbus::{Connection, OwnedVariant};
 
 use super::bus::{Object, SignalStream};
-use super::{bus, kind_of};
+use super::{bus, kind_of, logind_config};
 
 const NAME: &str = "org.freedesktop.login1";
 const INTERFACE: &str = "org.freedesktop.login1.Manager";
@@ -101,7 +101,9 @@ impl Logind {
     /// The kind of shutdown that the power button starts, if logind acts on it.
     pub async fn button_kind(&self) -> Result<Option<Kind>> {
         let (action, blocked) = tokio::try_join!(self.button_action(), self.0.get::<String>("BlockInhibited"))?;
-        let is_blocked = blocked.split(':').any(|what| ["handle-power-key", "shutdown"].contains(&what));
+        let is_blocked = blocked.split(':').any(|what| {
+            what == "handle-power-key" || (what == "shutdown" && !logind_config::is_on("PowerKeyIgnoreInhibited"))
+        });
         Ok(if is_blocked { None } else { kind_of(&action) })
     }
 

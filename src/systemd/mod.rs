@@ -17,6 +17,8 @@ pub mod lock;
 #[cfg(target_os = "linux")]
 pub mod logind;
 #[cfg(target_os = "linux")]
+mod logind_config;
+#[cfg(target_os = "linux")]
 mod manager;
 #[cfg(target_os = "linux")]
 pub mod notify;

@@ -131,3 +131,29 @@ def test_a_press_that_a_block_lock_has_stopped_does_not_make_a_reboot_final(star
     guest.spawn("sleep 1; systemctl reboot")
     guest.evidence.wait_for("b")
     assert guest.evidence.texts() == ["a unknown", "b"]
+
+
+def test_a_press_that_logind_lets_past_a_block_lock_is_a_stop(guest):
+    guest.write("/etc/systemd/logind.conf.d/key.conf", "[Login]\nPowerKeyIgnoreInhibited=yes\n")
+    guest.run("systemctl restart systemd-logind")
+    guest.install_lameduck(STEPS)
+    guest.run("systemd-run systemd-inhibit --who=APT --what=shutdown sleep infinity")
+    guest.run("until systemd-inhibit --list | grep -q APT; do sleep 0.2; done")
+    guest.press_power_button()
+    guest.wait_off()
+    assert guest.evidence.texts() == ["first logind stop", "second"]
+
+
+def test_the_guard_alone_has_the_agents_variables_unless_it_has_its_own(guest):
+    drop_ins = {
+        "lameduck": "Environment=A=agent B=agent C=agent\nEnvironmentFile=-/missing\nEnvironmentFile=/etc/variables",
+        "lameduck-guard": "Environment=C=guard",
+    }
+    for unit, text in drop_ins.items():
+        guest.write(f"/etc/systemd/system/{unit}.service.d/variables.conf", f"[Service]\n{text}\n")
+    guest.write("/etc/variables", 'B="a file"\n')
+    guest.install_lameduck('[[step]]\nname = "show"\nrun = "echo $LAMEDUCK_TRIGGER $A $B $C >/dev/ttyS1"')
+    guest.run("systemctl daemon-reload && systemctl stop lameduck")
+    guest.spawn("poweroff")
+    guest.wait_off()
+    assert guest.evidence.texts() == ["guard agent a file guard"]
