@@ -175,15 +175,23 @@ impl StepKind for OpenstackPool {
     }
 
     async fn undo(&self, context: &Context) -> Result<()> {
-        let Some(record) = context.recall::<Record>()? else { return Ok(()) };
+        let Some(mut record) = context.recall::<Record>()? else { return Ok(()) };
+        let (pool, weights) = (self.open(&context.step.environment)?, record.remove(&self.pool).unwrap_or_default());
+        context.wait_while(async || restore_next(&pool, &weights).await).await?;
+        let mut outcome = "the weight is back".to_owned();
+        // A pool that the step no longer names may be gone for good, so an error there fails nothing.
         for (id, weights) in record {
-            let is_former = id != self.pool;
-            let pool = Self { pool: id, ..self.clone() }.open(&context.step.environment)?;
-            if !is_former || context.retry(async || pool.exists().await).await? {
-                context.wait_while(async || restore_next(&pool, &weights).await).await?;
+            let former = Self { pool: id.clone(), ..self.clone() }.open(&context.step.environment)?;
+            let mut next = restore_next(&former, &weights).await;
+            while let Ok(Some(_)) = next {
+                context.pause().await;
+                next = restore_next(&former, &weights).await;
+            }
+            if let Err(error) = next {
+                outcome = format!("not put back in pool {id}, which the step no longer names: {error:#}");
             }
         }
-        context.detail("the weight is back");
+        context.detail(outcome);
         Ok(())
     }
 

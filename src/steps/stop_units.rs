@@ -204,7 +204,7 @@ impl StepKind for StopUnits {
             if unit.exists().await? && !is_staying_up && !manager.is_unneeded(name).await? {
                 context.detail(format!("starting {name}"));
                 // A unit that fails to start must not keep the others down.
-                first_error = first_error.or(start(&unit, context, &manager).await.err());
+                first_error = first_error.or(units::start(&unit, context, &manager).await.err());
             }
         }
         context.detail("");
@@ -221,48 +221,6 @@ impl StepKind for StopUnits {
         }
         Ok(Some(states.join(", ")))
     }
-}
-
-#[cfg(target_os = "linux")]
-async fn start(unit: &Unit, context: &Context, manager: &Manager) -> Result<()> {
-    if unit.is_task().await? {
-        return unit.queue("Start", "replace").await;
-    }
-    let started = unit.perform("Start").await;
-    if started.is_err() && unit.is_skipped_job().await? {
-        return Ok(());
-    }
-    if started.is_err() && unit.name.ends_with(".socket") {
-        for name in unit.triggers().await? {
-            let service = manager.unit(&name).await?;
-            if service.is_active().await? {
-                return start_under_service(unit, &service, context, manager).await;
-            }
-        }
-    }
-    started
-}
-
-/// Starts a socket whose service is up, as after a later step's undo. The service has to be down for that.
-#[cfg(target_os = "linux")]
-async fn start_under_service(socket: &Unit, service: &Unit, context: &Context, manager: &Manager) -> Result<()> {
-    ensure!(
-        service.active_time().await? >= context.attempt.run_started,
-        "systemd refuses {} while {} runs, which the drain has not stopped; stop it, start both, and undrain again",
-        socket.name,
-        service.name
-    );
-    let affected = running_with(manager, &service.name).await?;
-    let mut record: Record = context.recall()?.unwrap_or_default();
-    record.stopped.retain(|name| affected.iter().all(|unit| unit.name != *name));
-    record.stopped.extend(affected.iter().map(|unit| unit.name.clone()));
-    context.remember(&record).await?;
-    service.perform("Stop").await?;
-    let mut outcome = socket.perform("Start").await;
-    for unit in affected.iter().rev() {
-        outcome = outcome.and(unit.perform("Start").await);
-    }
-    outcome
 }
 
 #[cfg(target_os = "linux")]

@@ -127,12 +127,6 @@ impl Unit {
         self.object.get("ActiveEnterTimestampMonotonic").await
     }
 
-    /// The same, by the wall clock.
-    pub async fn active_time(&self) -> Result<Timestamp> {
-        let microseconds = self.object.get("ActiveEnterTimestamp").await?;
-        Ok(Timestamp::UNIX_EPOCH.checked_add(Duration::from_micros(microseconds))?)
-    }
-
     /// The units that systemd stops along with this one.
     pub async fn dependents(&self) -> Result<Vec<String>> {
         self.related_by_any(&["RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo"]).await
@@ -225,11 +219,13 @@ impl Unit {
             && !service.get::<bool>("RemainAfterExit").await?)
     }
 
-    /// Whether a timer or a path starts it, and its last start was skipped for a `Condition…=`.
-    pub async fn is_skipped_job(&self) -> Result<bool> {
-        let is_job =
-            self.related("TriggeredBy").await?.iter().any(|it| it.ends_with(".timer") || it.ends_with(".path"));
-        Ok(is_job && !self.object.get::<bool>("ConditionResult").await?)
+    /// When a `Condition…=` kept it from starting, in microseconds since the boot; 0 unless that was its last start.
+    pub async fn skipped_at(&self) -> Result<u64> {
+        if self.object.get("ConditionResult").await? {
+            Ok(0)
+        } else {
+            self.object.get("ConditionTimestampMonotonic").await
+        }
     }
 
     /// The service's `Environment=`, each as `NAME=value`.
@@ -240,11 +236,6 @@ impl Unit {
     pub async fn environment_files(&self) -> Result<Vec<PathBuf>> {
         let files: Vec<(String, bool)> = self.type_interface().get("EnvironmentFiles").await?;
         Ok(files.into_iter().map(|(path, _)| path.into()).collect())
-    }
-
-    /// The units that a socket, timer or path starts.
-    pub async fn triggers(&self) -> Result<Vec<String>> {
-        self.object.get("Triggers").await
     }
 
     /// Queues a job without waiting for it. `verb` is `Start`, `Stop`, `Restart` or `Reload`.

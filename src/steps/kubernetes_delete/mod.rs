@@ -3,6 +3,8 @@
 mod discovery;
 mod object;
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail, ensure};
 use lameduck_core::text;
 use lameduck_remote::values::ConfigPath;
@@ -30,6 +32,9 @@ pub struct KubernetesDelete {
     context: Option<String>,
 }
 
+/// The full name of each entry's type, which cannot be looked up once its definition is deleted.
+type Record = BTreeMap<String, String>;
+
 /// Splits an entry of `objects` into its type, namespace and name.
 fn parse(written: &str) -> Result<(&str, Option<&str>, &str)> {
     let parts: Vec<&str> = written.split('/').collect();
@@ -48,13 +53,17 @@ impl KubernetesDelete {
 
     /// Looks up every type before anything is deleted, so that a typo loses nothing.
     async fn resolve<'a>(&'a self, cluster: &'a Cluster<'_>) -> Result<Vec<Object<'a>>> {
-        let mut objects = Vec::new();
+        let (mut objects, record) = (Vec::new(), cluster.context.recall::<Record>()?.unwrap_or_default());
         for written in &self.objects {
             let (kind, namespace, name) = parse(written)?;
             let Some(resource) = discovery::find(cluster, kind).await? else {
+                // The type may be gone because an earlier run deleted its definition, which is in `objects` too.
+                let full_name = record.get(written).map_or(kind, String::as_str);
+                let defined_here = self.objects.iter().any(|other| other.ends_with(&format!("/{full_name}")));
                 ensure!(
-                    self.has_deleted_a_type_like(kind, cluster).await?,
-                    "{} has no type `{kind}`; take one from `kubectl api-resources`",
+                    defined_here && full_name.contains('.'),
+                    "{} has no type `{kind}`; take one from `kubectl api-resources`, or its definition's name if that is \
+                     deleted too",
                     cluster.address
                 );
                 continue;
@@ -64,22 +73,6 @@ impl KubernetesDelete {
             objects.push(Object { written, resource, namespace, name });
         }
         Ok(objects)
-    }
-
-    /// Whether `objects` lists a definition in the group of `kind`, and its type is gone, as after an earlier run.
-    /// Nothing is left then to tell what other names that type had.
-    async fn has_deleted_a_type_like(&self, kind: &str, cluster: &Cluster<'_>) -> Result<bool> {
-        let Some((_, group)) = kind.split_once('.') else { return Ok(false) };
-        for written in &self.objects {
-            let (its_kind, _, name) = parse(written)?;
-            if name.split_once('.').is_some_and(|(_, its_group)| its_group == group)
-                && discovery::find(cluster, its_kind).await?.is_some_and(|it| it.plural == "customresourcedefinitions")
-                && discovery::find(cluster, name).await?.is_none()
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
     }
 }
 
@@ -117,6 +110,9 @@ impl StepKind for KubernetesDelete {
     async fn run(&self, context: &Context) -> Result<()> {
         let cluster = Cluster::connect(self.access(), context).await?;
         let objects = context.retry(async || self.resolve(&cluster).await).await?;
+        let mut record: Record = context.recall()?.unwrap_or_default();
+        record.extend(objects.iter().map(|object| (object.written.to_owned(), object.resource.full_name())));
+        context.remember(&record).await?;
         let (mut absent, mut retained) = (Vec::new(), Vec::new());
         for object in &objects {
             if !object.delete(&cluster).await? {

@@ -354,23 +354,32 @@ def test_the_undo_starts_a_socket_before_its_service_and_does_not_wait_for_a_tim
     assert states == ["active", "active", "active", "activating"]
 
 
-def test_the_undo_of_a_socket_restarts_its_service_only_if_the_drain_has_stopped_that(guest):
-    guest.write("/etc/systemd/system/app.socket", "[Socket]\nListenStream=127.0.0.1:7001")
-    guest.write("/etc/systemd/system/app.service", "[Service]\nExecStart=/bin/sleep infinity")
-    guest.run("systemctl start app.socket && systemctl start app")
-    steps = '[[step]]\nname = "a"\nstop_units = ["app.socket"]\n[[step]]\nname = "b"\nstop_units = ["app"]\n'
-    guest.install_lameduck(f'undo_timeout = "6s"\n{steps}when = ["stop"]')
+@pytest.mark.parametrize("action", ['stop_units = ["app"]', 'quit_unit = { unit = "app", signal = "TERM" }'])
+def test_the_undo_starts_an_earlier_steps_socket_first_and_stops_nothing_for_it(guest, action):
+    socket = "[Socket]\nListenStream=127.0.0.1:7001\n[Install]\nWantedBy=sockets.target"
+    service = "[Service]\nExecStart=/bin/sh -c 'trap exit TERM; while sleep 0.2; do :; done'\nSuccessExitStatus=143"
+    guest.write("/etc/systemd/system/app.socket", socket)
+    guest.write("/etc/systemd/system/app.service", service)
+    guest.run("systemctl enable --now app.socket && systemctl start app")
+    steps = f'[[step]]\nname = "a"\nstop_units = ["app.socket"]\n[[step]]\nname = "b"\n{action}\nwhen = ["stop"]'
+    guest.install_lameduck(f'undo_timeout = "6s"\n{steps}')
     guest.run("lameduck drain && lameduck undrain && systemctl is-active app.socket && systemctl is-active app")
+    guest.run("lameduck drain --kind reboot && systemctl restart app")
     process = guest.run("systemctl show --property MainPID app").stdout
-    said = guest.run("lameduck drain --kind reboot && ! lameduck undrain 2>&1").stdout
-    assert "systemd refuses app.socket while app.service runs" in said
+    assert "app.socket did not start" in guest.run("! lameduck undrain 2>&1").stdout
     assert guest.run("systemctl show --property MainPID app").stdout == process
 
 
-def test_the_undo_passes_a_timers_job_that_has_nothing_to_do(guest):
+def test_the_undo_passes_a_timers_job_that_has_nothing_to_do_but_not_one_that_cannot_start(guest):
     guest.write("/etc/systemd/system/job.timer", "[Timer]\nOnCalendar=daily")
     job = "[Unit]\nConditionPathExists=/run/work\n[Service]\nExecStart=/bin/sleep infinity"
     guest.write("/etc/systemd/system/job.service", job)
     guest.run("touch /run/work && systemctl start job.timer job")
     guest.install_lameduck('undo_timeout = "6s"\n[[step]]\nname = "a"\nstop_units = ["job.timer", "job"]')
     guest.run("lameduck drain && rm /run/work && lameduck undrain && systemctl is-active job.timer")
+    guest.write("/etc/systemd/system/job.service", job.replace("[Unit]", "[Unit]\nRequisite=needed.service"))
+    guest.write(
+        "/etc/systemd/system/needed.service", "[Unit]\nBefore=job.service\n[Service]\nExecStart=/bin/sleep infinity"
+    )
+    guest.run("touch /run/work && systemctl daemon-reload && systemctl start needed job && lameduck drain")
+    guest.run("rm /run/work && systemctl start job && systemctl stop needed && ! lameduck undrain")

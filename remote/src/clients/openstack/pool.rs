@@ -48,11 +48,6 @@ impl Pool {
         http::join(&endpoint, &[prefix, path].concat())
     }
 
-    pub async fn exists(&self) -> Result<bool> {
-        let reply = self.client.send(Method::GET, self.url(&["pools", &self.id]).await?, None).await?;
-        if reply.status == StatusCode::NOT_FOUND { Ok(false) } else { reply.success().map(|_| true) }
-    }
-
     /// Fails if a member with weight 0 still gets new connections. With `sticky_ok`, those of sticky clients do not count.
     pub async fn require_weights(&self, sticky_ok: bool) -> Result<()> {
         let get = async |path: &[&str]| self.send(Method::GET, self.url(path).await?, None).await?.json::<Value>();

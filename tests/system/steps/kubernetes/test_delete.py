@@ -76,7 +76,7 @@ def test_a_namespace_names_the_finalizer_inside_it(start_agent, cluster, site, a
     wait_for_detail(agent, "example.com/backup")
 
 
-def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, cluster, site, admin):
+def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, start_agent, cluster, site, admin):
     version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
     names = {"plural": "pools", "kind": "Pool"}
     spec = {"group": "nodes.example", "scope": "Cluster", "names": names, "versions": [version]}
@@ -89,11 +89,14 @@ def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, cluster
 
     until(lambda: all(is_served()))
     cluster.create("/apis/nodes.example/v1/pools", "spot", apiVersion="nodes.example/v1", kind="Pool")
-    misspelled = config(site, "pol.nodes.example/spot", "crd/pools.nodes.example")
+    misspelled = config(site, "pol.nodes.example/spot", "crd/absent.nodes.example")
     assert "has no type" in run(lameduck, misspelled, "--kind", "terminate", env=admin)[1]
-    text = config(site, "pool.nodes.example/spot", "crd/pools.nodes.example")
-    assert run(lameduck, text, "--kind", "terminate", env=admin) == ("done", "2 objects deleted")
+    agent = start_agent(config(site, "pool/spot", "crd/pools.nodes.example"), admin)
+    assert "2 objects deleted" in agent.cli("drain", "--kind", "terminate", check=True).stdout
     until(lambda: not any(is_served()))
+    agent.cli("drain", "--kind", "terminate", check=True)
+    agent.stop()
+    text = config(site, "pools.nodes.example/spot", "crd/pools.nodes.example")
     assert run(lameduck, text, "--kind", "terminate", env=admin)[0] == "done"
 
 
