@@ -202,8 +202,10 @@ impl Answer {
     /// The state and its reason on one printable line: `draining: app: 3 sessions left`.
     pub fn summary(&self) -> String {
         let state = self.state.to_string();
+        let remark =
+            if self.state == AnswerState::Idle && self.is_out() { "out of service since before its boot" } else { "" };
         let parts: Vec<&str> =
-            [&*state, &self.step, &self.detail].into_iter().filter(|part| !part.is_empty()).collect();
+            [&*state, remark, &self.step, &self.detail].into_iter().filter(|part| !part.is_empty()).collect();
         text::one_line(&parts.join(": "), 500)
     }
 

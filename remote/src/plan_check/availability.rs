@@ -122,3 +122,12 @@ fn new_machines(plan: &Plan) -> usize {
     let servers = created().filter(|entry| is_server_type(&entry.kind)).count();
     servers.max(created().filter(|entry| entry.is_gate()).count())
 }
+
+/// The servers that are stopped in place and have a gate, or may have one whose server was not found.
+pub fn restarted<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> Vec<&'a Object<'a>> {
+    let gated: HashSet<_> = gates.iter().filter_map(|gate| Some(gate.server?.key())).collect();
+    let unmatched = gates.iter().filter(|gate| gate.server.is_none());
+    let suspects: HashSet<_> = unmatched.flat_map(|gate| &gate.object.state.depends_on).collect();
+    let has_gate = |it: &&Object| gated.contains(&it.key()) || suspects.contains(&it.block);
+    servers(objects, gates).filter(|it| is_stopped_in_place(it)).filter(has_gate).collect()
+}

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::Options;
-use super::availability::is_stopped_in_place;
+use super::availability::{is_stopped_in_place, restarted};
 use super::document::{Plan, ResourceChange};
 use super::gates;
 use super::objects::{self, Action, Object, split_keys};
@@ -150,7 +150,7 @@ impl Changes {
             machines,
             doubled,
             past_their_gate,
-            restarted: servers.filter(|server| is_stopped_in_place(server)).map(Object::label).collect(),
+            restarted: restarted(&objects, &gates).into_iter().map(Object::label).collect(),
             moved: plan.resource_changes.iter().filter(is_moved).map(|it| it.address.clone()).collect(),
             resources,
         }

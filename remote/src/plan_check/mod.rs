@@ -106,6 +106,7 @@ pub fn review(plan: &Plan, options: &Options) -> Review {
     let outage = availability::worst_case(plan, &objects, &gates, options);
 
     let mut findings: Vec<_> = gates.iter().flat_map(|gate| rules::for_gate(gate, options)).collect();
+    findings.extend(availability::restarted(&objects, &gates).into_iter().map(rules::for_restarted));
     findings.extend(rules::for_ungated(&objects, &gates));
     findings.extend(rules::for_outage(&outage, at_once, options));
     findings.sort_by_key(|finding| finding.severity);

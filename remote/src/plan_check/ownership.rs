@@ -173,7 +173,8 @@ impl<'a> Sorter<'a> {
             let is_named = may_name_all || objects::is_within(other, &named) || below_named.contains(other);
             other != block && (is_for_gate_alone || is_given_up || is_named)
         };
-        let needed = of_gate.clone().filter(|it| is_needed(it));
+        // If its server is not known, any of them may have it.
+        let needed = of_gate.clone().filter(|it| address == gate || is_needed(it));
         let in_common = of_gate.filter(|it| if self.gated_blocks.contains(it) { is_needed(it) } else { is_common(it) });
         let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
         let is_tied = |it: &&&Resource| {

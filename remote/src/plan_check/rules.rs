@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use lameduck_core::text;
 
 use super::attributes::IMAGE;
-use super::availability::{Outage, is_stopped_in_place};
+use super::availability::Outage;
 use super::gates::{Form, Gate, SkipReason, servers};
 use super::objects::{Action, Object};
 use super::{Finding, Options, Severity};
@@ -33,18 +33,23 @@ pub fn for_gate(gate: &Gate, options: &Options) -> Option<Finding> {
         (None, Some(skip)) => unmatched(gate, skip)?,
         (Some(server), Some(skip)) if server.action.destroys() => undrained(gate, server, skip),
         (Some(server), Some(SkipReason::BlockRemoved)) => maybe_removed(gate, server),
-        (Some(server), Some(_)) => changed_in_place(server)?,
+        (Some(_), Some(_)) => return None,
         (Some(server), None) if !server.action.destroys() => server_stays(gate, server),
         (Some(server), None) => drained(gate, server)?,
     };
-    let server = gate.server.or(gate.destroyed_dependency.filter(|_| gate.skip.is_some()));
-    let allowed = [Some(gate.object), server].into_iter().flatten().any(|object| object.is_within(&options.allow));
+    let allowed = [Some(gate.object), gate.server].into_iter().flatten().any(|object| object.is_within(&options.allow));
     Some(if allowed { Finding { severity: Severity::Warning, ..finding } } else { finding })
 }
 
 fn undrained(gate: &Gate, server: &Object, skip: SkipReason) -> Finding {
+    let (rule, cause, fix) = explain(gate, skip);
+    error(rule, server, format!("is {} undrained: its gate {} {cause}", verb(server), gate.object.label()), fix)
+}
+
+/// The rule, the cause and the fix for a gate that does not run.
+fn explain(gate: &Gate, skip: SkipReason) -> (&'static str, &'static str, String) {
     let address = quoted(gate.object);
-    let (rule, cause, fix) = match skip {
+    match skip {
         SkipReason::NotPlanned => {
             ("targeted", "is left out of the plan", format!("plan without -target, or add -target={address}"))
         }
@@ -82,8 +87,7 @@ fn undrained(gate: &Gate, server: &Object, skip: SkipReason) -> Finding {
             "has or inherits `create_before_destroy`, so Terraform skips its provisioner",
             "remove that from the gate and from whatever depends on it, or use the provider's `lameduck_gate`".into(),
         ),
-    };
-    error(rule, server, format!("is {} undrained: its gate {} {cause}", verb(server), gate.object.label()), fix)
+    }
 }
 
 fn server_stays(gate: &Gate, server: &Object) -> Finding {
@@ -176,7 +180,9 @@ fn unmatched(gate: &Gate, skip: SkipReason) -> Option<Finding> {
     let going = gate.destroyed_dependency?;
     // A gate that goes together with what it depends on was meant to run.
     if gate.object.action.destroys() {
-        return Some(undrained(gate, going, skip));
+        let (rule, cause, fix) = explain(gate, skip);
+        let message = format!("{cause}, and its machine {} could be one of {}, which goes", gate.machine, going.block);
+        return Some(error(rule, gate.object, message, fix));
     }
     let message = format!("does not run, and {} could be its machine {}", going.label(), gate.machine);
     Some(warning(
@@ -194,16 +200,16 @@ fn maybe_removed(gate: &Gate, server: &Object) -> Finding {
 }
 
 /// Warns of a change in place that stops the server. For a new image OpenStack providers rebuild it, which wipes its disk.
-fn changed_in_place(server: &Object) -> Option<Finding> {
-    let after = &server.change.filter(|_| is_stopped_in_place(server))?.after;
-    let changes = |name: &&str| server.text(name).is_some() && after.text(name) != server.text(name);
+pub fn for_restarted(server: &Object) -> Finding {
+    let after = |name: &str| server.change.and_then(|change| change.after.text(name));
+    let changes = |name: &&str| server.text(name).is_some() && after(name) != server.text(name);
     let replace = format!("plan with -replace={}, or use `replace_triggered_by`", quoted(server));
-    Some(if IMAGE.iter().any(changes) {
+    if IMAGE.iter().any(changes) {
         warning("rebuilt", server, "gets another image in place, for which no gate runs", replace)
     } else {
         let fix = format!("drain it first with `lameduck gate --kind stop --then hold`, or {replace}");
         warning("restarted", server, "may be stopped for a change in place, for which no gate runs", fix)
-    })
+    }
 }
 
 /// Warns of each server that is destroyed and has no gate.

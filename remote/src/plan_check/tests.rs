@@ -74,17 +74,19 @@ fn what_the_plan_cannot_settle_is_a_warning() {
     ]);
     assert_eq!(
         found.iter().map(|(rule, _)| *rule).collect::<Vec<_>>(),
-        ["rebuilt", "unknown_server", "unknown_server", "no_gate"]
+        ["unknown_server", "unknown_server", "rebuilt", "no_gate"]
     );
 }
 
 #[test]
 fn a_gated_server_that_is_resized_is_a_warning() {
-    let found = rules_broken(&[
-        ("aws_instance.a", json!({"id": "1", "image_id": "new", "instance_type": "small"}), &[], &["update"]),
-        ("lameduck_gate.a", json!({"server_id": "1"}), &[], &["no-op"]),
-    ]);
-    assert_eq!(found, [("restarted", "aws_instance.a".into())]);
+    for server_id in ["1", "web.internal"] {
+        let found = rules_broken(&[
+            ("aws_instance.a", json!({"id": "1", "image_id": "new", "instance_type": "small"}), &[], &["update"]),
+            ("lameduck_gate.a", json!({"server_id": server_id}), &["aws_instance.a"], &["no-op"]),
+        ]);
+        assert_eq!(found, [("restarted", "aws_instance.a".into())]);
+    }
 }
 
 #[test]
@@ -94,7 +96,7 @@ fn a_gate_that_goes_without_running_is_an_error_though_its_server_has_another_id
         (server, json!({"id": "sir-1"}), &[], &["create", "delete"]),
         ("terraform_data.gate", gate, &[server], &["create", "delete"]),
     ]);
-    assert_eq!(found, [("create_before_destroy", server.into())]);
+    assert_eq!(found, [("create_before_destroy", "terraform_data.gate".into())]);
 }
 
 #[test]

@@ -586,12 +586,29 @@ def test_a_machine_that_only_timed_out_in_the_queue_does_not_go_before_a_half_dr
     assert site.steps() == ["start v1-2"] * 2
 
 
+def test_gates_that_match_no_server_by_id_or_key_are_not_rolled(site):
+    gates = """
+    resource "lameduck_gate" "node" {
+      for_each  = { for index in range(var.size) : "web-${index}" => index }
+      server_id = "i-${terraform_data.server[each.value].id}"
+      name      = terraform_data.server[each.value].output.name
+      mailbox   = "etcd"
+    }
+    """
+    deploy(site, "", gates)
+    before = site.state("terraform_data")
+    assert "before lameduck_gate.node" in roll(site, "--surge", "0", code=1)
+    assert site.state("terraform_data") == before and site.steps() == []
+
+
 def test_a_kept_machine_is_still_out_after_a_boot(site):
     deploy(site, "", PROVIDER_GATE.replace("mailbox ", "max_concurrent = 1\nkeep = count.index == 2\nmailbox "))
     site.apply("-replace=terraform_data.server[2]", check=False)
     site.agents["v1-2"].kill9()
     site.agents["v1-2"].start_after_boot()
     until(lambda: '"idle"' in "".join(site.etcd.get(f"lameduck/{site.group}/mail/v1-2/answers").values()))
+    status = ["gate", "etcd", "--address", site.etcd.url, "--group", site.group, "--name", "v1-2", "--status"]
+    assert "out of service" in subprocess.check_output([binary.path(), *status], env=site.env, text=True)
     site.apply("-var", "image=v2", check=False)
     assert {step.split()[1] for step in site.steps()} == {"v1-2"}
 
