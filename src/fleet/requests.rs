@@ -6,9 +6,9 @@ use anyhow::Result;
 use lameduck_core::drain::{Concern, MailboxTiming};
 use lameduck_core::protocol::{Answer, lines};
 use lameduck_remote::clients::store::group::{ANSWERS, Folder, Group, MACHINES, REQUEST};
-use lameduck_remote::clients::store::{Change, Scope, Watch};
+use lameduck_remote::clients::store::{Change, Scope, Watch, is_refusal};
 use lameduck_remote::random::random_id;
-use lameduck_remote::retry::{self, Backoff};
+use lameduck_remote::retry::Backoff;
 
 use super::store_sync::LONGEST_BACKOFF;
 use crate::inbox::Inbox;
@@ -26,7 +26,7 @@ pub(super) async fn serve(group: &Group, name: &str, machine: &str, agent: &Agen
     let machine_key = group.key(Folder::Mail, &[name, MACHINES, machine]);
     // Credentials that can answer a gate may still be refused what a wait for a slot needs.
     let try_store = async || {
-        let fault = group.check_write_access().await.err().filter(|error| !retry::is_transient(error))?;
+        let fault = group.check_write_access().await.err().filter(is_refusal)?;
         Some(Concern::new(&format!("{fault:#}"), true))
     };
     let send = async |answers: &[Answer]| {

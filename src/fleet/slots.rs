@@ -66,7 +66,9 @@ impl<'a> SlotClient<'a> {
     /// Queues until the slot is taken or refused, and meanwhile shows why it waits.
     pub async fn take(&self, slot: Slot, status: &WaitStatus<'_>) -> Result<SlotUpdate> {
         let update = self.queue(slot, status).await;
-        self.is_queued.set(!matches!(update, Ok(SlotUpdate::Taken)));
+        if !update.as_ref().is_err_and(|error| !retry::is_transient(error)) {
+            self.is_queued.set(!matches!(update, Ok(SlotUpdate::Taken)));
+        }
         update
     }
 

@@ -8,6 +8,7 @@ import pytest
 
 from rig.http import HANG, Reply, Server
 from rig.process import free_port
+from rig.relay import Relay
 from rig.servers import call
 from rig.servers.consul import Consul
 from rig.servers.etcd import Etcd
@@ -172,6 +173,18 @@ def test_a_new_token_is_read_though_one_address_is_down(tmp_path, cleanup, fleet
     until(lambda: fleet.slots() == ["a"])
 
 
+def test_a_member_behind_frozen_consul_addresses_waits_long_only_on_the_first(tmp_path, cleanup, fleet_on):
+    store = cleanup.enter_context(Consul(tmp_path / "store"))
+    fleet, first = fleet_on(store), cleanup.enter_context(Relay(store.port))
+    frozen = cleanup.enter_context(Server(lambda _: HANG))
+    agent = fleet.agent("a", urls=[first.url, frozen.url, store.url])
+    place = ["--address", store.url, "--group", fleet.group, "--name", "a"]
+    assert fleet.lameduck.run("gate", "consul", *place, "--probe").returncode == 0
+    first.cut()
+    assert fleet.lameduck.run("gate", "consul", *place, "--probe").returncode == 0, agent.log()
+    assert frozen.requests and not [request for request in frozen.requests if "index" in request.query]
+
+
 def test_a_probe_finds_a_consul_token_that_could_not_wait_for_a_slot(tmp_path, cleanup, fleet_on):
     store = cleanup.enter_context(Consul(tmp_path / "store", acl=True))
     fleet = fleet_on(store)
@@ -181,17 +194,18 @@ def test_a_probe_finds_a_consul_token_that_could_not_wait_for_a_slot(tmp_path, c
     )
     token = fleet.lameduck.write("token", store.create_token(keys), 0o600)
     agent = fleet.agent("a", keys=f"token_file = '{token}'")
+    fleet.agent("b", urls=[store.url, f"http://127.0.0.1:{free_port()}"], keys=f"token_file = '{token}'")
 
     def doctor():
         return next(it for it in json.loads(agent.cli("doctor", "--json").stdout)["checks"] if it["name"] == "fleet")
 
-    def probe():
-        place = ["--address", store.url, "--group", fleet.group, "--name", "a", "--token-file", token]
+    def probe(name="a"):
+        place = ["--address", store.url, "--group", fleet.group, "--name", name, "--token-file", token]
         return fleet.lameduck.run("gate", "consul", *place, "--probe")
 
     assert "cannot create a session" in doctor()["detail"]
-    refused = probe()
-    assert refused.returncode == 1 and "cannot create a session" in refused.stderr
+    for refused in map(probe, "ab"):
+        assert refused.returncode == 1 and "cannot create a session" in refused.stderr
     token.write_text(store.create_token(keys.replace("write", "read") + sessions))
     assert "refused the credentials" in doctor()["detail"]
     token.write_text(store.create_token(keys + sessions))

@@ -1,5 +1,6 @@
 //! Consul's key/value store, with sessions as leases and blocking queries as watches.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -64,8 +65,13 @@ impl Consul {
     }
 
     pub async fn watch(&self, scope: &Scope, index: &mut Option<u64>) -> Result<Vec<Entry>> {
-        let after = index.take();
-        let (entries, latest) = self.servers.call(async |api| query(api, scope, after).await).await?;
+        // Only the first server is waited on, since the next may be frozen too.
+        let after = Cell::new(index.take());
+        let read = async |api: &Api| query(api, scope, after.take()).await;
+        let (entries, latest) = match after.get() {
+            Some(_) => self.servers.call_without_failback(read).await?,
+            None => self.servers.call(read).await?,
+        };
         // A query with index 0 does not block.
         *index = Some(latest.max(1));
         Ok(entries)

@@ -183,6 +183,11 @@ impl Watch {
     }
 }
 
+/// Whether a server has refused the call, though another may be down.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    !crate::retry::is_transient(error) || error.is::<servers::RefusedElsewhere>()
+}
+
 fn encode(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
 }

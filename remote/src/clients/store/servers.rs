@@ -1,6 +1,7 @@
 //! A store's servers: calls go to one until it fails, and then to the next.
 
 use std::cell::{Cell, RefCell};
+use std::fmt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,16 @@ use crate::retry;
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often to go back to Consul's first address. That is usually the local agent, which takes load off the servers.
 const FAILBACK_INTERVAL: Duration = Duration::from_secs(60);
+
+/// One server's refusal, in the transient error of another that is down.
+#[derive(Debug)]
+pub struct RefusedElsewhere(String);
+
+impl fmt::Display for RefusedElsewhere {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; and at another address", self.0)
+    }
+}
 
 pub struct Servers {
     pub access: Access,
@@ -64,12 +75,21 @@ impl Servers {
     pub async fn call<T>(&self, call: impl AsyncFn(&Api) -> Result<T>) -> Result<T> {
         if self.access.backend == Backend::Consul && self.first_tried.get().elapsed() > FAILBACK_INTERVAL {
             self.first_tried.set(Instant::now());
-            self.current.set(0);
+            return self.call_from(0, call).await;
         }
+        self.call_without_failback(call).await
+    }
+
+    /// Begins at the server that answered last. A call that waits long must not try one that may still be frozen.
+    pub async fn call_without_failback<T>(&self, call: impl AsyncFn(&Api) -> Result<T>) -> Result<T> {
+        self.call_from(self.current.get(), call).await
+    }
+
+    async fn call_from<T>(&self, start: usize, call: impl AsyncFn(&Api) -> Result<T>) -> Result<T> {
         // A token or certificate may have been replaced since it was read. A refusal can hide behind a server that is down.
         let cached = self.clients.borrow().clone();
         if let Some(clients) = cached.as_ref().filter(|_| !self.is_down.get()) {
-            match self.try_each(clients, &call).await {
+            match self.try_each(clients, start, &call).await {
                 Err(error) if !retry::is_transient(&error) => {}
                 result => return result,
             }
@@ -79,17 +99,20 @@ impl Servers {
             (opened, _) => opened?.into(),
         };
         self.clients.replace(Some(clients.clone()));
-        self.try_each(&clients, &call).await
+        self.try_each(&clients, start, &call).await
     }
 
     /// Tries each server until one succeeds. An error is permanent only if it is so on every server.
-    async fn try_each<T>(&self, clients: &[Api], call: &impl AsyncFn(&Api) -> Result<T>) -> Result<T> {
+    async fn try_each<T>(&self, clients: &[Api], start: usize, call: &impl AsyncFn(&Api) -> Result<T>) -> Result<T> {
         let (mut refusal, mut outage) = (None, None);
-        let start = self.current.get() % clients.len();
+        let (start, last_good) = (start % clients.len(), self.current.get() % clients.len());
         for (number, api) in clients.iter().enumerate().cycle().skip(start).take(clients.len()) {
-            self.current.set(number);
             match call(api).await {
                 Ok(value) => {
+                    // Another call may have moved on meanwhile.
+                    if number != last_good {
+                        self.current.set(number);
+                    }
                     if self.is_down.take() {
                         self.returned_at.set(Some(Instant::now()));
                     }
@@ -99,11 +122,10 @@ impl Servers {
                 Err(error) => refusal = Some(error),
             }
         }
-        self.current.set(self.current.get() + 1);
         let Some(outage) = outage else { return Err(refusal.context("no address is given")?) };
         self.is_down.set(true);
         Err(match refusal {
-            Some(refusal) => outage.context(format!("{refusal:#}; and at another address")),
+            Some(refusal) => outage.context(RefusedElsewhere(format!("{refusal:#}"))),
             None => outage,
         })
     }
