@@ -7,7 +7,7 @@ mod parts;
 mod requirements;
 mod server;
 mod takeover;
-pub mod unit_variables;
+pub mod variables;
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;

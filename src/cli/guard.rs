@@ -14,8 +14,6 @@ use crate::shutdown::stop_phase;
 
 /// How long to wait for PID 1 to answer. It is long enough for a `daemon-reexec`.
 const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(120);
-/// It is short, since the guard's time limit is counted only from afterwards.
-const VARIABLES_TIMEOUT: Duration = Duration::from_secs(3);
 /// The guard's own watchdog, equal to the agent's `WatchdogSec=`. systemd offers none to an `ExecStop=` command.
 const WATCHDOG_SECONDS: u32 = 60;
 
@@ -30,9 +28,9 @@ pub async fn run(args: Args, global: Global) -> Outcome {
     logging::for_service();
     tokio::task::spawn_local(die_if_stuck());
     if !args.adopted
-        && let Err(error) = adopt_agents_variables().await
+        && let Err(error) = adopt_agents_variables()
     {
-        tracing::warn!("going on without the variables of the agent's unit: {error:#}");
+        tracing::warn!("going on without the agent's variables: {error:#}");
     }
     let result = tokio::time::timeout(SYSTEMD_TIMEOUT, retry::while_transient(stop_phase::notice, |_| {})).await;
     let notice = result.context("systemd does not answer").flatten();
@@ -48,9 +46,8 @@ pub async fn run(args: Args, global: Global) -> Outcome {
 }
 
 /// Starts this process anew with the agent's variables, if it lacks any. With threads it cannot safely set its own.
-async fn adopt_agents_variables() -> anyhow::Result<()> {
-    let lacking = tokio::time::timeout(VARIABLES_TIMEOUT, agent::unit_variables::lacking_in_guard()).await;
-    let variables = lacking.context("systemd does not answer")??;
+fn adopt_agents_variables() -> anyhow::Result<()> {
+    let variables = agent::variables::lacking();
     if variables.is_empty() {
         return Ok(());
     }

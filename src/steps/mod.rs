@@ -11,7 +11,7 @@ mod container;
 mod context;
 mod digitalocean_snapshot;
 mod elasticsearch;
-pub mod env_file;
+mod env_file;
 mod environment;
 mod etcd;
 mod facts;

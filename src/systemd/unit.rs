@@ -1,6 +1,5 @@
 //! One systemd unit.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -226,16 +225,6 @@ impl Unit {
         } else {
             self.object.get("ConditionTimestampMonotonic").await
         }
-    }
-
-    /// The service's `Environment=`, each as `NAME=value`.
-    pub async fn environment(&self) -> Result<Vec<String>> {
-        self.type_interface().get("Environment").await
-    }
-
-    pub async fn environment_files(&self) -> Result<Vec<PathBuf>> {
-        let files: Vec<(String, bool)> = self.type_interface().get("EnvironmentFiles").await?;
-        Ok(files.into_iter().map(|(path, _)| path.into()).collect())
     }
 
     /// Queues a job without waiting for it. `verb` is `Start`, `Stop`, `Restart` or `Reload`.

@@ -25,7 +25,7 @@ use super::orphans::Mark;
 
 /// The variables that systemd sets for the agent. A child that kept them could notify systemd in the agent's name,
 /// and Podman would leave the containers that it starts in the agent's unit.
-const SERVICE_VARIABLES: [&str; 8] = [
+pub const SERVICE_VARIABLES: [&str; 8] = [
     "INVOCATION_ID",
     "NOTIFY_SOCKET",
     "LISTEN_PID",

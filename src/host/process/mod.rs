@@ -28,6 +28,7 @@ pub use program::{find_program, interpreter_of, interpreter_on_path, is_executab
 #[cfg(target_os = "linux")]
 pub use {
     account::{Account, User},
+    launch::SERVICE_VARIABLES,
     orphans::end_orphans,
     run::{describe_exit, input, raise_file_limit, read_all},
 };

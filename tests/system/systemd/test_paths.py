@@ -146,14 +146,15 @@ def test_a_press_that_logind_lets_past_a_block_lock_is_a_stop(guest):
 
 def test_the_guard_alone_has_the_agents_variables_unless_it_has_its_own(guest):
     drop_ins = {
-        "lameduck": "Environment=A=agent B=agent C=agent\nEnvironmentFile=-/missing\nEnvironmentFile=/etc/variables",
+        "lameduck": "Environment=A=agent C=agent PATH=/opt:/usr/bin\nEnvironmentFile=/etc/vari*",
         "lameduck-guard": "Environment=C=guard",
     }
     for unit, text in drop_ins.items():
         guest.write(f"/etc/systemd/system/{unit}.service.d/variables.conf", f"[Service]\n{text}\n")
-    guest.write("/etc/variables", 'B="a file"\n')
-    guest.install_lameduck('[[step]]\nname = "show"\nrun = "echo $LAMEDUCK_TRIGGER $A $B $C >/dev/ttyS1"')
-    guest.run("systemctl daemon-reload && systemctl stop lameduck")
+    guest.write("/etc/variables", "set -a\nB=a \\\nfile\n")
+    show = {"/opt/show": "#!/bin/sh\necho $LAMEDUCK_TRIGGER $A $B $C >/dev/ttyS1"}
+    guest.install_lameduck('[[step]]\nname = "show"\nrun = "show"', show)
+    guest.run("systemctl daemon-reload && systemctl restart lameduck && systemctl stop lameduck")
     guest.spawn("poweroff")
     guest.wait_off()
     assert guest.evidence.texts() == ["guard agent a file guard"]
