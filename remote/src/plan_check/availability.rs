@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use super::attributes::IMAGE;
 use super::document::Plan;
-use super::gates::{Gate, SkipReason, is_server_type, servers};
+use super::gates::{Gate, SkipReason, is_server_type, servers, unmatched};
 use super::objects::{Action, Object};
 use super::providers::Providers;
 use super::restarts::RESTARTING;
@@ -126,8 +126,7 @@ fn new_machines(plan: &Plan) -> usize {
 /// The servers that are stopped in place and have a gate, or may have one whose server was not found.
 pub fn restarted<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> Vec<&'a Object<'a>> {
     let gated: HashSet<_> = gates.iter().filter_map(|gate| Some(gate.server?.key())).collect();
-    let unmatched = gates.iter().filter(|gate| gate.server.is_none());
-    let suspects: HashSet<_> = unmatched.flat_map(|gate| &gate.object.state.depends_on).collect();
+    let suspects: HashSet<_> = unmatched(gates).flat_map(|gate| &gate.object.state.depends_on).collect();
     let has_gate = |it: &&Object| gated.contains(&it.key()) || suspects.contains(&it.block);
     servers(objects, gates).filter(|it| is_stopped_in_place(it)).filter(has_gate).collect()
 }

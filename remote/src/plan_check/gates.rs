@@ -115,6 +115,13 @@ pub fn servers<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> impl Iterat
     objects.iter().filter(move |it| is_server(it) || keys.contains(&it.key()) || is_sibling(it))
 }
 
+/// The gates that name a machine by something else than its id or name. One beside a matched gate has only lost its server.
+pub fn unmatched<'a, 'b>(gates: &'b [Gate<'a>]) -> impl Iterator<Item = &'b Gate<'a>> {
+    let matched: HashSet<_> =
+        gates.iter().filter(|gate| gate.server.is_some()).map(|gate| &gate.object.block).collect();
+    gates.iter().filter(move |gate| !matched.contains(&gate.object.block))
+}
+
 /// The gates among `objects`.
 pub fn find<'a>(plan: &'a Plan, objects: &'a [Object<'a>], options: &Options) -> Vec<Gate<'a>> {
     let index = Index::of(objects);

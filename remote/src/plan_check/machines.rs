@@ -88,6 +88,8 @@ pub struct Changes {
     pub doubled: Vec<String>,
     /// Gated servers that the plan stops or rebuilds in place, for which no gate runs.
     pub restarted: Vec<String>,
+    /// What is destroyed or stopped and could be the server of a gate that names none, each with such a gate.
+    pub suspects: Vec<(String, String)>,
     /// Resources that a `moved` block renames.
     pub moved: Vec<String>,
     /// Old servers that have no gate, since that has passed.
@@ -150,6 +152,7 @@ impl Changes {
             machines,
             doubled,
             past_their_gate,
+            suspects: sorter.suspects(),
             restarted: restarted(&objects, &gates).into_iter().map(Object::label).collect(),
             moved: plan.resource_changes.iter().filter(is_moved).map(|it| it.address.clone()).collect(),
             resources,

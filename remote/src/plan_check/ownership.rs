@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::document::{Plan, ResourceChange};
-use super::gates::{Form, Gate};
+use super::gates::{self, Form, Gate};
 use super::machines::{Machine, Resource, Work};
 use super::objects::{self, Action, Object, split_keys};
 
 pub struct Sorter<'a> {
     plan: &'a Plan,
     gates: &'a [Gate<'a>],
-    /// The resources that change, by their instance keys.
+    /// The resources that change, by the keys of their machine.
     by_keys: HashMap<String, Vec<&'a Resource>>,
     resources: &'a [Resource],
     /// The blocks that each block depends on.
@@ -29,14 +29,31 @@ pub struct Sorter<'a> {
     attached_to: HashMap<&'a str, Option<&'a str>>,
 }
 
-fn attached_to<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> HashMap<&'a str, Option<&'a str>> {
+/// The instance keys of all machines.
+struct MachineKeys(BTreeSet<String>);
+
+impl MachineKeys {
+    /// The keys of `address`, cut to a machine's if it has further ones, as `module.gate[2].terraform_data.locate[0]` has.
+    fn of(&self, address: &str) -> String {
+        let keys = split_keys(address).1;
+        let mut prefixes = keys.rmatch_indices(']').map(|(end, _)| &keys[..=end]);
+        prefixes.find(|prefix| self.0.contains(*prefix)).unwrap_or(&keys).to_owned()
+    }
+}
+
+fn attached_to<'a>(
+    objects: &'a [Object<'a>],
+    gates: &[Gate<'a>],
+    machine_keys: &MachineKeys,
+) -> HashMap<&'a str, Option<&'a str>> {
     let servers: HashMap<_, _> = gates.iter().filter_map(|it| Some((it.server?.text("id")?, it.server?))).collect();
     let mut blocks = HashMap::new();
     for object in objects {
         let ids = ["instance_id", "server_id", "virtual_machine_id"].into_iter().filter_map(|name| object.text(name));
         let ids = ids.chain(object.state.values.triggers_replace.strings.iter().map(|id| &**id));
         let named: Vec<&Object> = ids.filter_map(|id| servers.get(id).copied()).collect();
-        let has_own_key = |server: &&Object| split_keys(&server.state.address).1 == split_keys(&object.state.address).1;
+        let has_own_key =
+            |server: &&Object| split_keys(&server.state.address).1 == machine_keys.of(&object.state.address);
         let block = named.first().filter(|_| named.iter().all(has_own_key)).map(|server| server.block.as_str());
         let of_all = blocks.entry(object.block.as_str()).or_insert(block);
         of_all.take_if(|others| Some(*others) != block);
@@ -44,19 +61,24 @@ fn attached_to<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> HashMap<&'a
     blocks
 }
 
-fn keys_by_block<'a>(objects: impl Iterator<Item = &'a Object<'a>>) -> HashMap<&'a str, BTreeSet<String>> {
+fn keys_by_block<'a>(
+    objects: impl Iterator<Item = &'a Object<'a>>,
+    machine_keys: &MachineKeys,
+) -> HashMap<&'a str, BTreeSet<String>> {
     let mut keys = HashMap::<_, BTreeSet<_>>::new();
     for object in objects {
-        keys.entry(object.block.as_str()).or_default().insert(split_keys(&object.state.address).1);
+        keys.entry(object.block.as_str()).or_default().insert(machine_keys.of(&object.state.address));
     }
     keys
 }
 
 impl<'a> Sorter<'a> {
     pub fn new(plan: &'a Plan, objects: &'a [Object<'a>], gates: &'a [Gate<'a>], resources: &'a [Resource]) -> Self {
+        let servers = || gates.iter().map(|gate| gate.server.unwrap_or(gate.object));
+        let machine_keys = MachineKeys(servers().map(|server| split_keys(&server.state.address).1).collect());
         let mut by_keys = HashMap::<_, Vec<_>>::new();
         for resource in resources {
-            by_keys.entry(split_keys(&resource.address).1).or_default().push(resource);
+            by_keys.entry(machine_keys.of(&resource.address)).or_default().push(resource);
         }
         let mut dependencies = HashMap::<_, BTreeSet<_>>::new();
         for object in objects {
@@ -76,9 +98,9 @@ impl<'a> Sorter<'a> {
             blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
             gated_blocks: gated.map(|it| it.block.as_str()).collect(),
             shrinking_blocks: resources.iter().filter(is_gone_for_good).map(|it| it.block.as_str()).collect(),
-            keys: keys_by_block(objects.iter()),
-            attached_to: attached_to(objects, gates),
-            server_keys: keys_by_block(gates.iter().map(|gate| gate.server.unwrap_or(gate.object))),
+            keys: keys_by_block(objects.iter(), &machine_keys),
+            attached_to: attached_to(objects, gates, &machine_keys),
+            server_keys: keys_by_block(servers(), &machine_keys),
         }
     }
 
@@ -112,6 +134,19 @@ impl<'a> Sorter<'a> {
             server_blocks: referred_to.into_iter().filter(|it| self.blocks.contains(it)).collect(),
             ..self.machine(Work::Add, &gate.address, server.map(|server| &*server.address))
         })
+    }
+
+    /// What goes down and could be the server of an unmatched gate, each with the address of such a gate.
+    pub fn suspects(&self) -> Vec<(String, String)> {
+        let mut gate_of = HashMap::new();
+        for gate in gates::unmatched(self.gates).map(|gate| &gate.object.state) {
+            if self.lost_server(&gate.address).is_none() {
+                gate_of.extend(gate.depends_on.iter().map(|block| (block, &gate.address)));
+            }
+        }
+        let going = self.resources.iter().filter(|it| it.is_destroyed || it.is_restarted);
+        let ungated = going.filter(|it| !self.gated_blocks.contains(it.block.as_str()));
+        ungated.filter_map(|it| Some((it.address.clone(), gate_of.get(&it.block)?.to_string()))).collect()
     }
 
     /// The server of a gate that the state does not tie to one. It is in the same block as those of the gates beside it.
@@ -173,8 +208,7 @@ impl<'a> Sorter<'a> {
             let is_named = may_name_all || objects::is_within(other, &named) || below_named.contains(other);
             other != block && (is_for_gate_alone || is_given_up || is_named)
         };
-        // If its server is not known, any of them may have it.
-        let needed = of_gate.clone().filter(|it| address == gate || is_needed(it));
+        let needed = of_gate.clone().filter(|it| is_needed(it));
         let in_common = of_gate.filter(|it| if self.gated_blocks.contains(it) { is_needed(it) } else { is_common(it) });
         let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
         let is_tied = |it: &&&Resource| {
@@ -184,7 +218,8 @@ impl<'a> Sorter<'a> {
 
         let mut own: Vec<&Resource> = self.resources.iter().filter(|it| anchors.contains(&it.address)).collect();
         own.extend(self.rest_of_module(gate));
-        own.extend(with_keys(&keys).filter(is_tied).filter(|_| !keys.is_empty()));
+        let tied = with_keys(&keys).filter(is_tied).filter(|it| !keys.is_empty() && !own.contains(it));
+        own.extend(tied.collect::<Vec<_>>());
         let shared = with_keys("").filter(|it| depends(&it.block, &block) && !own.contains(it));
         Machine {
             address: address.to_owned(),

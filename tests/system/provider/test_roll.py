@@ -586,18 +586,19 @@ def test_a_machine_that_only_timed_out_in_the_queue_does_not_go_before_a_half_dr
     assert site.steps() == ["start v1-2"] * 2
 
 
-def test_gates_that_match_no_server_by_id_or_key_are_not_rolled(site):
+@pytest.mark.parametrize("server_id", ["i-${terraform_data.server[each.value].id}", "${each.key}"])
+def test_gates_that_match_no_server_are_not_rolled(site, server_id):
     gates = """
     resource "lameduck_gate" "node" {
       for_each  = { for index in range(var.size) : "web-${index}" => index }
-      server_id = "i-${terraform_data.server[each.value].id}"
+      server_id = "ID"
       name      = terraform_data.server[each.value].output.name
       mailbox   = "etcd"
     }
     """
-    deploy(site, "", gates)
+    deploy(site, "", gates.replace("ID", server_id))
     before = site.state("terraform_data")
-    assert "before lameduck_gate.node" in roll(site, "--surge", "0", code=1)
+    assert "names no server" in roll(site, "--surge", "0", "--allow", "lameduck_gate.node", code=1)
     assert site.state("terraform_data") == before and site.steps() == []
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from rig import tools
+from rig.paths import PROJECT
 from standins.openstack import Cloud, HostMachine
 from system.provider.test_roll import MARK, roll, start_roll
 
@@ -186,3 +187,36 @@ def test_what_a_named_block_is_built_on_outlives_the_drains(site, named):
     deploy(site, block("router", 1, REPLACED) + routes + servers)
     assert "terraform_data.router" in roll(site, "--surge", "0", code=1)
     assert site.steps() == []
+
+
+def test_the_modules_gate_rolls_on_a_cloud_with_its_defaults(site, mirror, cleanup, start_agent, tmp_path):
+    cloud = cleanup.enter_context(Cloud())
+    for number in range(4):
+        server = cloud.add(HostMachine(tmp_path / f"console-{number}"))
+        table = f'metadata_url = "{server.service.url}"\nconsole = "{server.machine.device}"\ninterval = "0.3s"'
+        step = f'[[step]]\nname = "mark"\nrun = "echo $(date +%s.%N) drained {number} >>{site.directory}/marks"'
+        server.machine.agent = start_agent(f"[openstack]\n{table}\n{step}")
+    site.env |= cloud.variables()
+    site.write("main.tf", "")
+    site.write("cloud_override.tf", NEEDS_OPENSTACK)
+    site.configure("")
+    servers = f"""
+        resource "openstack_compute_instance_v2" "member" {{
+          count     = 2
+          name      = "member-${{count.index}}"
+          image_id  = "debian"
+          flavor_id = "small"
+          user_data = var.image
+        }}
+        module "gate" {{
+          source    = "{PROJECT}/packaging/terraform/gate"
+          count     = 2
+          server_id = openstack_compute_instance_v2.member[count.index].id
+          then      = "hold"
+        }}
+    """
+    site.write("site.tf", IMAGE + servers)
+    site.run("init", f"-plugin-dir={mirror}", f"-plugin-dir={tools.terraform_plugins()}")
+    site.apply()
+    roll(site, "--surge", "0")
+    assert sorted(site.steps()) == ["drained 0", "drained 1"]

@@ -47,8 +47,14 @@ impl Turn {
 impl Order {
     /// `begun` has the machines that an earlier roll stopped at, which have drained or have never been ready.
     pub(super) fn of(plan: &Plan, surge: usize, allow: &[String], begun: &[String]) -> Result<Self> {
-        let warnings = review(plan, allow)?;
         let changes = Changes::of(plan);
+        if let Some((suspect, gate)) = changes.suspects.iter().find(|(it, _)| !plan_check::is_within(it, allow)) {
+            bail!(
+                "{gate} names no server of this state, so {suspect} could be one and go undrained; give the gate its \
+                 server's `id`, or use --allow for what may go without a drain"
+            );
+        }
+        let warnings = review(plan, allow)?;
         let needs_no_gate = [allow, begun].concat();
         if let Some(address) = changes.moved.first() {
             bail!(
