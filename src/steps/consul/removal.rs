@@ -72,6 +72,11 @@ pub async fn leave(api: &Api, node: Option<&str>, context: &Context) -> Result<(
             Err(error) if nothing_listens(&error) && earlier.asked_by == this_run => return Ok(()),
             agent => agent?,
         };
+        // The agent says that it has left even if it has told nobody, and then it cannot be asked again.
+        if !context.goes_regardless() && !context.teardown() {
+            let leader: String = api.get(&["v1", "status", "leader"]).await?;
+            ensure!(!leader.is_empty(), transient(anyhow!("{} knows no leader that would hear it leave", agent.node)));
+        }
         context.remember(&Record { asked_by: this_run.clone(), ..Record::default() }).await?;
         context.detail(format!("waiting for {} to leave", agent.node));
         let failure = match api.send_unchecked(api.request(Method::PUT, &["v1", "agent", "leave"])?).await {

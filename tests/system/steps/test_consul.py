@@ -68,6 +68,15 @@ def test_the_example_leaves_only_on_terminate(lameduck, consul, node, env):
     until(lambda: {m["Name"]: m["Status"] for m in consul.api("GET", "/v1/agent/members")}[node.name] == left)
 
 
+def test_an_agent_that_is_cut_off_leaves_only_for_a_teardown(lameduck, tmp_path, cleanup):
+    consul = cleanup.enter_context(Consul(tmp_path / "own"))
+    node = consul.add_client("web-1")
+    consul.servers[0].kill()
+    text = step(f'consul = {{ action = "leave", address = "{node.url}" }}')
+    assert run(lameduck, text + 'timeout = "3s"', "--kind", "terminate")[0] == "timed_out" and node.process.running
+    assert run(lameduck, text, "--kind", "terminate", "--teardown")[0] == "done"
+
+
 def test_undo_waits_for_an_agent_that_is_still_starting(start_agent, consul, node, env):
     agent = start_agent(step("consul = {}"), env)
     agent.cli("drain", check=True)
@@ -161,6 +170,7 @@ def test_an_agent_that_exits_has_left_unless_it_declined_to(start_agent, cleanup
     itself = Reply.json({"Config": {"NodeName": "web"}})
     server = cleanup.enter_context(Server(lambda r: answer if r.method == "PUT" else Reply(503), port=free_port()))
     server.inject(itself)
+    server.inject(Reply.json("10.0.0.1:8300"), when=lambda request: request.path == "/v1/status/leader")
     agent = start_agent(step(f'consul = {{ action = "leave", address = "{server.url}" }}'))
     agent.cli("drain", "--no-wait", "--kind", "terminate", check=True)
     wait_for_detail(agent, "answered 503")
