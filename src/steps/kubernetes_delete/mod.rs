@@ -51,23 +51,38 @@ impl KubernetesDelete {
         Access { kubeconfig: self.kubeconfig.as_ref(), context: self.context.as_deref() }
     }
 
+    /// The full names of the types whose definitions are in `objects`.
+    fn definitions(&self) -> impl Iterator<Item = &str> {
+        let is_definition = |kind: &str| {
+            let name = kind.split('.').next().unwrap_or_default().to_lowercase();
+            ["crd", "customresourcedefinition"].contains(&name.trim_end_matches('s'))
+        };
+        let entries = self.objects.iter().filter_map(|written| parse(written).ok());
+        entries.filter(move |(kind, ..)| is_definition(kind)).map(|(.., name)| name)
+    }
+
     /// Looks up every type before anything is deleted, so that a typo loses nothing.
     async fn resolve<'a>(&'a self, cluster: &'a Cluster<'_>) -> Result<Vec<Object<'a>>> {
         let (mut objects, record) = (Vec::new(), cluster.context.recall::<Record>()?.unwrap_or_default());
         for written in &self.objects {
             let (kind, namespace, name) = parse(written)?;
-            let Some(resource) = discovery::find(cluster, kind).await? else {
+            let type_name = record.get(written).map_or(kind, String::as_str);
+            let Some(resource) = discovery::find(cluster, type_name).await? else {
                 // The type may be gone because an earlier run deleted its definition, which is in `objects` too.
-                let full_name = record.get(written).map_or(kind, String::as_str);
-                let defined_here = self.objects.iter().any(|other| other.ends_with(&format!("/{full_name}")));
                 ensure!(
-                    defined_here && full_name.contains('.'),
+                    self.definitions().any(|defined| defined == type_name),
                     "{} has no type `{kind}`; take one from `kubectl api-resources`, or its definition's name if that is \
                      deleted too",
                     cluster.address
                 );
                 continue;
             };
+            // Once that definition is gone, a name without a group finds another group's type.
+            let namesakes = || self.definitions().filter(|it| it.split('.').next() == Some(&resource.plural));
+            if let Some(other) = namesakes().next().filter(|_| !kind.contains('.')) {
+                let found = resource.full_name();
+                ensure!(namesakes().any(|it| it == found), "`{kind}` could be {found} or {other}; write one of those");
+            }
             ensure!(resource.namespaced || namespace.is_none(), "a {kind} has no namespace; write {kind}/{name}");
             let namespace = namespace.or(self.namespace.as_deref()).unwrap_or(&cluster.namespace);
             objects.push(Object { written, resource, namespace, name });

@@ -100,6 +100,23 @@ def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, start_a
     assert run(lameduck, text, "--kind", "terminate", env=admin)[0] == "done"
 
 
+def test_a_name_without_a_group_never_comes_to_mean_another_groups_type(lameduck, start_agent, cluster, site, admin):
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
+    for group in ("a.example", "b.example"):
+        spec = {"group": group, "scope": "Cluster", "names": {"plural": "doors", "kind": "Door"}, "versions": [version]}
+        cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", f"doors.{group}", spec=spec)
+        until(lambda group=group: cluster.get(f"/apis/{group}/v1") and group in str(cluster.get("/apis")))
+        cluster.create(f"/apis/{group}/v1/doors", "web", apiVersion=f"{group}/v1", kind="Door")
+    text = config(site, "door/web", "crd/doors.a.example")
+    agent = start_agent(text, admin)
+    agent.cli("drain", "--kind", "terminate", check=True)
+    until(lambda: "a.example" not in str(cluster.get("/apis")))
+    agent.cli("drain", "--kind", "terminate", check=True)
+    agent.stop()
+    assert "could be doors.b.example or doors.a.example" in run(lameduck, text, "--kind", "terminate", env=admin)[1]
+    assert cluster.get("/apis/b.example/v1/doors/web")
+
+
 def test_an_object_that_comes_back_is_not_gone(start_agent, cluster, site, admin):
     maps = f"{site.core}/configmaps"
     cluster.create(maps, "managed", {"finalizers": ["example.com/hold"]})
