@@ -22,9 +22,42 @@ pub async fn examine(config: &Config, machine: &Machine) -> (Vec<Limit>, Vec<Fin
     if names.is_empty() {
         return Default::default();
     }
-    inspect(manager, &names)
-        .await
-        .unwrap_or_else(|error| (Vec::new(), vec![Finding::warning("stop_units", format!("{error:#}"), RETRY_AS_ROOT)]))
+    let examine_all = async {
+        let (limits, mut findings) = inspect(manager, &names).await?;
+        for step in config.steps.iter() {
+            if let StepAction::StopUnits(units) = &step.action {
+                findings.extend(sockets_that_stay_down(manager, &units.names(), &names).await?);
+            }
+        }
+        anyhow::Ok((limits, findings))
+    };
+    let unreadable = |error| (Vec::new(), vec![Finding::warning("stop_units", format!("{error:#}"), RETRY_AS_ROOT)]);
+    examine_all.await.unwrap_or_else(unreadable)
+}
+
+/// The sockets of one step whose service would be up before their undo. systemd refuses to start them then.
+async fn sockets_that_stay_down(
+    manager: &Manager,
+    of_step: &[String],
+    of_all: &BTreeSet<String>,
+) -> Result<Vec<Finding>> {
+    let (mut findings, mut stopped) = (Vec::new(), HashSet::new());
+    for name in of_step {
+        for unit in manager.units_stopped_with(name).await? {
+            stopped.insert(unit.id().await?);
+        }
+    }
+    for name in of_step.iter().filter(|name| name.ends_with(".socket")) {
+        for service in manager.unit(name).await?.only_service().await?.iter().filter(|it| !stopped.contains(*it)) {
+            if !(of_all.contains(service) && manager.unit(service).await?.needs().await?.contains(name)) {
+                let detail = format!("its undo fails while {service} runs");
+                let fix =
+                    format!("list {service} after it in the same step, or stop that later and give it Wants={name}");
+                findings.push(Finding::warning(name, detail, fix));
+            }
+        }
+    }
+    Ok(findings)
 }
 
 async fn inspect(manager: &Manager, names: &BTreeSet<String>) -> Result<(Vec<Limit>, Vec<Finding>)> {

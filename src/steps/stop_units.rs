@@ -204,7 +204,7 @@ impl StepKind for StopUnits {
             if unit.exists().await? && !is_staying_up && !manager.is_unneeded(name).await? {
                 context.detail(format!("starting {name}"));
                 // A unit that fails to start must not keep the others down.
-                first_error = first_error.or(units::start(&unit, context, &manager).await.err());
+                first_error = first_error.or(units::start(&unit).await.err());
             }
         }
         context.detail("");

@@ -73,20 +73,8 @@ pub async fn require_recoverable(unit: &Unit, context: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Starts the sockets of `unit` that an earlier step has stopped, since systemd refuses them once it is up.
-pub async fn start_sockets_of(unit: &Unit, context: &Context, manager: &Manager) -> Result<()> {
-    for name in unit.related("TriggeredBy").await?.iter().filter(|name| name.ends_with(".socket")) {
-        let socket = manager.unit(name).await?;
-        if socket.is_down().await? && socket.went_down_time().await? >= context.attempt.run_started {
-            socket.perform("Start").await?;
-        }
-    }
-    Ok(())
-}
-
 /// Starts a unit for an undo. A timer's or a path's job may be skipped, and a task is not waited for.
-pub async fn start(unit: &Unit, context: &Context, manager: &Manager) -> Result<()> {
-    start_sockets_of(unit, context, manager).await?;
+pub async fn start(unit: &Unit) -> Result<()> {
     if unit.is_task().await? {
         return unit.queue("Start", "replace").await;
     }

@@ -227,6 +227,11 @@ impl Unit {
         }
     }
 
+    /// The service that a socket starts, unless it starts one for each connection.
+    pub async fn only_service(&self) -> Result<Option<String>> {
+        if self.type_interface().get("Accept").await? { Ok(None) } else { Ok(self.related("Triggers").await?.pop()) }
+    }
+
     /// Queues a job without waiting for it. `verb` is `Start`, `Stop`, `Restart` or `Reload`.
     pub async fn queue(&self, verb: &str, mode: &str) -> Result<()> {
         let queued = self.object.call::<OwnedObjectPath>(verb, &mode).await;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::steps::{Context, units};
+use crate::steps::Context;
 use crate::systemd::{Manager, Unit, UnitResults};
 
 pub const POLL: Duration = Duration::from_millis(100);
@@ -42,11 +42,9 @@ impl Quit {
         if self.by_systemd {
             return Ok(());
         }
-        let manager = Manager::connect().await?;
-        let unit = manager.unit(&self.unit).await?;
+        let unit = Manager::connect().await?.unit(&self.unit).await?;
         // A service that was told to quit goes on to do so, and can be started only afterwards.
         self.wait_for_exit(&unit, context).await?;
-        units::start_sockets_of(&unit, context, &manager).await?;
         // With `RemainAfterExit=` it is still active.
         let remains = unit.is_active().await? && unit.invocation().await? == self.invocation;
         match (unit.exists().await?, if remains { "Restart" } else { "Start" }) {

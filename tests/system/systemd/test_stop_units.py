@@ -354,20 +354,18 @@ def test_the_undo_starts_a_socket_before_its_service_and_does_not_wait_for_a_tim
     assert states == ["active", "active", "active", "activating"]
 
 
-@pytest.mark.parametrize("action", ['stop_units = ["app"]', 'quit_unit = { unit = "app", signal = "TERM" }'])
-def test_the_undo_starts_an_earlier_steps_socket_first_and_stops_nothing_for_it(guest, action):
-    socket = "[Socket]\nListenStream=127.0.0.1:7001\n[Install]\nWantedBy=sockets.target"
-    service = "[Service]\nExecStart=/bin/sh -c 'trap exit TERM; while sleep 0.2; do :; done'\nSuccessExitStatus=143"
-    guest.write("/etc/systemd/system/app.socket", socket)
-    guest.write("/etc/systemd/system/app.service", service)
-    guest.run("systemctl enable --now app.socket && systemctl start app")
-    steps = f'[[step]]\nname = "a"\nstop_units = ["app.socket"]\n[[step]]\nname = "b"\n{action}\nwhen = ["stop"]'
+@pytest.mark.parametrize("wants", ["", "Wants=app.socket"])
+def test_doctor_foresees_whether_a_socket_in_a_step_of_its_own_comes_back(guest, wants):
+    guest.write("/etc/systemd/system/app.socket", "[Socket]\nListenStream=127.0.0.1:7001")
+    guest.write("/etc/systemd/system/app.service", f"[Unit]\n{wants}\n[Service]\nExecStart=/bin/sleep infinity")
+    guest.run("systemctl start app.socket && systemctl start app")
+    steps = '[[step]]\nname = "a"\nstop_units = ["app.socket"]\n[[step]]\nname = "b"\nstop_units = ["app"]'
     guest.install_lameduck(f'undo_timeout = "6s"\n{steps}')
-    guest.run("lameduck drain && lameduck undrain && systemctl is-active app.socket && systemctl is-active app")
-    guest.run("lameduck drain --kind reboot && systemctl restart app")
-    process = guest.run("systemctl show --property MainPID app").stdout
-    assert "app.socket did not start" in guest.run("! lameduck undrain 2>&1").stdout
-    assert guest.run("systemctl show --property MainPID app").stdout == process
+    warns = "its undo fails while app.service runs" in guest.run("lameduck doctor", check=False).stdout
+    guest.run("lameduck drain")
+    is_undone = guest.run("lameduck undrain", check=False).returncode == 0
+    is_back = guest.run("systemctl is-active app.socket", check=False).returncode == 0
+    assert (not warns, is_undone, is_back) == (bool(wants),) * 3
 
 
 def test_the_undo_passes_a_timers_job_that_has_nothing_to_do_but_not_one_that_cannot_start(guest):
