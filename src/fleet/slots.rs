@@ -66,9 +66,7 @@ impl<'a> SlotClient<'a> {
     /// Queues until the slot is taken or refused, and meanwhile shows why it waits.
     pub async fn take(&self, slot: Slot, status: &WaitStatus<'_>) -> Result<SlotUpdate> {
         let update = self.queue(slot, status).await;
-        if !update.as_ref().is_err_and(|error| !retry::is_transient(error)) {
-            self.is_queued.set(!matches!(update, Ok(SlotUpdate::Taken)));
-        }
+        self.is_queued.set(!matches!(update, Ok(SlotUpdate::Taken)));
         update
     }
 
