@@ -1,6 +1,7 @@
 //! The agent's environment, kept for a guard that drains alone. It may hold credentials that only the agent's unit has.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use lameduck_remote::variables::Variables;
 use serde::{Deserialize, Serialize};
@@ -14,8 +15,12 @@ struct Saved {
     variables: BTreeMap<String, String>,
 }
 
+pub fn path() -> PathBuf {
+    paths::runtime_dir().join("variables.json")
+}
+
 fn file() -> JsonFile<Saved> {
-    JsonFile::new(paths::runtime_dir().join("variables.json"))
+    JsonFile::new(path())
 }
 
 pub async fn save() {

@@ -6,6 +6,7 @@ use super::install::{connect_as_root, open_image, with_timeout};
 use super::{Exit, Global, Outcome, failed};
 use crate::agent;
 use crate::agent::InstanceLock;
+use crate::host::disk;
 use crate::systemd::activation;
 use crate::systemd::install::Root;
 
@@ -23,6 +24,7 @@ pub async fn run(args: Args, _global: Global) -> Outcome {
     };
     if let Some(manager) = &manager {
         with_timeout(activation::stop(manager)).await?;
+        disk::remove(&agent::variables::path()).map_err(failed)?;
         if let Some(lock) = InstanceLock::take().map_err(failed)?
             && agent::abandon_drain(lock).await.map_err(failed)?
         {

@@ -91,6 +91,8 @@ def test_a_drain_that_uninstall_interrupted_is_not_resumed(guest):
     guest.run("lameduck drain --no-wait --then poweroff")
     guest.evidence.wait_for("held")
     assert "called off" in guest.run("lameduck uninstall").stderr
-    guest.run("/root/lameduck install")
+    guest.run(
+        "! test -e /run/lameduck/variables.json && /root/lameduck install && test -e /run/lameduck/variables.json"
+    )
     run = json.loads(guest.run("lameduck status --json").stdout)["run"]
     assert (run["state"], run["steps"][0]["detail"], guest.evidence.texts()) == ("cancelled", "interrupted", ["held"])
