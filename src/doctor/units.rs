@@ -22,17 +22,9 @@ pub async fn examine(config: &Config, machine: &Machine) -> (Vec<Limit>, Vec<Fin
     if names.is_empty() {
         return Default::default();
     }
-    let examine_all = async {
-        let (limits, mut findings) = inspect(manager, &names).await?;
-        for step in config.steps.iter() {
-            if let StepAction::StopUnits(units) = &step.action {
-                findings.extend(sockets_that_stay_down(manager, &units.names(), &names).await?);
-            }
-        }
-        anyhow::Ok((limits, findings))
-    };
-    let unreadable = |error| (Vec::new(), vec![Finding::warning("stop_units", format!("{error:#}"), RETRY_AS_ROOT)]);
-    examine_all.await.unwrap_or_else(unreadable)
+    inspect(config, manager, &names)
+        .await
+        .unwrap_or_else(|error| (Vec::new(), vec![Finding::warning("stop_units", format!("{error:#}"), RETRY_AS_ROOT)]))
 }
 
 /// The sockets of one step whose service would be up before their undo. systemd refuses to start them then.
@@ -41,13 +33,17 @@ async fn sockets_that_stay_down(
     of_step: &[String],
     of_all: &BTreeSet<String>,
 ) -> Result<Vec<Finding>> {
+    let sockets: Vec<&String> = of_step.iter().filter(|name| name.ends_with(".socket")).collect();
+    if sockets.is_empty() {
+        return Ok(Vec::new());
+    }
     let (mut findings, mut stopped) = (Vec::new(), HashSet::new());
     for name in of_step {
         for unit in manager.units_stopped_with(name).await? {
             stopped.insert(unit.id().await?);
         }
     }
-    for name in of_step.iter().filter(|name| name.ends_with(".socket")) {
+    for name in sockets {
         for service in manager.unit(name).await?.only_service().await?.iter().filter(|it| !stopped.contains(*it)) {
             if !(of_all.contains(service) && manager.unit(service).await?.needs().await?.contains(name)) {
                 let detail = format!("its undo fails while {service} runs");
@@ -60,7 +56,7 @@ async fn sockets_that_stay_down(
     Ok(findings)
 }
 
-async fn inspect(manager: &Manager, names: &BTreeSet<String>) -> Result<(Vec<Limit>, Vec<Finding>)> {
+async fn inspect(config: &Config, manager: &Manager, names: &BTreeSet<String>) -> Result<(Vec<Limit>, Vec<Finding>)> {
     let (mut limits, mut findings) = (Vec::new(), Vec::new());
     let held = held_by_guard(manager).await?;
     for name in names {
@@ -81,6 +77,11 @@ async fn inspect(manager: &Manager, names: &BTreeSet<String>) -> Result<(Vec<Lim
                 let fix = format!("list {trigger} before it in `stop_units`");
                 findings.push(Finding::warning(name, format!("{trigger} can start it again"), fix));
             }
+        }
+    }
+    for step in config.steps.iter() {
+        if let StepAction::StopUnits(units) = &step.action {
+            findings.extend(sockets_that_stay_down(manager, &units.names(), names).await?);
         }
     }
     Ok((limits, findings))

@@ -76,24 +76,30 @@ def test_a_namespace_names_the_finalizer_inside_it(start_agent, cluster, site, a
     wait_for_detail(agent, "example.com/backup")
 
 
-def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, start_agent, cluster, site, admin):
+def is_served(cluster, group):
+    """Each level of discovery follows the definition by itself."""
+    groups = [it["name"] for it in cluster.get("/apis")["groups"]]
+    return [group in groups, bool(cluster.get(f"/apis/{group}/v1"))]
+
+
+def define_type(cluster, kind, group):
+    plural = f"{kind.lower()}s"
     version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
-    names = {"plural": "pools", "kind": "Pool"}
-    spec = {"group": "nodes.example", "scope": "Cluster", "names": names, "versions": [version]}
-    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", "pools.nodes.example", spec=spec)
+    spec = {"group": group, "scope": "Cluster", "names": {"plural": plural, "kind": kind}, "versions": [version]}
+    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", f"{plural}.{group}", spec=spec)
+    until(lambda: all(is_served(cluster, group)))
 
-    def is_served():
-        """Each level of discovery follows the definition by itself."""
-        groups = [group["name"] for group in cluster.get("/apis")["groups"]]
-        return ["nodes.example" in groups, bool(cluster.get("/apis/nodes.example/v1"))]
 
-    until(lambda: all(is_served()))
+def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, start_agent, cluster, site, admin):
+    define_type(cluster, "Pool", "nodes.example")
     cluster.create("/apis/nodes.example/v1/pools", "spot", apiVersion="nodes.example/v1", kind="Pool")
     misspelled = config(site, "pol.nodes.example/spot", "crd/absent.nodes.example")
     assert "has no type" in run(lameduck, misspelled, "--kind", "terminate", env=admin)[1]
     agent = start_agent(config(site, "pool/spot", "crd/pools.nodes.example"), admin)
-    assert "2 objects deleted" in agent.cli("drain", "--kind", "terminate", check=True).stdout
-    until(lambda: not any(is_served()))
+    agent.cli("drain", "--kind", "terminate", check=True)
+    done = agent.status()["run"]["steps"][0]
+    assert (done["state"], done["detail"]) == ("done", "2 objects deleted")
+    until(lambda: not any(is_served(cluster, "nodes.example")))
     agent.cli("drain", "--kind", "terminate", check=True)
     agent.stop()
     text = config(site, "pools.nodes.example/spot", "crd/pools.nodes.example")
@@ -101,16 +107,13 @@ def test_a_custom_type_and_its_definition_can_be_deleted_twice(lameduck, start_a
 
 
 def test_a_name_without_a_group_never_comes_to_mean_another_groups_type(lameduck, start_agent, cluster, site, admin):
-    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
     for group in ("a.example", "b.example"):
-        spec = {"group": group, "scope": "Cluster", "names": {"plural": "doors", "kind": "Door"}, "versions": [version]}
-        cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", f"doors.{group}", spec=spec)
-        until(lambda group=group: cluster.get(f"/apis/{group}/v1") and group in str(cluster.get("/apis")))
+        define_type(cluster, "Door", group)
         cluster.create(f"/apis/{group}/v1/doors", "web", apiVersion=f"{group}/v1", kind="Door")
     text = config(site, "door/web", "crd/doors.a.example")
     agent = start_agent(text, admin)
     agent.cli("drain", "--kind", "terminate", check=True)
-    until(lambda: "a.example" not in str(cluster.get("/apis")))
+    until(lambda: not any(is_served(cluster, "a.example")))
     agent.cli("drain", "--kind", "terminate", check=True)
     agent.stop()
     assert "could be doors.b.example or doors.a.example" in run(lameduck, text, "--kind", "terminate", env=admin)[1]
