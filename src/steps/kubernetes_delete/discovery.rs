@@ -37,6 +37,11 @@ impl Resource {
         if self.group.is_empty() { self.plural.clone() } else { format!("{}.{}", self.plural, self.group) }
     }
 
+    /// Whether it is in a group such as `apps`, which no definition can make, and which is searched before theirs.
+    pub fn is_built_in(&self) -> bool {
+        !self.group.contains('.')
+    }
+
     fn is_called(&self, name: &str) -> bool {
         let mut names = [&self.plural, &self.kind].into_iter().chain(&self.short_names);
         // Subresources are left out: `pods/eviction` has the kind of what it takes, not of what it belongs to.

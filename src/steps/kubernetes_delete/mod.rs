@@ -6,6 +6,7 @@ mod object;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
+use discovery::Resource;
 use lameduck_core::text;
 use lameduck_remote::values::ConfigPath;
 use object::Object;
@@ -61,6 +62,19 @@ impl KubernetesDelete {
         entries.filter(move |(kind, ..)| is_definition(kind)).map(|(.., name)| name)
     }
 
+    /// Refuses a type without a group that may have meant a definition in `objects` which is gone by now.
+    async fn refuse_namesake(&self, cluster: &Cluster<'_>, kind: &str, resource: &Resource) -> Result<()> {
+        let found = resource.full_name();
+        if resource.is_built_in() || self.definitions().any(|it| it == found) {
+            return Ok(());
+        }
+        for other in self.definitions().filter(|it| it.split('.').next() == Some(&resource.plural)) {
+            let served = discovery::find(cluster, other).await?.is_some();
+            ensure!(served, "`{kind}` could be {found} or {other}; write one of those");
+        }
+        Ok(())
+    }
+
     /// Looks up every type before anything is deleted, so that a typo loses nothing.
     async fn resolve<'a>(&'a self, cluster: &'a Cluster<'_>) -> Result<Vec<Object<'a>>> {
         let (mut objects, record) = (Vec::new(), cluster.context.recall::<Record>()?.unwrap_or_default());
@@ -77,11 +91,8 @@ impl KubernetesDelete {
                 );
                 continue;
             };
-            // Once that definition is gone, a name without a group finds another group's type.
-            let namesakes = || self.definitions().filter(|it| it.split('.').next() == Some(&resource.plural));
-            if let Some(other) = namesakes().next().filter(|_| !kind.contains('.')) {
-                let found = resource.full_name();
-                ensure!(namesakes().any(|it| it == found), "`{kind}` could be {found} or {other}; write one of those");
+            if !type_name.contains('.') {
+                self.refuse_namesake(cluster, kind, &resource).await?;
             }
             ensure!(resource.namespaced || namespace.is_none(), "a {kind} has no namespace; write {kind}/{name}");
             let namespace = namespace.or(self.namespace.as_deref()).unwrap_or(&cluster.namespace);

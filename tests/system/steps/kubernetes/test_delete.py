@@ -120,6 +120,22 @@ def test_a_name_without_a_group_never_comes_to_mean_another_groups_type(lameduck
     assert cluster.get("/apis/b.example/v1/doors/web")
 
 
+@pytest.mark.parametrize(("kind", "written", "runs"), [("Service", "svc/web", 2), ("Lease", "lease/web", 1)])
+def test_a_built_in_type_is_deleted_beside_a_namesake(lameduck, cluster, site, admin, kind, written, runs):
+    plural, group = f"{kind.lower()}s", f"{kind.lower()}.example"
+    define_type(cluster, kind, group)
+    if kind == "Service":
+        path, spec = f"{site.core}/services", {"ports": [{"port": 80}]}
+    else:
+        path, spec = f"/apis/coordination.k8s.io/v1/namespaces/{site.name}/leases", {}
+    text = config(site, written, f"crd/{plural}.{group}")
+    for _ in range(runs):
+        cluster.create(path, "web", spec=spec)
+        assert run(lameduck, text, "--kind", "terminate", env=admin)[0] == "done"
+        assert not cluster.get(f"{path}/web")
+        until(lambda: not any(is_served(cluster, group)))
+
+
 def test_an_object_that_comes_back_is_not_gone(start_agent, cluster, site, admin):
     maps = f"{site.core}/configmaps"
     cluster.create(maps, "managed", {"finalizers": ["example.com/hold"]})
