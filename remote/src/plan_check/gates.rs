@@ -188,10 +188,13 @@ fn skip_reason(gate: &Object, form: Form, options: &Options) -> Option<SkipReaso
     }
 }
 
-/// Everything that is not a gate, by its id and by its name.
-///
-/// Any number of objects can share a name, so the index keeps only the best one for each key.
-struct Index<'a>(HashMap<Key<'a>, &'a Object<'a>>);
+/// Everything that is not a gate.
+struct Index<'a> {
+    /// By id and by name. Any number of objects can share a name, so only the best one for each key is kept.
+    best: HashMap<Key<'a>, &'a Object<'a>>,
+    /// A server of each block whose type is a known one.
+    server_blocks: HashMap<&'a str, &'a Object<'a>>,
+}
 
 #[derive(PartialEq, Eq, Hash)]
 struct Key<'a> {
@@ -209,7 +212,8 @@ fn kind_rank(object: &Object) -> (bool, bool) {
 
 impl<'a> Index<'a> {
     fn of(objects: &'a [Object<'a>]) -> Self {
-        let mut index = Self(HashMap::new());
+        let server_blocks = objects.iter().filter(|it| is_server(it)).map(|it| (it.block.as_str(), it)).collect();
+        let mut index = Self { best: HashMap::new(), server_blocks };
         for object in objects.iter().filter(|object| recognise(object).is_none()) {
             // On Compute Engine and Azure only these change with the machine. Elsewhere they point at another resource.
             let unique_id = object.text("instance_id").or(object.text("virtual_machine_id"));
@@ -226,7 +230,7 @@ impl<'a> Index<'a> {
     fn insert(&mut self, attribute: &'static str, value: &'a str, object: &'a Object<'a>) {
         let is_deposed = object.state.deposed_key.is_some();
         for block in [None, Some(object.block.as_str())] {
-            let best = self.0.entry(Key { attribute, value, block, is_deposed }).or_insert(object);
+            let best = self.best.entry(Key { attribute, value, block, is_deposed }).or_insert(object);
             if kind_rank(object) >= kind_rank(best) {
                 *best = object;
             }
@@ -235,7 +239,8 @@ impl<'a> Index<'a> {
 
     /// The best objects with this value: of all blocks, and of each block that `gate` depends on.
     fn candidates(&self, gate: &'a Object, attribute: &'static str, value: &'a str) -> Vec<&'a Object<'a>> {
-        let in_block = |block| [false, true].map(|is_deposed| self.0.get(&Key { attribute, value, block, is_deposed }));
+        let in_block =
+            |block| [false, true].map(|is_deposed| self.best.get(&Key { attribute, value, block, is_deposed }));
         let mut found: Vec<_> = in_block(None).into_iter().flatten().copied().collect();
         if !found.is_empty() {
             found.extend(gate.state.depends_on.iter().flat_map(|block| in_block(Some(block.as_str()))).flatten());
@@ -258,8 +263,23 @@ impl<'a> Index<'a> {
         let by_id_in = |value: &'a Flattened| {
             value.strings.iter().flat_map(|id| with("id", id)).filter(is_plausible).max_by_key(rank)
         };
-        let by_name = || with("name", machine).filter(is_plausible).max_by_key(rank);
+        let named = || with("name", machine).filter(is_plausible);
+        let by_name = || {
+            let best = named().max_by_key(rank)?;
+            // Nothing tells a server of an unknown type from a volume of its name.
+            (is_server(best) || named().all(|it| it.block == best.block || kind_rank(it) < kind_rank(best)))
+                .then_some(best)
+        };
+        // The id of a `random_pet` or a key pair can be the name of the machine that is built on it.
+        let is_namesake = |object: &Object| {
+            let servers = gate.state.depends_on.iter().filter_map(|it| self.server_blocks.get(it.as_str())).copied();
+            let is_built_on_it = servers.chain(named()).any(|it| it.depends_on(object));
+            !is_server_type(&object.state.kind) && (is_built_on_it || named().any(is_server))
+        };
         let by_own_id = with("id", machine).max_by_key(rank);
+        if by_own_id.is_some_and(is_namesake) {
+            return named().filter(|it| is_server(it)).max_by_key(rank);
+        }
         let values = &gate.state.values;
         by_own_id.or_else(|| by_id_in(&values.triggers_replace)).or_else(by_name).or_else(|| by_id_in(&values.input))
     }

@@ -29,16 +29,24 @@ pub struct Sorter<'a> {
     attached_to: HashMap<&'a str, Option<&'a str>>,
 }
 
-/// The instance keys of all machines.
-struct MachineKeys(BTreeSet<String>);
+/// The module instances that hold a gate or its server, such as `module.gate[2]`.
+struct MachineKeys<'a>(BTreeSet<&'a str>);
 
-impl MachineKeys {
-    /// The keys of `address`, cut to a machine's if it has further ones, as `module.gate[2].terraform_data.locate[0]` has.
-    fn of(&self, address: &str) -> String {
-        let keys = split_keys(address).1;
-        let mut prefixes = keys.rmatch_indices(']').map(|(end, _)| &keys[..=end]);
-        prefixes.find(|prefix| self.0.contains(*prefix)).unwrap_or(&keys).to_owned()
+impl<'a> MachineKeys<'a> {
+    fn new(gates: &[Gate<'a>]) -> Self {
+        let anchors = gates.iter().flat_map(|gate| [Some(gate.object), gate.server]).flatten();
+        Self(anchors.filter_map(|it| keyed_prefixes(&it.state.address).next()).collect())
     }
+
+    /// The keys of `address`, without those inside a machine's module, as in `module.gate[2].terraform_data.locate[0]`.
+    fn of(&self, address: &str) -> String {
+        split_keys(keyed_prefixes(address).find(|prefix| self.0.contains(prefix)).unwrap_or(address)).1
+    }
+}
+
+/// Each start of `address` that ends with a key, the longest first.
+fn keyed_prefixes(address: &str) -> impl Iterator<Item = &str> {
+    address.rmatch_indices(']').map(|(end, _)| &address[..=end])
 }
 
 fn attached_to<'a>(
@@ -75,7 +83,7 @@ fn keys_by_block<'a>(
 impl<'a> Sorter<'a> {
     pub fn new(plan: &'a Plan, objects: &'a [Object<'a>], gates: &'a [Gate<'a>], resources: &'a [Resource]) -> Self {
         let servers = || gates.iter().map(|gate| gate.server.unwrap_or(gate.object));
-        let machine_keys = MachineKeys(servers().map(|server| split_keys(&server.state.address).1).collect());
+        let machine_keys = MachineKeys::new(gates);
         let mut by_keys = HashMap::<_, Vec<_>>::new();
         for resource in resources {
             by_keys.entry(machine_keys.of(&resource.address)).or_default().push(resource);

@@ -30,7 +30,7 @@ fn verb(server: &Object) -> &'static str {
 pub fn for_gate(gate: &Gate, options: &Options) -> Option<Finding> {
     let finding = match (gate.server, gate.skip) {
         (None, None) => unknown_server(gate),
-        (None, Some(skip)) => unmatched(gate, skip)?,
+        (None, Some(skip)) => skipped_without_server(gate, skip)?,
         (Some(server), Some(skip)) if server.action.destroys() => undrained(gate, server, skip),
         (Some(server), Some(SkipReason::BlockRemoved)) => maybe_removed(gate, server),
         (Some(_), Some(_)) => return None,
@@ -176,7 +176,7 @@ fn unknown_server(gate: &Gate) -> Finding {
 }
 
 /// Checks a gate that does not run and whose server was not found.
-fn unmatched(gate: &Gate, skip: SkipReason) -> Option<Finding> {
+fn skipped_without_server(gate: &Gate, skip: SkipReason) -> Option<Finding> {
     let going = gate.destroyed_dependency?;
     // A gate that goes together with what it depends on was meant to run.
     if gate.object.action.destroys() {

@@ -55,6 +55,24 @@ fn a_server_is_found_by_name_and_in_a_data_source() {
 }
 
 #[test]
+fn what_a_server_is_named_after_is_not_the_server() {
+    let (pet, replaced) = ("random_pet.a", &["delete", "create"][..]);
+    for (server, name, pet_values, rule) in [
+        ("aws_instance.a", "fox", json!({"id": "fox"}), "not_replaced"),
+        ("aws_instance.a", "web-fox", json!({"id": "fox"}), "unknown_server"),
+        ("libvirt_domain.a", "fox", json!({"id": "fox"}), "unknown_server"),
+        ("libvirt_domain.a", "fox", json!({"id": "2", "name": "fox"}), "unknown_server"),
+    ] {
+        let found = rules_broken(&[
+            (server, json!({"id": "1", "name": name}), &[pet], replaced),
+            (pet, pet_values, &[], &["no-op"]),
+            ("lameduck_gate.a", json!({"server_id": "fox"}), &[server, pet], &["no-op"]),
+        ]);
+        assert_eq!(found.first().map(|(rule, _)| *rule), Some(rule), "{server} {name}");
+    }
+}
+
+#[test]
 fn the_module_names_a_compute_engine_server_by_instance_id() {
     let found = rules_broken(&[
         ("google_compute_instance.a", json!({"id": "p/a", "instance_id": "42"}), &[], &["delete"]),

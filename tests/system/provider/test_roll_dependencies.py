@@ -220,3 +220,12 @@ def test_the_modules_gate_rolls_on_a_cloud_with_its_defaults(site, mirror, clean
     site.apply()
     roll(site, "--surge", "0")
     assert sorted(site.steps()) == ["drained 0", "drained 1"]
+
+
+def test_the_index_of_a_module_for_each_listener_is_not_a_machines(site):
+    members = block("member", 2, "triggers_replace = var.ids[count.index]")
+    site.module("listener", f'variable "ids" {{}}\n{members}')
+    listeners = 'module "listener" {\nsource = "./listener"\ncount = 2\nids = terraform_data.web[*].id\n}'
+    deploy(site, pool("web", 2, "depends_on = [module.listener]") + listeners)
+    assert "module.listener" in roll(site, "--surge", "0", code=1)
+    assert site.steps() == []
