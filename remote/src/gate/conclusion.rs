@@ -46,6 +46,8 @@ pub(super) struct Details<'a> {
     pub waiting_for: &'a str,
     /// Whether a request was delivered and never answered.
     pub unanswered: bool,
+    /// Whether its only posts were cut short or lost their reply.
+    pub may_yet_arrive: bool,
     pub is_stopping: bool,
     pub doubts_pass: bool,
     /// Whether the gate has asked, and has read no verdict.
@@ -80,7 +82,7 @@ impl Conclusion {
             (Verdict::Failed(answer), _) if !matches!(answer.state, AnswerState::Failed | AnswerState::TimedOut) => {
                 String::new()
             }
-            _ if details.unanswered => {
+            _ if details.unanswered || details.may_yet_arrive => {
                 "The request may still start a drain: run again to resume, or with --cancel to call it off".into()
             }
             _ => "The machine is left as it is: run again to resume, or with --cancel to put it back in service".into(),

@@ -115,12 +115,14 @@ impl Session<'_> {
                 self.tidy_up(&mut mailbox, &judge, &verdict, left().min(WITHDRAW_TIMEOUT)).await;
             }
         }
+        let may_have_asked = judge.has_asked() || is_posting || has_lost_post;
         let details = Details {
             place: mailbox.place(),
             causes_of_silence: properties.causes_of_silence,
             obstacle: mailbox.obstacle(),
             waiting_for: judge.waiting_for(),
             unanswered: judge.is_unanswered(),
+            may_yet_arrive: may_have_asked && !judge.has_asked(),
             is_stopping: judge.is_stopping(),
             doubts_pass: judge.doubts_pass(),
             was_draining: !judge.ids().is_empty() && judge.report().is_none_or(|report| report.left.is_some()),
@@ -132,7 +134,7 @@ impl Session<'_> {
         Ok(Conclusion {
             seen_in,
             cloud_name: mailbox.cloud_name(),
-            may_have_asked: judge.has_asked() || is_posting || has_lost_post,
+            may_have_asked,
             last_read: judge.last_read().cloned(),
             ..Conclusion::of(verdict, goal, self.options, &details)
         })

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from rig.http import Reply, Server
+from rig.http import HANG, Reply, Server
 from rig.wait import until
 from standins.gcp import NAME
 from standins.gcp_compute import PROJECT, TOKEN, ZONE, Compute, problem
@@ -240,3 +240,20 @@ def test_nor_does_a_gate_that_holds_pass_on_a_report_from_before_a_start(start, 
 def test_an_instance_that_has_been_renamed_is_not_gone(gate, compute):
     code, text = gate("--server-id", compute.id, instance="old-name")
     assert code == 3 and f"is now named {NAME}" in text
+
+
+def test_a_gate_that_is_interrupted_in_its_post_says_that_the_drain_may_start(compute, lameduck):
+    handle, posted = compute.handle, threading.Event()
+
+    def hang_on_a_post(request):
+        if request.method != "POST":
+            return handle(request)
+        posted.set()
+        return HANG
+
+    compute.handle = hang_on_a_post
+    process = lameduck.spawn("gate", "gcp", "--instance", NAME, "--zone", ZONE, "--project", PROJECT)
+    assert posted.wait(20)
+    process.signal(signal.SIGINT)
+    assert process.wait() != 0
+    assert "may still start a drain" in process.log()
