@@ -172,14 +172,17 @@ async fn saver(health: &HealthRegistry) -> Saver {
     Saver::new(folders, HostIdentity::current(systemd::userspace_id().await), health.part(STATE_PART))
 }
 
-/// Aborts the drain that a stopped agent left under way, so that no later agent resumes it. Returns whether there was
-/// one.
+/// Calls off the drain or the power-off that a stopped agent left under way, so that no later agent resumes it. Returns
+/// whether there was one.
 pub async fn abandon_drain(_lock: InstanceLock) -> Result<bool> {
     let mut saver = saver(&HealthRegistry::default()).await;
-    let Some((mut work, Event::Restarted)) = saver.open(None).await.filter(|(work, _)| work.is_draining()) else {
-        return Ok(false);
+    let Some((mut work, Event::Restarted)) = saver.open(None).await else { return Ok(false) };
+    let event = match (work.is_draining(), work.run.wants_power()) {
+        (true, _) => Event::Abort,
+        (false, true) => Event::PowerFailed("lameduck was uninstalled".to_owned()),
+        (false, false) => return Ok(false),
     };
-    work.run.handle(Event::Abort, clock::now())?;
+    work.run.handle(event, clock::now())?;
     let changes = work.run.take_changes();
     saver.save(&work, changes, None).await;
     Ok(true)

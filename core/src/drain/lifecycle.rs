@@ -168,6 +168,7 @@ impl Run {
         if self.awaits_delivery() {
             self.set_delivery(Delivery::Pending { until: now + MARGIN });
         }
+        self.drop_overdue_power(now);
         self.set_aside_queued_notices(None, now);
         // An event with no set time may have been followed by another of its name.
         self.header.dismissed.retain(|notice| notice.due_at.is_some() || notice.limit.is_none_or(|limit| now < limit));

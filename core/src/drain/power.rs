@@ -1,6 +1,7 @@
 //! When the agent takes the machine down itself.
 
 use super::event::Refusal;
+use super::header::Phase;
 use super::moment::Moment;
 use super::notice::{Notice, PowerAction};
 use super::request::Request;
@@ -61,6 +62,28 @@ impl Run {
             self.header.summary.power_delayed = true;
             self.header.summary.detail = format!("waiting to take the machine down: {why}");
         }
+    }
+
+    pub(super) fn fail_power(&mut self, why: &str) {
+        self.header.power_begun = None;
+        self.clear_power_actions();
+        self.header.summary.detail = format!("cannot take the machine down: {why}");
+    }
+
+    /// Gives up an action that has been due for longer than `timeout`. The machine may be back at work by now.
+    pub(super) fn drop_overdue_power(&mut self, now: Moment) {
+        let Phase::Ended { age, .. } = self.header.phase else { return };
+        let askers = self.header.requests.iter().filter(|request| request.notice.then.is_some());
+        let asked_at = askers.map(|it| it.gate.as_ref().map_or(it.arrived, |gate| gate.last_post_at)).max();
+        let Some(asked_at) = asked_at.filter(|_| !self.header.shutting_down()) else { return };
+        if self.age(now).saturating_sub(age).min(now.since(asked_at)) > self.plan.timeout {
+            self.fail_power("the agent was not running in time");
+        }
+    }
+
+    /// Whether a request wants the machine taken down once it has drained.
+    pub fn wants_power(&self) -> bool {
+        self.notices().any(|notice| notice.then.is_some())
     }
 
     /// Commits to the action that is due, unless the steps have to be checked first.

@@ -111,11 +111,7 @@ impl Run {
             Event::PowerOff { even_if_failed } => self.power_off(even_if_failed)?,
             Event::PowerDelayed(why) => self.delay_power(&why),
             Event::PowerAllowed => self.allow_power(now),
-            Event::PowerFailed(why) => {
-                self.header.power_begun = None;
-                self.clear_power_actions();
-                self.header.summary.detail = format!("cannot take the machine down: {why}");
-            }
+            Event::PowerFailed(why) => self.fail_power(&why),
             Event::Slot { generation, update } if generation == self.header.slot.generation => {
                 self.apply_slot_update(update, now)
             }

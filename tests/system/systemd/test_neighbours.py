@@ -110,3 +110,14 @@ def test_a_power_off_that_is_dropped_while_systemd_is_busy_does_not_happen(guest
     guest.run("sleep 2 && lameduck drain && lameduck undrain && touch /run/go")
     guest.run("systemctl is-active lameduck && sleep 5 && systemctl is-active lameduck")
     assert guest.evidence.texts() == ["worked"]
+
+
+def test_uninstall_calls_off_a_power_off_that_waits_for_a_block_lock(guest):
+    guest.install_lameduck(STEP)
+    guest.run("systemd-run --unit=upgrade systemd-inhibit --who=APT --what=shutdown --mode=block sleep 900")
+    until(lambda: "APT" in guest.run("systemd-inhibit --list").stdout)
+    guest.run("lameduck drain --then poweroff")
+    assert "called off" in guest.run("lameduck uninstall").stderr
+    guest.run("systemctl stop upgrade && /root/lameduck install && sleep 5")
+    assert "lameduck was uninstalled" in guest.run("lameduck status --json").stdout
+    assert guest.run("systemctl list-jobs --no-legend").stdout == ""

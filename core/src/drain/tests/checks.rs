@@ -283,6 +283,17 @@ fn a_power_off_that_has_waited_comes_after_checks_and_any_repair() {
 }
 
 #[test]
+fn a_restarted_agent_takes_up_that_wait_only_within_the_timeout() {
+    for is_late in [false, true] {
+        let mut world = kept_waiting();
+        let timeout = world.run().plan.timeout;
+        world.wait(if is_late { timeout + seconds(1) } else { timeout - seconds(1) });
+        world.crash();
+        assert_eq!(world.run().power().is_none(), is_late);
+    }
+}
+
+#[test]
 fn a_shutdown_during_that_wait_is_not_the_agents_own() {
     let mut world = kept_waiting();
     world.notice(Notice::new("logind", Cause::ShutdownDelay, Stop));
