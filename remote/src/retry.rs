@@ -79,7 +79,7 @@ impl Backoff {
         Self { first, longest, next: first, max_retry_after: MAX_RETRY_AFTER }
     }
 
-    /// Follows a server's `Retry-After` only up to the longest pause.
+    /// Follows a server's `Retry-After` only up to the longest pause, for a call that others wait for.
     pub fn never_longer(self) -> Self {
         Self { max_retry_after: self.longest, ..self }
     }

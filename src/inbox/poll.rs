@@ -45,7 +45,7 @@ impl Inbox {
             return std::future::pending().await;
         }
         let health = self.agent.health.part(part);
-        let backoff = Backoff::new(interval, LONGEST_BACKOFF.max(interval));
+        let backoff = Backoff::new(interval, LONGEST_BACKOFF.max(interval)).never_longer();
         let mut drained_at = None;
         loop {
             let attempt = async || {

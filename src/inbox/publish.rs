@@ -88,7 +88,7 @@ impl Inbox {
             }
         };
 
-        let backoff = Backoff::new(Duration::from_millis(500), LONGEST_BACKOFF);
+        let backoff = Backoff::new(Duration::from_millis(500), LONGEST_BACKOFF).never_longer();
         Publisher { health: &health, backoff, pace: DETAIL_PAUSE }.run(write, next_change).await
     }
 }

@@ -136,7 +136,8 @@ async fn approve(imds: &Imds, sources: &Sources, mut approvable: watch::Receiver
             }
             Ok(ids)
         };
-        let ids = agent.health.part("azure approval").keep_trying(Backoff::default(), approve_due).await;
+        let backoff = Backoff::default().never_longer();
+        let ids = agent.health.part("azure approval").keep_trying(backoff, approve_due).await;
         approved.extend(ids);
         tokio::select! {
             changed = snapshots.changed() => changed?,

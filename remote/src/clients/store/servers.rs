@@ -32,8 +32,10 @@ pub struct Servers {
     clients: RefCell<Option<Rc<[Api]>>>,
     current: Cell<usize>,
     first_tried: Cell<Instant>,
-    /// The last call failed on every server.
+    /// The last call found no server that works, and one that is down.
     is_down: Cell<bool>,
+    /// The last call failed in any way. A proxy may answer 404 for a store that is down.
+    has_failed: Cell<bool>,
     /// When the last outage was seen to end.
     returned_at: Cell<Option<Instant>>,
 }
@@ -48,6 +50,7 @@ impl Servers {
             current: Cell::new(first),
             first_tried: Cell::new(Instant::now()),
             is_down: Cell::default(),
+            has_failed: Cell::default(),
             returned_at: Cell::default(),
         }
     }
@@ -99,7 +102,7 @@ impl Servers {
             (opened, _) => opened?.into(),
         };
         self.clients.replace(Some(clients.clone()));
-        self.try_each(&clients, start, &call).await
+        self.try_each(&clients, start, &call).await.inspect_err(|_| self.has_failed.set(true))
     }
 
     /// Tries each server until one succeeds. An error is permanent only if it is so on every server.
@@ -113,7 +116,7 @@ impl Servers {
                     if number != last_good {
                         self.current.set(number);
                     }
-                    if self.is_down.take() {
+                    if self.is_down.take() | self.has_failed.take() {
                         self.returned_at.set(Some(Instant::now()));
                     }
                     return Ok(value);
@@ -151,9 +154,11 @@ mod tests {
         servers.call(async |_| Ok(())).await.unwrap();
         assert_eq!(servers.reconnect_left(), Duration::ZERO);
 
-        servers.call::<()>(async |_| Err(retry::transient(anyhow!("down")))).await.unwrap_err();
-        let still_down = Instant::now();
-        servers.call(async |_| Ok(())).await.unwrap();
-        assert!(servers.returned_at.get() >= Some(still_down) && servers.reconnect_left() > Duration::ZERO);
+        for error in [|| retry::transient(anyhow!("down")), || anyhow!("404 Not Found")] {
+            servers.call::<()>(async |_| Err(error())).await.unwrap_err();
+            let still_down = Instant::now();
+            servers.call(async |_| Ok(())).await.unwrap();
+            assert!(servers.returned_at.get() >= Some(still_down) && servers.reconnect_left() > Duration::ZERO);
+        }
     }
 }
