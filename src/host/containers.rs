@@ -140,6 +140,10 @@ impl Inspected {
         matches!(self.state.status.as_str(), "running" | "paused" | "restarting" | "stopping")
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.state.status == "paused"
+    }
+
     /// The image, as it was named when the container was made.
     pub fn image(&self) -> &str {
         &self.config.image

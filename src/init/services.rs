@@ -236,10 +236,14 @@ fn containers(survey: &Survey) -> Vec<Section> {
     let servers = || survey.programs.iter().filter(|it| BACK.iter().any(|known| known.covers(it, survey)));
     let has_no_recipe = |(_, container): &&(Engine, Inspected)| !servers().any(|it| it.is_under(container.state.pid));
     let (mut names, mut units) = (BTreeMap::<_, Vec<&str>>::new(), BTreeSet::new());
+    let mut has_ended = Vec::new();
     for (engine, container) in own_containers(survey).filter(has_no_recipe) {
-        match survey.unit_of(container) {
-            Some(unit) => drop(units.insert(unit)),
-            None => names.entry(*engine).or_default().push(container.name()),
+        let name = container.name();
+        if let Some(unit) = survey.unit_of(container) {
+            units.insert(unit);
+            has_ended.push(format!("id=$({engine} ps --quiet --filter 'name=^{name}$') && test -z \"$id\""));
+        } else {
+            names.entry(*engine).or_default().push(name);
         }
     }
     let section = |service: String, action: String| Section {
@@ -259,7 +263,13 @@ fn containers(survey: &Survey) -> Vec<Section> {
     if !units.is_empty() {
         sections.push(section(
             "the containers of units".to_owned(),
-            format!("name = \"stop-container-units\"\nstop_units = {}", json!(units)),
+            format!(
+                "name = \"stop-container-units\"\nstop_units = {}\n\n\
+                 # A unit may end only the engine's client. If this times out, give that unit an ExecStop= for its container.\n\
+                 [[step]]\nname = \"containers-have-ended\"\ntimeout = \"1m\"\nwait_for = '''\n{}\n'''",
+                json!(units),
+                has_ended.join(" &&\n")
+            ),
         ));
     }
     sections

@@ -1,14 +1,17 @@
 //! `container`: stops Docker or Podman containers one after another, and fails if one had to be killed.
 
+use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, TryFutureExt, ready};
+use jiff::Timestamp;
 use lameduck_remote::retry;
 use lameduck_remote::values::{OneOrMore, Period};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
 use super::{CommandLine, Context, StepKind, service};
 use crate::host::containers::{Engine, Inspected};
@@ -33,7 +36,7 @@ pub struct Container {
 }
 
 /// A container that the step has told to stop. The undo record is a list of these.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Stopped {
     name: String,
     /// Unset until it has been seen to end.
@@ -41,6 +44,8 @@ struct Stopped {
     /// It has been started since it was killed, and has not been seen to end again.
     #[serde(default)]
     is_stopping_again: bool,
+    /// When the stop that has not been seen to end may kill it.
+    kill_at: Option<Timestamp>,
 }
 
 impl Container {
@@ -73,10 +78,14 @@ impl Container {
         anyhow!("there is no container {name}; `{} ps --all` shows the names", self.engine())
     }
 
-    /// Stops a container, and returns whether that has taken all its time.
-    async fn stop(&self, context: &Context, name: &str) -> Result<bool> {
+    fn grace_or(&self, default: Duration) -> Duration {
+        self.kill_after.map_or(default, |period| period.0)
+    }
+
+    /// Stops a container, and returns whether that has taken all of `grace`.
+    async fn stop(&self, context: &Context, name: &str, grace: Duration) -> Result<bool> {
         context.detail(format!("stopping {name}"));
-        let seconds = self.kill_after.map_or(context.time_left(), |period| period.0).as_secs().max(1);
+        let seconds = grace.as_secs().max(1);
         let began = Instant::now();
         self.call(context, &["stop", "-t", &seconds.to_string()], name).await?;
         Ok(began.elapsed() >= Duration::from_secs(seconds))
@@ -90,7 +99,8 @@ impl Container {
             let printed = OptionFuture::from(wait).await.and_then(Result::ok).flatten();
             Ok(printed.and_then(|text| String::from_utf8_lossy(&text).trim().parse::<u8>().ok().map(i32::from)))
         };
-        let (exit_code, ran_out) = tokio::try_join!(exit_code, self.stop(context, name))?;
+        let stop = self.stop(context, name, self.grace_or(context.time_left()));
+        let (exit_code, ran_out) = tokio::try_join!(exit_code, stop)?;
         let exit_code = match exit_code {
             None => self.inspect(context, name).await?.map(|ended| ended.state.exit_code),
             known => known,
@@ -98,16 +108,31 @@ impl Container {
         Ok(exit_code.map_or(ran_out, |code| code == KILLED))
     }
 
-    /// Starts a container that the step has stopped. Returns whether it is still there.
-    async fn start_again(&self, context: &Context, stopped: &Stopped) -> Result<bool> {
-        let Stopped { name, was_killed, is_stopping_again } = stopped;
-        // The engine carries on with a stop that was interrupted, and a start meanwhile would do nothing.
-        if was_killed.is_none() || *is_stopping_again {
-            self.stop(context, name).await?;
+    /// Sees an interrupted stop to its end, since a start would do nothing meanwhile. It never kills sooner than that
+    /// stop would have.
+    async fn finish_stop(&self, context: &Context, stopped: &Stopped) -> Result<()> {
+        let is_unfinished = stopped.was_killed.is_none() || stopped.is_stopping_again;
+        if is_unfinished && self.inspect(context, &stopped.name).await?.is_some_and(|it| !it.is_paused()) {
+            let promised = stopped.kill_at.and_then(|at| Timestamp::now().duration_until(at).try_into().ok());
+            let grace = self.grace_or(context.time_left() / 3).max(promised.unwrap_or_default());
+            self.stop(context, &stopped.name, grace).await?;
         }
+        Ok(())
+    }
+
+    /// Starts a container that has ended. Returns what the operator should know of it.
+    async fn start_again(&self, context: &Context, stopped: &Stopped) -> Result<Option<String>> {
+        let name = &stopped.name;
         context.detail(format!("starting {name}"));
+        let gone = Some(format!("no longer there: {name}"));
         // Docker's `start` does not end with the reason when the container is gone.
-        Ok(self.inspect(context, name).await?.is_some() && self.call(context, &["start"], name).await?.is_some())
+        let Some(ended) = self.inspect(context, name).await? else { return Ok(gone) };
+        // Podman has refused to stop one that is paused.
+        if !ended.is_paused() && self.call(context, &["start"], name).await?.is_none() {
+            return Ok(gone);
+        }
+        let is_news = stopped.was_killed.is_none() && ended.state.exit_code == KILLED;
+        Ok(is_news.then(|| format!("{name} had been killed")))
     }
 
     /// Stops one container, unless an earlier attempt has, and records how it ended.
@@ -121,7 +146,8 @@ impl Container {
                 ensure!(!is_lost, "{name} has --rm, so a rehearsal would lose it");
                 let earlier_kill = earlier.and_then(|stopped| stopped.was_killed).filter(|was_killed| *was_killed);
                 let is_stopping_again = earlier_kill.is_some();
-                record.push(Stopped { name: name.to_owned(), was_killed: earlier_kill, is_stopping_again });
+                let kill_at = Timestamp::now().checked_add(self.grace_or(context.time_left())).ok();
+                record.push(Stopped { name: name.to_owned(), was_killed: earlier_kill, is_stopping_again, kill_at });
                 context.remember(&record).await?;
                 record.pop();
                 self.stop_and_judge(context, name, &container).await? || earlier_kill.is_some()
@@ -137,7 +163,12 @@ impl Container {
             }
             (None, None) => return Err(self.missing(name)),
         };
-        record.push(Stopped { name: name.to_owned(), was_killed: Some(was_killed), is_stopping_again: false });
+        record.push(Stopped {
+            name: name.to_owned(),
+            was_killed: Some(was_killed),
+            is_stopping_again: false,
+            kill_at: None,
+        });
         context.remember(&record).await?;
         ensure!(!was_killed, "{name} had to be killed; make it exit on its stop signal, or give it more time");
         Ok(())
@@ -220,24 +251,26 @@ impl StepKind for Container {
 
     async fn undo(&self, context: &Context) -> Result<()> {
         let mut record: Vec<Stopped> = context.recall()?.unwrap_or_default();
-        let (mut removed, mut outcome) = (Vec::new(), Ok(()));
-        for index in (0..record.len()).rev() {
-            match self.start_again(context, &record[index]).await {
-                Ok(is_there) => {
-                    let name = record.remove(index).name;
-                    removed.extend((!is_there).then_some(name));
+        let (mut remarks, mut outcome) = (Vec::new(), Ok(()));
+        let mut queue: VecDeque<Stopped> = record.iter().rev().cloned().collect();
+        // One that is slow to stop, or fails to start, must not keep the others down.
+        while let Some(stopped) = queue.pop_front() {
+            let patience = if queue.is_empty() { Duration::MAX } else { context.time_left() / 2 };
+            let Ok(ended) = timeout(patience, self.finish_stop(context, &stopped)).await else {
+                queue.push_back(stopped);
+                continue;
+            };
+            match ready(ended).and_then(|()| self.start_again(context, &stopped)).await {
+                Ok(remark) => {
+                    remarks.extend(remark);
+                    record.retain(|it| it.name != stopped.name);
                     context.remember(&record).await?;
                 }
-                // One that fails to start must not keep the others down.
                 Err(error) => outcome = outcome.and(Err(error)),
             }
         }
         outcome?;
-        context.detail(if removed.is_empty() {
-            String::new()
-        } else {
-            format!("no longer there: {}", removed.join(", "))
-        });
+        context.detail(remarks.join("; "));
         Ok(())
     }
 

@@ -144,3 +144,42 @@ def test_the_guard_holds_a_podman_container_that_is_always_restarted(start_guest
     guest.spawn("systemctl start poweroff.target")
     guest.wait_off(120)
     assert guest.evidence.texts() == ["drained", "container stopped"]
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_an_undo_kills_no_container_that_is_still_at_work(start_guest, tmp_path, engine):
+    guest = start_guest(host=hosts.CONTAINER_HOST)
+
+    def sh(command):
+        return guest.run(command, timeout=300).stdout.strip()
+
+    def running():
+        return sorted(sh(f"{engine} ps --filter status=running --format '{{{{.Names}}}}'").split())
+
+    guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
+    work = "echo term >>/out/log; until test -e /out/go; do /busybox sleep 1; done; echo finished >>/out/log; exit"
+    start = f"{engine} run --detach --network none --volume /root/out:/out"
+    sh(f"mkdir /root/out && {engine} load --input /root/image.tar")
+    for name, on_term in [("web", "exit"), ("worker", work)]:
+        script = f"trap '{on_term}' TERM; /busybox sleep 9999 & wait"
+        sh(f'{start} --name {name} {container_image.NAME} /busybox sh -c "{script}"')
+    stop = step(f'container = {{ name = ["web", "worker"], engine = "{engine}" }}')
+    guest.install_lameduck(f'timeout = "15m"\nundo_timeout = "40s"\n{stop}')
+    sh("lameduck drain --no-wait; until grep term /root/out/log; do sleep 1; done; ! lameduck undrain")
+    assert "web" in running()
+    sh("touch /root/out/go; lameduck undrain")
+    assert "finished" in sh("cat /root/out/log") and running() == ["web", "worker"]
+
+
+def test_the_draft_does_not_pass_a_unit_that_leaves_its_container_running(start_guest, tmp_path):
+    guest = start_guest(host=hosts.CONTAINER_HOST)
+    guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
+    guest.install_lameduck()
+    create = f"docker create --tty --network none --name web {container_image.NAME}"
+    guest.run(f"systemctl stop nginx && docker load --input /root/image.tar && {create}", timeout=300)
+    guest.run("systemd-run --unit=web docker start --attach web")
+    until(lambda: guest.run("docker ps --quiet").stdout, 120, interval=1)
+    guest.write("/etc/lameduck/config.toml", guest.run("lameduck init", timeout=120).stdout.replace('"1m"', '"20s"'))
+    failed = guest.run("systemctl reload lameduck && ! lameduck drain 2>&1", timeout=300).stdout
+    assert "containers-have-ended" in failed and "timed out" in failed
+    guest.run("docker kill web && lameduck drain", timeout=300)
