@@ -6,6 +6,7 @@ use lameduck_remote::values::ConfigPath;
 use lameduck_remote::{files, retry};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{CommandLine, Context, Environment, StepKind, service};
 use crate::host::identity::{host_name, short_name};
@@ -48,7 +49,7 @@ pub struct ActiveDirectory {
     missing_ok: bool,
 }
 
-/// Records that the account existed, so that its absence in a later attempt is success.
+/// Records that the account existed, so that its absence is success for a later attempt that asks in the same way.
 #[derive(Serialize, Deserialize)]
 struct Found {
     computer: String,
@@ -145,6 +146,7 @@ impl ActiveDirectory {
     async fn is_meant(&self, context: &Context, account: &Account, entry: &Entry) -> bool {
         let name = account.computer.to_lowercase();
         let is_cut = short_name(&name).len() > ACCOUNT_NAME_LENGTH;
+        let may_be_shared = self.computer.as_ref().is_some_and(|it| is_own_longest_name(it, &host_name()));
         match (&self.computer, &entry.dns_name) {
             (None, None) => false,
             (None, Some(joined)) => {
@@ -157,7 +159,7 @@ impl ActiveDirectory {
             (Some(_), Some(joined)) if name.contains('.') => {
                 [name.as_str(), short_name(&name)].contains(&joined.as_str())
             }
-            (Some(_), Some(joined)) => !is_cut || short_name(joined) == name,
+            (Some(_), Some(joined)) => !(is_cut || may_be_shared) || short_name(joined) == name,
         }
     }
 
@@ -175,11 +177,16 @@ impl ActiveDirectory {
         ensure!(
             self.is_meant(context, account, &entry).await,
             "the account that {domain} has for {computer} may be another machine's, since its dNSHostName is {}; \
-             set `computer` to the account's own name",
+             set `computer` to the account's own name, with its `$`",
             entry.dns_name.as_deref().unwrap_or("not set")
         );
         Ok(true)
     }
+}
+
+/// Whether `computer` is this machine's short name, and also the account's name of any machine whose name goes on.
+fn is_own_longest_name(computer: &str, host: &str) -> bool {
+    computer.len() == ACCOUNT_NAME_LENGTH && computer.eq_ignore_ascii_case(short_name(host))
 }
 
 impl StepKind for ActiveDirectory {
@@ -227,15 +234,20 @@ impl StepKind for ActiveDirectory {
         let Account { domain, computer } = &account;
         context.detail(format!("deleting {computer} from {domain}"));
         // Each try looks first, since another machine may have taken the name meanwhile.
+        let subject = json!([domain, self.controller, self.user]).to_string();
         let delete = async || {
-            let was_found = context.recall::<Found>()?.is_some_and(|found| found.computer == *computer);
+            let found = context.recall_about::<Option<Found>>(&subject)?.flatten();
+            let was_found = found.is_some_and(|found| found.computer == *computer);
             if !self.find(context, &account, was_found || self.missing_ok).await? {
                 return Ok(was_found);
             }
-            context.remember(&Found { computer: computer.clone() }).await?;
-            // Another controller may have answered, which does not know the account yet.
-            let deleted = self.adcli(context, "delete-computer", &account).await?;
-            deleted.map(|_| true).ok_or_else(|| retry::transient(anyhow!("{domain} found no {computer} to delete")))
+            context.remember_about(&subject, &Found { computer: computer.clone() }).await?;
+            if self.adcli(context, "delete-computer", &account).await?.is_some() {
+                return Ok(true);
+            }
+            // Another controller may have answered, which does not know the account yet. Its word proves nothing.
+            context.remember_about(&subject, &None::<Found>).await?;
+            Err(retry::transient(anyhow!("{domain} found no {computer} to delete")))
         };
         if !context.retry(delete).await? {
             context.detail(format!("{domain} has no {computer}"));
@@ -258,5 +270,15 @@ impl StepKind for ActiveDirectory {
         let account = self.account()?;
         let verb = if self.find(context, &account, self.missing_ok).await? { "has" } else { "has no" };
         Ok(Some(format!("{} accepts the credentials and {verb} {}", account.domain, account.computer)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_this_machines_own_name_of_full_length_is_doubted() {
+        let doubted = ["WEB-production1", "web-production1$", "web-production2"]
+            .map(|computer| super::is_own_longest_name(computer, "web-production1.corp.example"));
+        assert_eq!(doubted, [true, false, false]);
     }
 }

@@ -124,3 +124,33 @@ def test_a_namesake_in_another_dns_domain_keeps_its_account(lameduck, samba):
     state, detail = run(lameduck, config(ADMIN), *TERMINATE)
     assert state == "failed" and "may be another machine's" in detail
     samba.tool("computer", "delete", account)
+
+
+@pytest.mark.slow
+def test_a_controller_that_lacks_the_account_does_not_prove_it_deleted(lameduck, samba, cleanup, tmp_path_factory):
+    lagging, folder = cleanup.enter_context(Samba(tmp_path_factory.mktemp("lagging"))), tmp_path_factory.mktemp("bin")
+    samba.tool("computer", "create", "fresh")
+    # Plays DNS, which names the first controller only once.
+    choose = f'mkdir {folder}/asked 2>/dev/null && exec {samba.bin}/adcli "$@"\nexec {lagging.bin}/adcli "$@"'
+    (folder / "adcli").write_text(f"#!/bin/sh\n{choose}\n")
+    (folder / "adcli").chmod(0o755)
+    env = {"PATH": f"{folder}:{tools.SYSTEM_PATH}"}
+    assert run(lameduck, config(f'computer = "fresh", {ADMIN}'), *TERMINATE, env=env)[0] == "failed"
+    assert "fresh" in samba.computers()
+
+
+@pytest.mark.slow
+def test_nor_does_a_user_who_cannot_see_it(start_agent, lameduck, samba):
+    samba.tool("computer", "create", "hidden")
+    for user in ("reader", "blind"):
+        samba.tool("user", "create", user, ADMIN_PASSWORD)
+    sid = samba.tool("user", "show", "blind").split("objectSid:")[1].split()[0]
+    account = "CN=hidden,CN=Computers,DC=corp,DC=example,DC=com"
+    samba.tool("dsacl", "set", f"--objectdn={account}", f"--sddl=(D;;RPLCLORC;;;{sid})")
+    password = lameduck.write("password", ADMIN_PASSWORD, 0o600)
+    text = config(f'computer = "hidden", user = "reader", password_file = "{password}"')
+    agent = start_agent(text, env={"PATH": lameduck.env["PATH"]})
+    assert agent.cli("drain", *TERMINATE).returncode == 1
+    agent.reconfigure(text.replace('"reader"', '"blind"'))
+    assert agent.cli("drain", *TERMINATE).returncode == 1
+    assert "has no computer account" in agent.status()["run"]["steps"][0]["detail"]
