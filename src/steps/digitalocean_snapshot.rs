@@ -69,8 +69,6 @@ struct SnapshotRecord {
     name: String,
     /// When its name was chosen. 0.1.0 did not record that either.
     began: Option<Moment>,
-    /// The id of the action that takes the snapshot, once that has started.
-    action: Option<u64>,
     /// The snapshot has not been seen complete yet. Once it has, a step that runs again takes another.
     #[serde(default)]
     pending: bool,
@@ -166,8 +164,10 @@ impl Droplet {
     }
 
     /// Takes the next step towards the snapshot. Returns what there is to wait for, or `None` once the snapshot exists.
-    async fn advance(&self, context: &Context, record: &mut SnapshotRecord) -> Result<Option<String>> {
-        let action = match record.action {
+    ///
+    /// `started` is the id of this attempt's action. That of an earlier one says nothing of what is there now.
+    async fn advance(&self, name: &str, started: &mut Option<u64>) -> Result<Option<String>> {
+        let action = match *started {
             Some(id) => self.api.get::<ActionReply>(&["v2", "actions", &id.to_string()]).await?.action,
             None => {
                 // Actions are read before snapshots, since a snapshot is listed only once its action is over.
@@ -177,27 +177,24 @@ impl Droplet {
                 {
                     return Ok(Some(format!("droplet {} is busy with {kind} (action {id})", self.id)));
                 }
-                if self.has_snapshot(&record.name).await? {
+                if self.has_snapshot(name).await? {
                     return Ok(None);
                 }
-                let action = self.start(&record.name).await?;
-                record.action = Some(action.id);
-                context.remember(record).await?;
+                let action = self.start(name).await?;
+                *started = Some(action.id);
                 action
             }
         };
         match action.status.as_str() {
             "completed" => Ok(None),
             "errored" => {
-                record.action = None;
-                context.remember(record).await?;
                 bail!(
                     "the snapshot of droplet {} failed (action {}); see its history at DigitalOcean",
                     self.id,
                     action.id
                 )
             }
-            status => Ok(Some(format!("snapshot {} of droplet {} is {status}", record.name, self.id))),
+            status => Ok(Some(format!("snapshot {name} of droplet {} is {status}", self.id))),
         }
     }
 
@@ -264,22 +261,20 @@ impl StepKind for DigitaloceanSnapshot {
                     droplet: Some(droplet.id.clone()),
                     name: format!("{}-{time}", self.name.as_ref().unwrap_or(&own_name)),
                     began: Some(clock::now()),
-                    action: None,
                     pending: true,
                 }
             }
         };
         context.remember(&record).await?;
-        if record.action.is_none() {
-            // A snapshot contains only what has reached the disk.
-            context.detail("writing cached data to disk");
-            let sync = std::process::Command::new("sync");
-            let status = Process::new(sync).run(&context.stop, |_| {}).await?;
-            ensure!(status.success(), "`sync` failed: {}", process::describe_exit(status));
-        }
+        // A snapshot contains only what has reached the disk.
+        context.detail("writing cached data to disk");
+        let sync = std::process::Command::new("sync");
+        let status = Process::new(sync).run(&context.stop, |_| {}).await?;
+        ensure!(status.success(), "`sync` failed: {}", process::describe_exit(status));
         let interval = context.step.interval.0;
         let mut backoff = Backoff::new(interval, interval.max(LONGEST_PAUSE));
-        while let Some(waiting_for) = context.retry(async || droplet.advance(context, &mut record).await).await? {
+        let mut started = None;
+        while let Some(waiting_for) = context.retry(async || droplet.advance(&record.name, &mut started).await).await? {
             context.detail(waiting_for);
             tokio::time::sleep(backoff.next_pause()).await;
         }

@@ -160,3 +160,13 @@ def test_max_age_counts_from_when_the_snapshot_began(start_agent, cloud):
     assert drain.wait() == 0
     agent.cli("drain", check=True)
     assert len(cloud.snapshots) == 2
+
+
+def test_a_snapshot_that_was_deleted_before_the_retry_is_taken_again(start_agent, cloud):
+    agent = start_agent(config(cloud.url, DROPLET, TOKEN, 'timeout = "5s"'))
+    assert agent.cli("drain").returncode == 1
+    cloud.finish()
+    cloud.snapshots.clear()
+    cloud.outcome = "completed"
+    agent.cli("drain", check=True)
+    assert len(cloud.snapshots) == 1
