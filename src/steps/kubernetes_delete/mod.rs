@@ -6,7 +6,6 @@ mod object;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
-use discovery::Resource;
 use lameduck_core::text;
 use lameduck_remote::values::ConfigPath;
 use object::Object;
@@ -62,15 +61,15 @@ impl KubernetesDelete {
         entries.filter(move |(kind, ..)| is_definition(kind)).map(|(.., name)| name)
     }
 
-    /// Refuses a type without a group that may have meant a definition in `objects` which is gone by now.
-    async fn refuse_namesake(&self, cluster: &Cluster<'_>, kind: &str, resource: &Resource) -> Result<()> {
-        let found = resource.full_name();
-        if resource.is_built_in() || self.definitions().any(|it| it == found) {
+    /// Refuses an object whose type has no group, if that may have meant a definition in `objects` which is gone by now.
+    async fn refuse_namesake(&self, cluster: &Cluster<'_>, kind: &str, object: &Object<'_>) -> Result<()> {
+        let found = object.resource.full_name();
+        if object.resource.is_built_in() || self.definitions().any(|it| it == found) {
             return Ok(());
         }
-        for other in self.definitions().filter(|it| it.split('.').next() == Some(&resource.plural)) {
-            let served = discovery::find(cluster, other).await?.is_some();
-            ensure!(served, "`{kind}` could be {found} or {other}; write one of those");
+        for other in self.definitions() {
+            let is_clear = discovery::find(cluster, other).await?.is_some() || object.read(cluster).await?.is_none();
+            ensure!(is_clear, "`{kind}` could be {found} or {other}; write one of those");
         }
         Ok(())
     }
@@ -91,12 +90,13 @@ impl KubernetesDelete {
                 );
                 continue;
             };
-            if !type_name.contains('.') {
-                self.refuse_namesake(cluster, kind, &resource).await?;
-            }
             ensure!(resource.namespaced || namespace.is_none(), "a {kind} has no namespace; write {kind}/{name}");
             let namespace = namespace.or(self.namespace.as_deref()).unwrap_or(&cluster.namespace);
-            objects.push(Object { written, resource, namespace, name });
+            let object = Object { written, resource, namespace, name };
+            if !type_name.contains('.') {
+                self.refuse_namesake(cluster, kind, &object).await?;
+            }
+            objects.push(object);
         }
         Ok(objects)
     }

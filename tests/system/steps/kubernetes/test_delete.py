@@ -120,6 +120,14 @@ def test_a_name_without_a_group_never_comes_to_mean_another_groups_type(lameduck
     assert cluster.get("/apis/b.example/v1/doors/web")
 
 
+def test_nor_does_a_short_name(lameduck, cluster, site, admin):
+    define_type(cluster, "App", "shop.example")
+    cluster.create("/apis/shop.example/v1/apps", "web", apiVersion="shop.example/v1", kind="App")
+    text = config(site, "app/web", "crd/applications.gone.example")
+    assert "could be apps.shop.example or" in run(lameduck, text, "--kind", "terminate", env=admin)[1]
+    assert cluster.get("/apis/shop.example/v1/apps/web")
+
+
 @pytest.mark.parametrize(("kind", "written", "runs"), [("Service", "svc/web", 2), ("Lease", "lease/web", 1)])
 def test_a_built_in_type_is_deleted_beside_a_namesake(lameduck, cluster, site, admin, kind, written, runs):
     plural, group = f"{kind.lower()}s", f"{kind.lower()}.example"
