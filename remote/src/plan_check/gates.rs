@@ -51,6 +51,8 @@ pub struct Gate<'a> {
     /// The id or name by which the gate addresses its machine.
     pub machine: &'a str,
     pub server: Option<&'a Object<'a>>,
+    /// Whether `server` may only share its id or name with the real one.
+    pub is_doubtful: bool,
     /// Something that the gate depends on and the plan destroys. It could be a server that was not found.
     pub destroyed_dependency: Option<&'a Object<'a>>,
     /// If its server was not found: whether its `server_id` comes from something that the plan creates, and so will change.
@@ -115,11 +117,13 @@ pub fn servers<'a>(objects: &'a [Object<'a>], gates: &[Gate<'a>]) -> impl Iterat
     objects.iter().filter(move |it| is_server(it) || keys.contains(&it.key()) || is_sibling(it))
 }
 
-/// The gates that name a machine by something else than its id or name. One beside a matched gate has only lost its server.
+/// The gates that name a machine by something else than its id or name, or that may and do not run.
+///
+/// One beside a matched gate has only lost its server.
 pub fn unmatched<'a, 'b>(gates: &'b [Gate<'a>]) -> impl Iterator<Item = &'b Gate<'a>> {
     let matched: HashSet<_> =
         gates.iter().filter(|gate| gate.server.is_some()).map(|gate| &gate.object.block).collect();
-    gates.iter().filter(move |gate| !matched.contains(&gate.object.block))
+    gates.iter().filter(move |gate| !matched.contains(&gate.object.block) || (gate.is_doubtful && gate.skip.is_some()))
 }
 
 /// The gates among `objects`.
@@ -151,6 +155,7 @@ pub fn find<'a>(plan: &'a Plan, objects: &'a [Object<'a>], options: &Options) ->
             form,
             machine,
             server,
+            is_doubtful: server.is_some_and(|server| index.may_be_namesake(object, machine, server)),
             destroyed_dependency: object.state.depends_on.iter().find_map(|block| destroyed.get(block).copied()),
             gets_new_id: server.is_none() && gets_new_id(object),
             skip: skip_reason(object, form, options),
@@ -263,24 +268,20 @@ impl<'a> Index<'a> {
         let by_id_in = |value: &'a Flattened| {
             value.strings.iter().flat_map(|id| with("id", id)).filter(is_plausible).max_by_key(rank)
         };
-        let named = || with("name", machine).filter(is_plausible);
-        let by_name = || {
-            let best = named().max_by_key(rank)?;
-            // Nothing tells a server of an unknown type from a volume of its name.
-            (is_server(best) || named().all(|it| it.block == best.block || kind_rank(it) < kind_rank(best)))
-                .then_some(best)
-        };
-        // The id of a `random_pet` or a key pair can be the name of the machine that is built on it.
-        let is_namesake = |object: &Object| {
-            let servers = gate.state.depends_on.iter().filter_map(|it| self.server_blocks.get(it.as_str())).copied();
-            let is_built_on_it = servers.chain(named()).any(|it| it.depends_on(object));
-            !is_server_type(&object.state.kind) && (is_built_on_it || named().any(is_server))
-        };
-        let by_own_id = with("id", machine).max_by_key(rank);
-        if by_own_id.is_some_and(is_namesake) {
-            return named().filter(|it| is_server(it)).max_by_key(rank);
-        }
+        let by_name = || with("name", machine).filter(is_plausible).max_by_key(rank);
+        let is_outranked = |it: &&Object| !is_server_type(&it.state.kind) && by_name().is_some_and(is_server);
+        let by_own_id = with("id", machine).max_by_key(rank).filter(|it| !is_outranked(it));
         let values = &gate.state.values;
         by_own_id.or_else(|| by_id_in(&values.triggers_replace)).or_else(by_name).or_else(|| by_id_in(&values.input))
+    }
+
+    /// Whether `found` could be a `random_pet`, a key pair or a volume that has the name of the gate's real server.
+    fn may_be_namesake(&self, gate: &'a Object, machine: &'a str, found: &Object) -> bool {
+        let named = self.candidates(gate, "name", machine).into_iter().filter(|it| gate.depends_on(it));
+        let servers = gate.state.depends_on.iter().filter_map(|it| self.server_blocks.get(it.as_str())).copied();
+        let mut rivals = servers.filter(|it| it.depends_on(found)).chain(named);
+        let has_rival = rivals.any(|it| it.block != found.block && it.state.mode == "managed");
+        let kind = &found.state.kind;
+        !is_server_type(kind) && (has_rival || !gate.depends_on(found) || kind.starts_with("random_"))
     }
 }

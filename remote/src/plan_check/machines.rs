@@ -56,7 +56,7 @@ pub struct Machine {
     pub anchors: BTreeSet<String>,
     /// Those, and the resources with the same key that are tied to them, as far as they change.
     pub own: Vec<Resource>,
-    /// What depends on every server of its block, such as a DNS record, and changes.
+    /// What depends on the servers of its block, changes, and is no machine's own, such as a DNS record.
     pub shared: Vec<String>,
     /// The blocks that its gate names in `depends_on`, or depends on though its server does not. They have to outlive its drain.
     pub needed_to_drain: BTreeSet<String>,
@@ -126,7 +126,8 @@ impl Changes {
             *claims.entry(address.clone()).or_default() += 1;
         }
         // What machines of two blocks have under one key belongs to neither.
-        for Machine { own, anchors, .. } in &mut machines {
+        for Machine { own, anchors, shared, .. } in &mut machines {
+            shared.retain(|address| claims.get(address) != Some(&1));
             own.retain(|it| anchors.contains(&it.address) || claims.get(&it.address).is_none_or(|count| *count == 1));
         }
         let runs = |is_deposed: bool| -> BTreeSet<&String> {

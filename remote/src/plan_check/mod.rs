@@ -8,6 +8,7 @@ mod availability;
 mod document;
 mod fleet_names;
 mod gates;
+mod keys;
 mod machines;
 mod objects;
 mod overlap;

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::document::{Plan, ResourceChange};
 use super::gates::{self, Form, Gate};
+use super::keys::MachineKeys;
 use super::machines::{Machine, Resource, Work};
 use super::objects::{self, Action, Object, split_keys};
 
@@ -27,26 +28,6 @@ pub struct Sorter<'a> {
     /// Each block whose instances each name just the server of their own key, as volume attachments do, with the block of
     /// those servers.
     attached_to: HashMap<&'a str, Option<&'a str>>,
-}
-
-/// The module instances that hold a gate or its server, such as `module.gate[2]`.
-struct MachineKeys<'a>(BTreeSet<&'a str>);
-
-impl<'a> MachineKeys<'a> {
-    fn new(gates: &[Gate<'a>]) -> Self {
-        let anchors = gates.iter().flat_map(|gate| [Some(gate.object), gate.server]).flatten();
-        Self(anchors.filter_map(|it| keyed_prefixes(&it.state.address).next()).collect())
-    }
-
-    /// The keys of `address`, without those inside a machine's module, as in `module.gate[2].terraform_data.locate[0]`.
-    fn of(&self, address: &str) -> String {
-        split_keys(keyed_prefixes(address).find(|prefix| self.0.contains(prefix)).unwrap_or(address)).1
-    }
-}
-
-/// Each start of `address` that ends with a key, the longest first.
-fn keyed_prefixes(address: &str) -> impl Iterator<Item = &str> {
-    address.rmatch_indices(']').map(|(end, _)| &address[..=end])
 }
 
 fn attached_to<'a>(
@@ -83,7 +64,7 @@ fn keys_by_block<'a>(
 impl<'a> Sorter<'a> {
     pub fn new(plan: &'a Plan, objects: &'a [Object<'a>], gates: &'a [Gate<'a>], resources: &'a [Resource]) -> Self {
         let servers = || gates.iter().map(|gate| gate.server.unwrap_or(gate.object));
-        let machine_keys = MachineKeys::new(gates);
+        let machine_keys = MachineKeys::new(plan, objects, gates);
         let mut by_keys = HashMap::<_, Vec<_>>::new();
         for resource in resources {
             by_keys.entry(machine_keys.of(&resource.address)).or_default().push(resource);
@@ -228,7 +209,11 @@ impl<'a> Sorter<'a> {
         own.extend(self.rest_of_module(gate));
         let tied = with_keys(&keys).filter(is_tied).filter(|it| !keys.is_empty() && !own.contains(it));
         own.extend(tied.collect::<Vec<_>>());
-        let shared = with_keys("").filter(|it| depends(&it.block, &block) && !own.contains(it));
+        let of_a_server = |keys: &str| self.server_keys.get(block.as_str()).is_some_and(|all| all.contains(keys));
+        let unclaimed = self.by_keys.keys().filter(|keys| keys.is_empty() || !of_a_server(keys));
+        // One that goes for good has no new server to name.
+        let is_kept = |it: &&&Resource| it.address == it.block || it.is_created || !it.is_destroyed;
+        let shared = unclaimed.flat_map(|keys| with_keys(keys)).filter(is_kept).filter(|it| depends(&it.block, &block));
         Machine {
             address: address.to_owned(),
             name: None,

@@ -33,6 +33,7 @@ pub fn for_gate(gate: &Gate, options: &Options) -> Option<Finding> {
         (None, Some(skip)) => skipped_without_server(gate, skip)?,
         (Some(server), Some(skip)) if server.action.destroys() => undrained(gate, server, skip),
         (Some(server), Some(SkipReason::BlockRemoved)) => maybe_removed(gate, server),
+        (Some(_), Some(skip)) if gate.is_doubtful => skipped_without_server(gate, skip)?,
         (Some(_), Some(_)) => return None,
         (Some(server), None) if !server.action.destroys() => server_stays(gate, server),
         (Some(server), None) => drained(gate, server)?,
@@ -175,7 +176,7 @@ fn unknown_server(gate: &Gate) -> Finding {
     warning("unknown_server", gate.object, message, "make sure that the machine is gone, or meant to go")
 }
 
-/// Checks a gate that does not run and whose server was not found.
+/// Checks a gate that does not run and whose server was not found for certain.
 fn skipped_without_server(gate: &Gate, skip: SkipReason) -> Option<Finding> {
     let going = gate.destroyed_dependency?;
     // A gate that goes together with what it depends on was meant to run.

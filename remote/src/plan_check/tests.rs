@@ -73,6 +73,26 @@ fn what_a_server_is_named_after_is_not_the_server() {
 }
 
 #[test]
+fn nor_is_a_namesake_that_the_gate_does_not_depend_on() {
+    let found = rules_broken(&[
+        ("aws_instance.a", json!({"id": "i-1"}), &[], &["delete", "create"]),
+        ("aws_cloudwatch_log_group.a", json!({"id": "web"}), &[], &["no-op"]),
+        ("lameduck_gate.a", json!({"server_id": "web"}), &["aws_instance.a"], &["no-op"]),
+    ]);
+    assert_eq!(found[0], ("unknown_server", "lameduck_gate.a".into()));
+}
+
+#[test]
+fn a_doubt_about_the_server_takes_no_error_away() {
+    let found = rules_broken(&[
+        ("libvirt_domain.db", json!({"id": "1"}), &[], &["no-op"]),
+        ("aws_instance.web", json!({"id": "i-1"}), &["libvirt_domain.db"], &["no-op"]),
+        ("lameduck_gate.db", json!({"server_id": "1"}), &["libvirt_domain.db", "aws_instance.web"], &["delete"]),
+    ]);
+    assert_eq!(found, [("server_stays", "lameduck_gate.db".into())]);
+}
+
+#[test]
 fn the_module_names_a_compute_engine_server_by_instance_id() {
     let found = rules_broken(&[
         ("google_compute_instance.a", json!({"id": "p/a", "instance_id": "42"}), &[], &["delete"]),

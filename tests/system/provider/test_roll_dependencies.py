@@ -229,3 +229,36 @@ def test_the_index_of_a_module_for_each_listener_is_not_a_machines(site):
     deploy(site, pool("web", 2, "depends_on = [module.listener]") + listeners)
     assert "module.listener" in roll(site, "--surge", "0", code=1)
     assert site.steps() == []
+
+
+def registration(repeat, ids):
+    """Plays a pool member or a DNS record."""
+    return f"""
+        resource "terraform_data" "member" {{
+          {repeat}
+          triggers_replace = {ids}
+          provisioner "local-exec" {{ command = "echo $(date +%s.%N) registered >>marks" }}
+        }}
+    """
+
+
+@pytest.mark.parametrize("case", ["keyed record", "two ports", "module for each", "beside a single server"])
+def test_a_new_server_is_registered_before_the_next_drains(site, case):
+    each, named = "terraform_data.web[count.index].id", "depends_on = [terraform_data.member]"
+    single = pool("db", 1, "", "").replace("count = 1", "").replace("count     = 1", "").replace("[count.index]", "")
+    cluster = single.replace("${count.index}", "0") + pool("web", 2, named) + registration("count = 2", each)
+    site.module("cluster", IMAGE + cluster)
+    site.module("member", 'variable "id" {}\n' + registration("count = 1", "var.id"))
+    ports = 'for_each = { "0-80" = 0, "0-443" = 0, "1-80" = 1, "1-443" = 1 }'
+    configs = {
+        "keyed record": pool("web", 2) + registration('for_each = toset(["www"])', "terraform_data.web[*].id"),
+        "two ports": pool("web", 2) + registration(ports, "terraform_data.web[each.value].id"),
+        "module for each": pool("web", 2, "depends_on = [module.member]")
+        + f'module "member" {{\nsource = "./member"\ncount = 2\nid = {each}\n}}',
+        "beside a single server": 'module "cluster" {\nsource = "./cluster"\ncount = 1\nimage = var.image\n}',
+    }
+    deploy(site, configs[case])
+    (site.directory / "marks").unlink()
+    assert "WARNING" not in roll(site, "--surge", "0")
+    marks = site.steps()
+    assert marks.index("end web-0") < marks.index("registered") < marks.index("start web-1")

@@ -161,15 +161,28 @@ impl<'a> Roll<'a> {
         let _overrides = Overrides::write(&self.arguments, &blocks, order.surge > 0)?;
         let (targets, shared) = (wave.targets(), wave.shared_targets());
         let own = [flags("-target", &targets), flags("-replace", &wave.forced())].concat();
+        let unkeyed: Vec<String> = shared.iter().filter(|address| !address.contains('[')).cloned().collect();
+        // What the machines share may depend on other machines too, and then waits for the end.
+        let mut tries = vec![&shared, &unkeyed];
+        tries.dedup();
         // Terraform cannot evaluate a list of all the servers while only some that are to go are in the plan.
-        if !shared.is_empty() && !order.removes_machines() {
-            let plan = self.terraform.plan(&[own.clone(), flags("-target", &shared)].concat(), Output::Hidden).await?.1;
-            // What the machines share may depend on other machines too, and then waits for the end.
-            if order.check(wave, &plan).is_ok() {
+        for tried in tries.into_iter().filter(|tried| !tried.is_empty() && !order.removes_machines()) {
+            let planned = self.terraform.plan(&[own.clone(), flags("-target", tried)].concat(), Output::Hidden).await;
+            if order.check(wave, &planned?.1).is_ok() {
+                self.warn_of_stale(wave, &shared, tried);
                 return Ok(());
             }
         }
+        self.warn_of_stale(wave, &shared, &[]);
         order.check(wave, &self.terraform.plan(&own, Output::Hidden).await?.1)
+    }
+
+    fn warn_of_stale(&self, wave: &Wave, shared: &[String], updated: &[String]) {
+        let stale: Vec<&str> = shared.iter().filter(|it| !updated.contains(it)).map(String::as_str).collect();
+        if wave.drains() && !stale.is_empty() {
+            let stale = text::one_line(&stale.join(", "), 500);
+            (self.show)(&format!("WARNING: these cannot be updated with this wave, and may name old servers: {stale}"));
+        }
     }
 
     /// Applies what belongs to no machine, and makes sure that nothing is left.
