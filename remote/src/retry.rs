@@ -55,6 +55,14 @@ pub(crate) fn reworded(old: &anyhow::Error, new: anyhow::Error) -> anyhow::Error
     }
 }
 
+/// `error` without the pause that its server asked for.
+pub(crate) fn without_pause(mut error: anyhow::Error) -> anyhow::Error {
+    if let Some(transient) = error.downcast_mut::<Transient>() {
+        transient.pause = None;
+    }
+    error
+}
+
 pub fn is_transient(error: &anyhow::Error) -> bool {
     error.is::<Transient>()
 }

@@ -38,7 +38,7 @@ pub(super) async fn serve(group: &Group, name: &str, machine: &str, agent: &Agen
     let listen = async {
         let health = agent.health.part("fleet requests");
         let mut watch = Watch::new(Scope::Key(key(REQUEST)));
-        let backoff = Backoff::new(Duration::from_millis(250), LONGEST_BACKOFF).never_longer();
+        let backoff = Backoff::new(Duration::from_millis(250), LONGEST_BACKOFF);
         loop {
             let read = async || watch.next(&group.store).await.inspect_err(|_| inbox.read_failed());
             let found = health.keep_trying(backoff.clone(), read).await;

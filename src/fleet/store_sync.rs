@@ -92,7 +92,7 @@ impl StoreSync<'_> {
     /// Repeats a comparison with the store until it succeeds. Errors are only logged, since the member's record shows
     /// the store's health.
     async fn retry_comparison(&self, longest_pause: Duration, mut compare: impl AsyncFnMut() -> Result<()>) {
-        let mut backoff = Backoff::new(Duration::from_millis(250), longest_pause).never_longer();
+        let mut backoff = Backoff::new(Duration::from_millis(250), longest_pause);
         while let Err(error) = compare().await {
             tracing::debug!("cannot compare the fleet slot with the store: {error:#}");
             backoff.pause_after(&error).await;

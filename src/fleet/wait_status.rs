@@ -36,7 +36,7 @@ impl<'a> WaitStatus<'a> {
     pub async fn retry<T>(&self, mut call: impl AsyncFnMut() -> Result<T>) -> T {
         let per_waiter = Duration::from_millis(self.queue_length.get() as u64);
         let first = per_waiter.clamp(Duration::from_millis(100), Duration::from_secs(2));
-        let mut backoff = Backoff::new(first, first * 20).never_longer();
+        let mut backoff = Backoff::new(first, first * 20);
         let mut failed = false;
         loop {
             match call().await {

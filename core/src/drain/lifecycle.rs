@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::header::{Delivery, Outcome, Phase};
 use super::progress::{Activity, Check};
-use super::request::{MOST_IDS, Request, Stage, keep_newest};
+use super::request::{MOST_IDS, Request, Stage, Verdict, keep_newest};
 use super::{Cause, MARGIN, Moment, Notice, Refusal, Run};
 use crate::protocol::{Kind, RunState, StepState};
 
@@ -168,10 +168,27 @@ impl Run {
         if self.awaits_delivery() {
             self.set_delivery(Delivery::Pending { until: now + MARGIN });
         }
-        self.drop_overdue_power(now);
+        self.end_what_is_overdue(now);
         self.set_aside_queued_notices(None, now);
         // An event with no set time may have been followed by another of its name.
         self.header.dismissed.retain(|notice| notice.due_at.is_some() || notice.limit.is_none_or(|limit| now < limit));
+    }
+
+    /// Ends the requests whose time ran out while the agent was stopped, so that none starts a step or a power-off now.
+    fn end_what_is_overdue(&mut self, now: Moment) {
+        const WHY: &str = "the agent was not running in time";
+        if self.is_power_overdue(now) {
+            self.fail_power(WHY);
+        }
+        for index in 0..self.header.requests.len() {
+            let request = &self.header.requests[index];
+            let is_late = request.is_open() && now >= request.time_limit(&self.plan).deadline;
+            // Its verdict will name the step that was cut short.
+            let fails_anyway = matches!(self.header.phase, Phase::Draining { .. }) && !self.judge(request).is_drained();
+            if is_late && !fails_anyway && !request.goes_regardless() {
+                self.end_request(index, Verdict::new(RunState::TimedOut, WHY), now);
+            }
+        }
     }
 
     /// Resumes after a boot: ends every request, and begins the undo unless the machine is retired.

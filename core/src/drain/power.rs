@@ -56,9 +56,11 @@ impl Run {
         !self.header.summary.power_delayed && self.due_power().is_some_and(|action| action.may_look_like(kind))
     }
 
-    pub(super) fn delay_power(&mut self, why: &str) {
+    pub(super) fn delay_power(&mut self, why: &str, now: Moment) {
         self.header.power_begun = None;
-        if self.power().is_some() {
+        if self.is_power_overdue(now) {
+            self.fail_power(why);
+        } else if self.power().is_some() {
             self.header.summary.power_delayed = true;
             self.header.summary.detail = format!("waiting to take the machine down: {why}");
         }
@@ -70,15 +72,13 @@ impl Run {
         self.header.summary.detail = format!("cannot take the machine down: {why}");
     }
 
-    /// Gives up an action that has been due for longer than `timeout`. The machine may be back at work by now.
-    pub(super) fn drop_overdue_power(&mut self, now: Moment) {
-        let Phase::Ended { age, .. } = self.header.phase else { return };
+    /// Whether an action has been due for longer than `timeout`. The machine may be back at work by then.
+    pub(super) fn is_power_overdue(&self, now: Moment) -> bool {
+        let Phase::Ended { age, .. } = self.header.phase else { return false };
         let askers = self.header.requests.iter().filter(|request| request.notice.then.is_some());
         let asked_at = askers.map(|it| it.gate.as_ref().map_or(it.arrived, |gate| gate.last_post_at)).max();
-        let Some(asked_at) = asked_at.filter(|_| !self.header.shutting_down()) else { return };
-        if self.age(now).saturating_sub(age).min(now.since(asked_at)) > self.plan.timeout {
-            self.fail_power("the agent was not running in time");
-        }
+        let waited = asked_at.map(|asked_at| self.age(now).saturating_sub(age).min(now.since(asked_at)));
+        waited > Some(self.plan.timeout) && !self.header.shutting_down()
     }
 
     /// Whether a request wants the machine taken down once it has drained.

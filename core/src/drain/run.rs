@@ -109,7 +109,7 @@ impl Run {
             Event::Cancel { request } | Event::CancelUnfinished { request } => self.cancel(request, now)?,
             Event::Abort => self.abort(now),
             Event::PowerOff { even_if_failed } => self.power_off(even_if_failed)?,
-            Event::PowerDelayed(why) => self.delay_power(&why),
+            Event::PowerDelayed(why) => self.delay_power(&why, now),
             Event::PowerAllowed => self.allow_power(now),
             Event::PowerFailed(why) => self.fail_power(&why),
             Event::Slot { generation, update } if generation == self.header.slot.generation => {

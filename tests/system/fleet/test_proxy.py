@@ -1,5 +1,11 @@
-"""A store behind a real HAProxy, whose own error page is all that members see of an outage."""
+"""A store behind a proxy, whose own error page is all that members see of an outage."""
 
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+
+from rig.http import Reply, Server
 from rig.process import Process, free_port
 from rig.wait import until
 
@@ -31,3 +37,23 @@ def test_a_holder_writes_its_slot_again_sooner_than_retry_after_says(own_store, 
         until(lambda: fleet.cli("status").returncode != 3)
     store.restore_snapshot(tmp_path / "snapshot")
     until(lambda: fleet.slots() == ["a"], 40)
+
+
+@pytest.mark.parametrize("own_store", ["consul"], indirect=True)
+def test_a_maintenance_page_is_no_slot(own_store, fleet_on, cleanup):
+    store, _ = own_store
+    fleet = fleet_on(store)
+
+    def forward(request):
+        if request.path == "/v1/txn" and b'"set"' in request.body and b"/slots/a/" in request.body:
+            return Reply(200, "<html>Maintenance</html>")
+        with closing(HTTPConnection("127.0.0.1", store.port)) as consul:
+            consul.request(request.method, request.target, request.body)
+            reply = consul.getresponse()
+            return Reply(reply.status, reply.read(), {k: v for k, v in reply.getheaders() if k.startswith("X-")})
+
+    proxy = cleanup.enter_context(Server(forward))
+    member = fleet.agent("a", urls=[proxy.url])
+    member.cli("drain", "--no-wait", check=True)
+    until(lambda: fleet.started() or proxy.url in member.status()["run"]["detail"])
+    assert fleet.started() == []

@@ -294,6 +294,14 @@ fn a_restarted_agent_takes_up_that_wait_only_within_the_timeout() {
 }
 
 #[test]
+fn that_wait_ends_at_the_timeout_whichever_agent_began_it() {
+    let mut world = kept_waiting();
+    world.wait(world.run().plan.timeout + seconds(1));
+    world.send(Event::PowerDelayed("apt".into()));
+    assert_eq!(world.run().power(), None);
+}
+
+#[test]
 fn a_shutdown_during_that_wait_is_not_the_agents_own() {
     let mut world = kept_waiting();
     world.notice(Notice::new("logind", Cause::ShutdownDelay, Stop));

@@ -36,6 +36,13 @@ impl Pair {
     }
 }
 
+/// The reply to a transaction that went through. It is parsed, since a proxy's own page can have status 200 too.
+#[derive(Deserialize)]
+struct Committed {
+    #[serde(rename = "Results")]
+    _results: Value,
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct RolledBack {
@@ -101,7 +108,7 @@ impl Consul {
         let commit = async |api: &Api| {
             let reply = put(api, &["v1", "txn"], &operations).await?;
             if reply.status != StatusCode::CONFLICT {
-                return reply.success().map(|_| true);
+                return reply.success()?.json().map(|Committed { .. }| true);
             }
             let RolledBack { errors } = reply.json()?;
             // A token that may not write gets this status too.
@@ -126,14 +133,15 @@ impl Consul {
     }
 
     pub async fn revoke(&self, session: &str) -> Result<()> {
-        let destroy = async |api: &Api| put(api, &["v1", "session", "destroy", session], &json!({})).await?.success();
+        let path = ["v1", "session", "destroy", session];
+        let destroy = async |api: &Api| put(api, &path, &json!({})).await?.success()?.json::<bool>();
         self.servers.call(destroy).await.map(drop)
     }
 
     pub async fn renew(&self, session: &str) -> Result<bool> {
         let renew = async |api: &Api| match put(api, &["v1", "session", "renew", session], &json!({})).await? {
             reply if reply.status == StatusCode::NOT_FOUND => Ok(false),
-            reply => reply.success().map(|_| true),
+            reply => reply.success()?.json::<Vec<Session>>().map(|_| true),
         };
         self.servers.call(renew).await
     }

@@ -121,7 +121,8 @@ impl Servers {
                     }
                     return Ok(value);
                 }
-                Err(error) if retry::is_transient(&error) => outage = outage.or(Some(error)),
+                // A store sends no `Retry-After`. That of a proxy's error page must not keep a slot from being written.
+                Err(error) if retry::is_transient(&error) => outage = outage.or(Some(retry::without_pause(error))),
                 Err(error) => refusal = Some(error),
             }
         }
