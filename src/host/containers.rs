@@ -70,6 +70,7 @@ pub struct State {
     status: String,
     pub pid: u32,
     pub exit_code: i32,
+    pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
 }
 
@@ -138,6 +139,11 @@ impl Inspected {
 
     pub fn is_running(&self) -> bool {
         matches!(self.state.status.as_str(), "running" | "paused" | "restarting" | "stopping")
+    }
+
+    /// Whether Podman has sent it its stop signal. Docker does not show that.
+    pub fn is_stopping(&self) -> bool {
+        self.state.status == "stopping"
     }
 
     pub fn is_paused(&self) -> bool {

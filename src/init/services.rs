@@ -266,7 +266,7 @@ fn containers(survey: &Survey) -> Vec<Section> {
             format!(
                 "name = \"stop-container-units\"\nstop_units = {}\n\n\
                  # A unit may end only the engine's client. If this times out, give that unit an ExecStop= for its container.\n\
-                 [[step]]\nname = \"containers-have-ended\"\ntimeout = \"1m\"\nwait_for = '''\n{}\n'''",
+                 [[step]]\nname = \"containers-have-ended\"\ntimeout = \"1m\"\nmax_age = \"0s\"\nwait_for = '''\n{}\n'''",
                 json!(units),
                 has_ended.join(" &&\n")
             ),

@@ -87,7 +87,8 @@ pub struct Context {
     work: Cell<Option<Work>>,
     /// The last lines that its programs printed, masked.
     output: RefCell<VecDeque<String>>,
-    running_programs: Cell<usize>,
+    /// Each running program holds a clone, so one whose future is dropped stops counting.
+    running_programs: Rc<()>,
     is_checking: Cell<bool>,
 }
 
@@ -108,7 +109,7 @@ impl Context {
             memo: RefCell::new(memo),
             work: Cell::new(work),
             output: RefCell::default(),
-            running_programs: Cell::new(0),
+            running_programs: Rc::default(),
             is_checking: Cell::new(false),
         };
         (context, Progress { detail: detail_reader, memos: memo_reader })
@@ -265,9 +266,8 @@ impl Context {
                 self.log_output("(further output is not logged)");
             }
         };
-        self.running_programs.update(|count| count + 1);
+        let _running = self.running_programs.clone();
         let status = process.run(&self.stop, on_line).await;
-        self.running_programs.update(|count| count - 1);
         if self.stop.is_cancelled() {
             bail!("stopped");
         }
@@ -304,6 +304,6 @@ impl Context {
 
     /// Whether a program is running. If so, a stopped step gets time to end it; any other step is dropped at once.
     pub fn runs_a_program(&self) -> bool {
-        self.running_programs.get() > 0
+        Rc::strong_count(&self.running_programs) > 1
     }
 }

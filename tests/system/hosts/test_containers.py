@@ -147,7 +147,7 @@ def test_the_guard_holds_a_podman_container_that_is_always_restarted(start_guest
 
 
 @pytest.mark.parametrize("engine", ["docker", "podman"])
-def test_an_undo_kills_no_container_that_is_still_at_work(start_guest, tmp_path, engine):
+def test_a_retry_or_an_undo_leaves_a_container_to_its_work(start_guest, tmp_path, engine):
     guest = start_guest(host=hosts.CONTAINER_HOST)
 
     def sh(command):
@@ -157,18 +157,25 @@ def test_an_undo_kills_no_container_that_is_still_at_work(start_guest, tmp_path,
         return sorted(sh(f"{engine} ps --filter status=running --format '{{{{.Names}}}}'").split())
 
     guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
-    work = "echo term >>/out/log; until test -e /out/go; do /busybox sleep 1; done; echo finished >>/out/log; exit"
+    web = "trap exit TERM; /busybox sleep 9999 & wait"
+    work = "until test -e /out/go; do /busybox sleep 1; done; echo finished >>/out/log"
+    worker = f"trap 'echo term >>/out/log' TERM; /busybox sleep 9999 & wait; {work}"
     start = f"{engine} run --detach --network none --volume /root/out:/out"
     sh(f"mkdir /root/out && {engine} load --input /root/image.tar")
-    for name, on_term in [("web", "exit"), ("worker", work)]:
-        script = f"trap '{on_term}' TERM; /busybox sleep 9999 & wait"
+    for name, script in [("web", web), ("worker", worker)]:
         sh(f'{start} --name {name} {container_image.NAME} /busybox sh -c "{script}"')
     stop = step(f'container = {{ name = ["web", "worker"], engine = "{engine}" }}')
     guest.install_lameduck(f'timeout = "15m"\nundo_timeout = "40s"\n{stop}')
-    sh("lameduck drain --no-wait; until grep term /root/out/log; do sleep 1; done; ! lameduck undrain")
+    drain = "lameduck drain --no-wait; until grep term /root/out/log; do sleep 1; done; sleep 3"
+    sh(f"{drain}; systemctl restart lameduck; sleep 10; ! lameduck undrain")
     assert "web" in running()
     sh("touch /root/out/go; lameduck undrain")
-    assert "finished" in sh("cat /root/out/log") and running() == ["web", "worker"]
+    assert sh("cat /root/out/log").split() == ["term", "finished"] and running() == ["web", "worker"]
+
+    # One that has been started since is not the one that was stopping.
+    sh(f"rm /root/out/*; {drain}; lameduck uninstall; {engine} kill worker")
+    sh(f"{engine} wait worker && {engine} start worker && /root/lameduck install && lameduck undrain")
+    assert sh("cat /root/out/log") == "term" and running() == ["web", "worker"]
 
 
 def test_the_draft_does_not_pass_a_unit_that_leaves_its_container_running(start_guest, tmp_path):
@@ -181,5 +188,5 @@ def test_the_draft_does_not_pass_a_unit_that_leaves_its_container_running(start_
     until(lambda: guest.run("docker ps --quiet").stdout, 120, interval=1)
     guest.write("/etc/lameduck/config.toml", guest.run("lameduck init", timeout=120).stdout.replace('"1m"', '"20s"'))
     failed = guest.run("systemctl reload lameduck && ! lameduck drain 2>&1", timeout=300).stdout
-    assert "containers-have-ended" in failed and "timed out" in failed
-    guest.run("docker kill web && lameduck drain", timeout=300)
+    assert "containers-have-ended" in failed and "ran out of time" in failed
+    guest.run("docker kill web && lameduck drain && docker start web && ! lameduck drain", timeout=300)
