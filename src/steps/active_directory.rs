@@ -235,6 +235,7 @@ impl StepKind for ActiveDirectory {
         context.detail(format!("deleting {computer} from {domain}"));
         // Each try looks first, since another machine may have taken the name meanwhile.
         let subject = json!([domain, self.controller, self.user]).to_string();
+        let is_always_asked_alike = self.controller.is_some() && self.user.is_some();
         let delete = async || {
             let found = context.recall_about::<Option<Found>>(&subject)?.flatten();
             let was_found = found.is_some_and(|found| found.computer == *computer);
@@ -242,12 +243,16 @@ impl StepKind for ActiveDirectory {
                 return Ok(was_found);
             }
             context.remember_about(&subject, &Found { computer: computer.clone() }).await?;
-            if self.adcli(context, "delete-computer", &account).await?.is_some() {
-                return Ok(true);
-            }
-            // Another controller may have answered, which does not know the account yet. Its word proves nothing.
+            let error = match self.adcli(context, "delete-computer", &account).await {
+                Ok(Some(_)) => return Ok(true),
+                // It may have been deleted with the reply lost, or be deleted by hand after a refusal.
+                Err(error) if retry::is_transient(&error) || is_always_asked_alike => return Err(error),
+                Err(error) => error,
+                Ok(None) => retry::transient(anyhow!("{domain} found no {computer} to delete")),
+            };
+            // It is still there, and the next look may reach a controller that does not know it yet.
             context.remember_about(&subject, &None::<Found>).await?;
-            Err(retry::transient(anyhow!("{domain} found no {computer} to delete")))
+            Err(error)
         };
         if !context.retry(delete).await? {
             context.detail(format!("{domain} has no {computer}"));

@@ -154,3 +154,8 @@ def test_nor_does_a_user_who_cannot_see_it(start_agent, lameduck, samba):
     agent.reconfigure(text.replace('"reader"', '"blind"'))
     assert agent.cli("drain", *TERMINATE).returncode == 1
     assert "has no computer account" in agent.status()["run"]["steps"][0]["detail"]
+    # Without `controller`, an account that is missing after a refusal may only not have replicated.
+    agent.reconfigure(text)
+    assert agent.cli("drain", *TERMINATE).returncode == 1
+    samba.tool("computer", "delete", "hidden")
+    assert agent.cli("drain", *TERMINATE).returncode == 1
