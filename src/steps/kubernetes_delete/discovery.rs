@@ -7,6 +7,23 @@ use serde::Deserialize;
 
 use crate::steps::kubernetes::cluster::Cluster;
 
+/// Kubernetes' own groups under `.k8s.io`. Definitions use that suffix too, as the Gateway API's do.
+const OWN_GROUPS: [&str; 13] = [
+    "admissionregistration",
+    "apiextensions",
+    "apiregistration",
+    "certificates",
+    "coordination",
+    "discovery",
+    "events",
+    "flowcontrol.apiserver",
+    "networking",
+    "node",
+    "rbac.authorization",
+    "scheduling",
+    "storage",
+];
+
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Resource {
@@ -37,9 +54,9 @@ impl Resource {
         if self.group.is_empty() { self.plural.clone() } else { format!("{}.{}", self.plural, self.group) }
     }
 
-    /// Whether it is in a group such as `apps`, which no definition can make, and which is searched before theirs.
+    /// Whether it is one of Kubernetes' own, which are searched before any that a definition makes.
     pub fn is_built_in(&self) -> bool {
-        !self.group.contains('.')
+        !self.group.contains('.') || self.group.strip_suffix(".k8s.io").is_some_and(|name| OWN_GROUPS.contains(&name))
     }
 
     fn is_called(&self, name: &str) -> bool {

@@ -128,16 +128,16 @@ def test_nor_does_a_short_name(lameduck, cluster, site, admin):
     assert cluster.get("/apis/shop.example/v1/apps/web")
 
 
-@pytest.mark.parametrize(("kind", "written", "runs"), [("Service", "svc/web", 2), ("Lease", "lease/web", 1)])
-def test_a_built_in_type_is_deleted_beside_a_namesake(lameduck, cluster, site, admin, kind, written, runs):
+@pytest.mark.parametrize(("kind", "written"), [("Service", "svc/web"), ("Lease", "lease/web")])
+def test_a_built_in_type_is_deleted_beside_a_namesake(lameduck, cluster, site, admin, kind, written):
     plural, group = f"{kind.lower()}s", f"{kind.lower()}.example"
     define_type(cluster, kind, group)
     if kind == "Service":
         path, spec = f"{site.core}/services", {"ports": [{"port": 80}]}
     else:
         path, spec = f"/apis/coordination.k8s.io/v1/namespaces/{site.name}/leases", {}
-    text = config(site, written, f"crd/{plural}.{group}")
-    for _ in range(runs):
+    text = config(site, written, "crd/absent.example", f"crd/{plural}.{group}")
+    for _ in range(2):
         cluster.create(path, "web", spec=spec)
         assert run(lameduck, text, "--kind", "terminate", env=admin)[0] == "done"
         assert not cluster.get(f"{path}/web")
