@@ -94,7 +94,8 @@ fn through_gate<'a>(gate: &'a Gate<'a>) -> Option<Loss<'a>> {
     if let Some(skip) = gate.skip {
         // A `removed` block, which the plan does not show, may drain a server that stays.
         let may_run = skip == SkipReason::BlockRemoved && destroyed_server.is_none();
-        let may_lose_server = gate.server.is_none() && gate.destroyed_dependency.is_some();
+        let is_unknown = gate.server.is_none() || (gate.is_doubtful && destroyed_server.is_none());
+        let may_lose_server = is_unknown && gate.destroyed_dependency.is_some();
         return (may_run || may_lose_server).then_some(Loss { subject: gate.object, span: Span::Open, gate: None });
     }
     let span = match (Span::of(gate.object), destroyed_server.map(Span::of)) {

@@ -58,6 +58,8 @@ pub struct Machine {
     pub own: Vec<Resource>,
     /// What depends on the servers of its block, changes, and is no machine's own, such as a DNS record.
     pub shared: Vec<String>,
+    /// The same, if it is created under a key that is no machine's. Nothing shows which wave it belongs to.
+    pub stranded: Vec<String>,
     /// The blocks that its gate names in `depends_on`, or depends on though its server does not. They have to outlive its drain.
     pub needed_to_drain: BTreeSet<String>,
     /// The blocks that its gate depends on, and of which no instance is its own: other servers, or a router with `count = 1`.
@@ -126,8 +128,10 @@ impl Changes {
             *claims.entry(address.clone()).or_default() += 1;
         }
         // What machines of two blocks have under one key belongs to neither.
-        for Machine { own, anchors, shared, .. } in &mut machines {
-            shared.retain(|address| claims.get(address) != Some(&1));
+        for Machine { own, anchors, shared, stranded, .. } in &mut machines {
+            for addresses in [shared, stranded] {
+                addresses.retain(|address| claims.get(address) != Some(&1));
+            }
             own.retain(|it| anchors.contains(&it.address) || claims.get(&it.address).is_none_or(|count| *count == 1));
         }
         let runs = |is_deposed: bool| -> BTreeSet<&String> {

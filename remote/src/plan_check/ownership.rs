@@ -25,6 +25,8 @@ pub struct Sorter<'a> {
     /// The keys of each block's instances in the state, and of those that are a gate's server.
     keys: HashMap<&'a str, BTreeSet<String>>,
     server_keys: HashMap<&'a str, BTreeSet<String>>,
+    /// The same, with those that the plan creates.
+    all_keys: HashMap<&'a str, BTreeSet<String>>,
     /// Each block whose instances each name just the server of their own key, as volume attachments do, with the block of
     /// those servers.
     attached_to: HashMap<&'a str, Option<&'a str>>,
@@ -66,8 +68,12 @@ impl<'a> Sorter<'a> {
         let servers = || gates.iter().map(|gate| gate.server.unwrap_or(gate.object));
         let machine_keys = MachineKeys::new(plan, objects, gates);
         let mut by_keys = HashMap::<_, Vec<_>>::new();
+        let keys = keys_by_block(objects.iter(), &machine_keys);
+        let mut all_keys = keys.clone();
         for resource in resources {
-            by_keys.entry(machine_keys.of(&resource.address)).or_default().push(resource);
+            let keys = machine_keys.of(&resource.address);
+            all_keys.entry(&resource.block).or_default().insert(keys.clone());
+            by_keys.entry(keys).or_default().push(resource);
         }
         let mut dependencies = HashMap::<_, BTreeSet<_>>::new();
         for object in objects {
@@ -87,7 +93,8 @@ impl<'a> Sorter<'a> {
             blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
             gated_blocks: gated.map(|it| it.block.as_str()).collect(),
             shrinking_blocks: resources.iter().filter(is_gone_for_good).map(|it| it.block.as_str()).collect(),
-            keys: keys_by_block(objects.iter(), &machine_keys),
+            keys,
+            all_keys,
             attached_to: attached_to(objects, gates, &machine_keys),
             server_keys: keys_by_block(servers(), &machine_keys),
         }
@@ -200,8 +207,17 @@ impl<'a> Sorter<'a> {
         let needed = of_gate.clone().filter(|it| is_needed(it));
         let in_common = of_gate.filter(|it| if self.gated_blocks.contains(it) { is_needed(it) } else { is_common(it) });
         let in_common: BTreeSet<String> = in_common.map(str::to_owned).collect();
+        let dependents = self.dependents(&block);
+        // A volume's attachment would bring in every volume, unless its own is a target too.
+        let below_dependents: BTreeSet<&str> = dependents
+            .iter()
+            .filter(|(_, follows)| **follows)
+            .flat_map(|(it, _)| self.dependencies.get(it).into_iter().flatten().copied())
+            .filter(|it| self.all_keys.get(it) == self.all_keys.get(block.as_str()))
+            .collect();
         let is_tied = |it: &&&Resource| {
-            (depends(&it.block, &block) || depends(&gate_block, &it.block)) && !in_common.contains(&it.block)
+            let is_below = || depends(&gate_block, &it.block) || below_dependents.contains(it.block.as_str());
+            dependents.get(it.block.as_str()).copied().unwrap_or_else(is_below) && !in_common.contains(&it.block)
         };
         let with_keys = |keys: &str| self.by_keys.get(keys).into_iter().flatten().filter(is_ungated);
 
@@ -209,11 +225,7 @@ impl<'a> Sorter<'a> {
         own.extend(self.rest_of_module(gate));
         let tied = with_keys(&keys).filter(is_tied).filter(|it| !keys.is_empty() && !own.contains(it));
         own.extend(tied.collect::<Vec<_>>());
-        let of_a_server = |keys: &str| self.server_keys.get(block.as_str()).is_some_and(|all| all.contains(keys));
-        let unclaimed = self.by_keys.keys().filter(|keys| keys.is_empty() || !of_a_server(keys));
-        // One that goes for good has no new server to name.
-        let is_kept = |it: &&&Resource| it.address == it.block || it.is_created || !it.is_destroyed;
-        let shared = unclaimed.flat_map(|keys| with_keys(keys)).filter(is_kept).filter(|it| depends(&it.block, &block));
+        let (shared, stranded) = self.unclaimed(&block, &dependents);
         Machine {
             address: address.to_owned(),
             name: None,
@@ -221,13 +233,51 @@ impl<'a> Sorter<'a> {
             work,
             has_module_gate: false,
             is_out: false,
-            shared: shared.map(|it| it.address.clone()).collect(),
+            shared,
+            stranded,
             needed_to_drain: needed.map(str::to_owned).collect(),
             in_common,
             server_blocks: BTreeSet::new(),
             own: own.into_iter().cloned().collect(),
             anchors,
         }
+    }
+
+    /// The ungated blocks that depend on `servers`, each with whether an instance goes with the server of its key.
+    ///
+    /// An index alone does not show that for `count = 1`, or for a `count` of servers times ports.
+    fn dependents(&self, servers: &str) -> HashMap<&'a str, bool> {
+        let follows = |block: &str| {
+            let Some((own, of_servers)) = self.all_keys.get(block).zip(self.all_keys.get(servers)) else { return true };
+            let has_names = own.iter().all(|keys| keys.ends_with("\"]"));
+            let has_their_count = own.is_subset(of_servers) && (own.len() > 1 || of_servers.len() == 1);
+            has_names || has_their_count || self.attached_to.get(block) == Some(&Some(servers))
+        };
+        let blocks =
+            self.dependencies.iter().filter(|(it, on)| on.contains(servers) && !self.gated_blocks.contains(*it));
+        blocks.map(|(it, _)| (*it, follows(it))).collect()
+    }
+
+    /// The changes among `dependents` that go with no one server: `Machine::shared` and `Machine::stranded`.
+    fn unclaimed(&self, servers: &str, dependents: &HashMap<&str, bool>) -> (Vec<String>, Vec<String>) {
+        let (mut shared, mut stranded) = (Vec::new(), Vec::new());
+        for (keys, resources) in &self.by_keys {
+            let is_of_a_server = !keys.is_empty() && self.all_keys.get(servers).is_some_and(|all| all.contains(keys));
+            for it in resources {
+                if dependents.get(it.block.as_str()).is_none_or(|follows| *follows && is_of_a_server) {
+                    continue;
+                }
+                let is_only_one = self.all_keys.get(it.block.as_str()).is_some_and(|all| all.len() == 1);
+                // One of several may be the disk of a machine whose turn has not come, so it is only updated in place.
+                if keys.is_empty() || (it.is_created && is_only_one) || !(it.is_created || it.is_destroyed) {
+                    shared.push(it.address.clone());
+                } else if it.is_created {
+                    stranded.push(it.address.clone());
+                }
+            }
+        }
+        stranded.sort();
+        (shared, stranded)
     }
 
     /// The other resources of the gate module that `gate` is in, as far as they change.

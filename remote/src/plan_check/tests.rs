@@ -83,6 +83,16 @@ fn nor_is_a_namesake_that_the_gate_does_not_depend_on() {
 }
 
 #[test]
+fn a_namesake_hides_no_machine_from_the_count() {
+    let review = review_of(&[
+        ("libvirt_domain.a", json!({"id": "1"}), &[], &["delete", "create"]),
+        ("aws_key_pair.a", json!({"id": "web"}), &[], &["no-op"]),
+        ("lameduck_gate.a", json!({"server_id": "web"}), &["libvirt_domain.a"], &["no-op"]),
+    ]);
+    assert_eq!(review.unavailable, 1);
+}
+
+#[test]
 fn a_doubt_about_the_server_takes_no_error_away() {
     let found = rules_broken(&[
         ("libvirt_domain.db", json!({"id": "1"}), &[], &["no-op"]),

@@ -243,7 +243,8 @@ def test_nothing_that_a_later_drain_needs_is_destroyed(site, body, of_server):
     members = f'resource "terraform_data" "member" {{\n{body}\n}}'
     gate = PROVIDER_GATE.replace("terraform_data.attachment", "terraform_data.member") + members
     deploy(site, "", gate, of_server=of_server)
-    assert "before terraform_data.server[1] has drained" in roll(site, "--surge", "0", code=1)
+    why = "has no key of theirs" if "for_each" in body else "before terraform_data.server[1] has drained"
+    assert why in roll(site, "--surge", "0", code=1)
     assert site.steps() == []
 
 

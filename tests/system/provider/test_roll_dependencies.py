@@ -242,23 +242,43 @@ def registration(repeat, ids):
     """
 
 
-@pytest.mark.parametrize("case", ["keyed record", "two ports", "module for each", "beside a single server"])
+@pytest.mark.parametrize("case", ["keyed record", "optional record", "module for each", "beside a single server"])
 def test_a_new_server_is_registered_before_the_next_drains(site, case):
     each, named = "terraform_data.web[count.index].id", "depends_on = [terraform_data.member]"
     single = pool("db", 1, "", "").replace("count = 1", "").replace("count     = 1", "").replace("[count.index]", "")
     cluster = single.replace("${count.index}", "0") + pool("web", 2, named) + registration("count = 2", each)
     site.module("cluster", IMAGE + cluster)
     site.module("member", 'variable "id" {}\n' + registration("count = 1", "var.id"))
-    ports = 'for_each = { "0-80" = 0, "0-443" = 0, "1-80" = 1, "1-443" = 1 }'
     configs = {
         "keyed record": pool("web", 2) + registration('for_each = toset(["www"])', "terraform_data.web[*].id"),
-        "two ports": pool("web", 2) + registration(ports, "terraform_data.web[each.value].id"),
+        "optional record": pool("web", 2) + registration("count = 1", "terraform_data.web[*].id"),
         "module for each": pool("web", 2, "depends_on = [module.member]")
         + f'module "member" {{\nsource = "./member"\ncount = 2\nid = {each}\n}}',
         "beside a single server": 'module "cluster" {\nsource = "./cluster"\ncount = 1\nimage = var.image\n}',
     }
     deploy(site, configs[case])
     (site.directory / "marks").unlink()
-    assert "WARNING" not in roll(site, "--surge", "0")
-    marks = site.steps()
+    printed, marks = roll(site, "--surge", "0"), site.steps()
+    assert "WARNING" not in printed
     assert marks.index("end web-0") < marks.index("registered") < marks.index("start web-1")
+    assert marks.count("registered") == 2 and "Applying the rest" not in printed
+
+
+@pytest.mark.parametrize(
+    ("repeat", "index"),
+    [('for_each = { "0-80" = 0, "0-443" = 0, "1-80" = 1 }', "each.value"), ("count = 4", "floor(count.index / 2)")],
+)
+def test_members_under_other_keys_are_refused_before_anything_goes(site, repeat, index):
+    # An address stands for the server here, as in a real pool member.
+    deploy(site, pool("web", 2) + registration(repeat, f'"ip-${{terraform_data.web[{index}].id}}"'))
+    (site.directory / "marks").unlink()
+    assert "--allow terraform_data.member" in roll(site, "--surge", "0", code=1)
+    assert site.steps() == []
+    roll(site, "--surge", "0", "--allow", "terraform_data.member")
+
+
+def test_a_disk_goes_with_its_own_machine_though_no_gate_names_it(site):
+    ids = "[terraform_data.web[count.index].id, terraform_data.disk[count.index].id]"
+    deploy(site, pool("web", 2) + block("disk", 2, REPLACED) + block("attached", 2, f"triggers_replace = {ids}"))
+    roll(site, "--surge", "0")
+    assert site.steps().index("destroyed web-0") < site.steps().index("destroyed disk-1")

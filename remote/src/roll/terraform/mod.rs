@@ -168,9 +168,13 @@ impl<'a> Roll<'a> {
         // Terraform cannot evaluate a list of all the servers while only some that are to go are in the plan.
         for tried in tries.into_iter().filter(|tried| !tried.is_empty() && !order.removes_machines()) {
             let planned = self.terraform.plan(&[own.clone(), flags("-target", tried)].concat(), Output::Hidden).await;
-            if order.check(wave, &planned?.1).is_ok() {
-                self.warn_of_stale(wave, &shared, tried);
-                return Ok(());
+            match planned.and_then(|(_, plan)| order.check(wave, &plan)) {
+                Ok(()) => {
+                    self.warn_of_stale(wave, &shared, tried);
+                    return Ok(());
+                }
+                Err(error) if self.is_interrupted() => return Err(error),
+                Err(_) => {}
             }
         }
         self.warn_of_stale(wave, &shared, &[]);

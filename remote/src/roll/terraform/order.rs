@@ -88,6 +88,7 @@ impl Order {
             );
         }
         ensure_module_instances_are_separable(&changes)?;
+        ensure_none_is_stranded(&changes, allow)?;
         let mut waves = Vec::new();
         for machines in changes.machines.chunk_by(|a, b| a.work == b.work) {
             let size = match machines[0].work {
@@ -202,6 +203,19 @@ fn ensure_none_is_restarted(changes: &Changes, allow: &[String]) -> Result<()> {
         "Terraform would stop or rebuild {0} in place, undrained; have it replaced with -replace={0}, before any server \
          that depends on it, or give --allow {0}",
         text::shell_word(server)
+    )
+}
+
+/// Fails if something such as a pool member would wait for the last apply, while one server after another is replaced.
+fn ensure_none_is_stranded(changes: &Changes, allow: &[String]) -> Result<()> {
+    let later = changes.machines.iter().filter(|it| matches!(it.work, Work::Replace | Work::Finish)).skip(1);
+    let Some(address) = later.flat_map(|it| &it.stranded).find(|it| !plan_check::is_within(it, allow)) else {
+        return Ok(());
+    };
+    bail!(
+        "{address} depends on the servers and has no key of theirs, so it would be created only after all are replaced; \
+         give its block the servers' `count` or `for_each`, or give --allow {} if it can wait",
+        text::shell_word(&plan_check::split_keys(address).0)
     )
 }
 
