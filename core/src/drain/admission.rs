@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::checks::FRESH;
 use super::header::{Outcome, Phase};
 use super::progress::{Activity, Interruption};
 use super::request::{Request, Stage, Verdict};
@@ -120,8 +121,9 @@ impl Run {
         let request = &self.header.requests[index];
         let Some(ending) = request.ending() else { return Some(index) };
         let verdict_stands = if notice.request.is_some() {
+            let may_be_undone = request.is_drained() && request.notice.then.is_none() && !self.header.shutting_down();
             // A gate of 0.1.0 does not name itself, so its post may come from a new asker.
-            !notice.event.is_empty() && now < ending.at + FOLLOW_UP
+            !notice.event.is_empty() && now < ending.at + if may_be_undone { FRESH } else { FOLLOW_UP }
         } else if notice.is_from_cloud() {
             let has_more_time = notice.limit.is_none_or(|new| Some(new) > request.notice.limit);
             !(ending.verdict.state == RunState::TimedOut && request.notice.limit.is_some() && has_more_time)

@@ -13,6 +13,9 @@ use crate::protocol::{RunState, StepState};
 /// The longest that a check takes, if its step has no shorter `timeout`.
 const LONGEST_CHECK: Duration = Duration::from_secs(30);
 
+/// Work is checked again if an outage has held up its `drained` for longer than this.
+pub(super) const FRESH: Duration = Duration::from_secs(15);
+
 impl Run {
     /// Makes a check due for every finished step that has one. A step past its `max_age` counts as undone at once.
     pub(super) fn schedule_checks(&mut self, now: Moment) {

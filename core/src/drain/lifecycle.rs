@@ -43,6 +43,9 @@ impl Run {
             if self.header.phase.verdict() == Some(state) {
                 self.header.phase = delivered;
             }
+            if self.is_power_overdue(now) {
+                self.fail_power("a shutdown was in its way for too long");
+            }
         }
     }
 
@@ -174,8 +177,9 @@ impl Run {
         self.header.dismissed.retain(|notice| notice.due_at.is_some() || notice.limit.is_none_or(|limit| now < limit));
     }
 
-    /// Ends the requests whose time ran out while the agent was stopped, so that none starts a step or a power-off now.
-    fn end_what_is_overdue(&mut self, now: Moment) {
+    /// Ends the requests whose time ran out while the agent was stopped or frozen, so that none starts a step or a
+    /// power-off now.
+    pub(super) fn end_what_is_overdue(&mut self, now: Moment) {
         const WHY: &str = "the agent was not running in time";
         if self.is_power_overdue(now) {
             self.fail_power(WHY);
@@ -187,6 +191,10 @@ impl Run {
             let fails_anyway = matches!(self.header.phase, Phase::Draining { .. }) && !self.judge(request).is_drained();
             if is_late && !fails_anyway && !request.goes_regardless() {
                 self.end_request(index, Verdict::new(RunState::TimedOut, WHY), now);
+                // Its slot may have been given up for a pass that never came.
+                if matches!(self.header.phase, Phase::Draining { releasing_since: Some(_) }) {
+                    self.take_back_slot();
+                }
             }
         }
     }

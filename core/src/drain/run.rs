@@ -69,7 +69,11 @@ impl Run {
         let before = self.header.clone();
         let asks_again = matches!(event, Event::Notice(_) | Event::PowerOffFor(_)) && before.phase.verdict().is_some();
         let steps_before = (asks_again && !self.touched).then(|| self.steps.clone());
+        let was_frozen = self.wake.is_some_and(|wake| now > wake + MARGIN);
         self.apply(event, now)?;
+        if was_frozen {
+            self.end_what_is_overdue(now);
+        }
         self.advance(now);
         if steps_before.is_some_and(|steps| steps == self.steps) {
             self.keep_earlier_ending(&before, now);

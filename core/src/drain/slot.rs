@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::checks::FRESH;
 use super::confirmation::RECENT;
 use super::header::Phase;
 use super::request::{Request, Stage, Verdict};
@@ -255,7 +256,12 @@ impl Run {
                     }
                 }
             }
-            (SlotUpdate::Released, DesiredSlot::Release, _) => self.header.slot.set_desired(DesiredSlot::None),
+            (SlotUpdate::Released, DesiredSlot::Release, phase) => {
+                self.header.slot.set_desired(DesiredSlot::None);
+                if matches!(phase, Phase::Draining { releasing_since: Some(since) } if now > since + FRESH) {
+                    self.schedule_checks(now);
+                }
+            }
             _ => {}
         }
     }

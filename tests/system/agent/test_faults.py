@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import time
 from collections import Counter
 
@@ -128,17 +129,27 @@ def test_another_boot_undoes_and_another_machine_does_not(start_agent, field, un
     assert log(agent) == ["undone"] * undone
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("stopped_in", ["check", "optional step"])
-def test_a_request_whose_time_ran_out_while_the_agent_was_stopped_does_no_more(start_agent, tmp_path, stopped_in):
+def test_a_request_that_ran_out_while_the_agent_was_away_does_no_more(start_agent, tmp_path, stopped_in, is_frozen):
     hang = f"touch {tmp_path}/hanging; sleep 60"
-    last = f'check = "{hang}"' if stopped_in == "check" else f'[[step]]\nname = "last"\non_failure = "continue"\nrun = "{hang}"'
+    last = (
+        f'check = "{hang}"'
+        if stopped_in == "check"
+        else f'[[step]]\nname = "last"\non_failure = "continue"\nrun = "{hang}"'
+    )
     agent = start_agent(f'timeout = "8s"\n[[step]]\nname = "work"\nrun = "echo ran >>{tmp_path}/ran"\n{last}')
     if stopped_in == "check":
         agent.cli("drain", check=True)
     agent.cli("drain", "--no-wait", check=True)
     until((tmp_path / "hanging").exists)
-    agent.stop()
-    time.sleep(8)
-    agent.start()
+    if is_frozen:
+        agent.process.signal(signal.SIGSTOP)
+        time.sleep(14)
+        agent.process.signal(signal.SIGCONT)
+    else:
+        agent.stop()
+        time.sleep(8)
+        agent.start()
     assert "not running in time" in agent.wait_for_state("timed_out")["detail"]
     assert (tmp_path / "ran").read_text() == "ran\n"

@@ -259,3 +259,35 @@ def test_a_drained_from_during_the_gates_outage_passes_only_if_the_agent_confirm
         gates_path.heal()
         assert waiting.wait() == 3
         assert "has not answered since" in waiting.log()
+
+
+@pytest.mark.parametrize("kind", ["stop", "terminate"])
+def test_work_that_came_undone_in_an_outage_is_done_again_before_the_gate_passes(fleet, cleanup, tmp_path, kind):
+    relay, out = cleanup.enter_context(Relay(fleet.store.port)), tmp_path / "out"
+    fleet.agent("a", urls=[relay.url], steps=f'[[step]]\nname = "out"\nrun = "touch {out}"\ncheck = "test -e {out}"')
+    asker = gate(fleet, "a", "--kind", kind)
+    asker.wait_for_log("draining: work")
+    relay.cut()
+    fleet.let_finish()
+    until(out.exists)
+    out.unlink()
+    time.sleep(22)
+    relay.heal()
+    assert asker.wait() == 0 and out.exists()
+
+
+def test_a_terminate_that_ran_out_of_time_while_it_gave_up_its_slot_takes_that_back(fleet, cleanup):
+    relay = cleanup.enter_context(Relay(fleet.store.port))
+    a = fleet.agent("a", top='timeout = "10s"', urls=[relay.url])
+    asker = gate(fleet, "a")
+    fleet.wait_for_start("a")
+    relay.cut()
+    fleet.let_finish("a")
+    until(lambda: a.status()["run"]["steps"][0]["state"] == "done")
+    a.stop()
+    time.sleep(10)
+    relay.heal()
+    a.start()
+    assert asker.wait() == 1
+    time.sleep(2)
+    assert fleet.slots() == ["a"]

@@ -15,7 +15,8 @@ PAGE = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 60\r\nContent-Length: 
 def test_a_holder_writes_its_slot_again_sooner_than_retry_after_says(own_store, fleet_on, cleanup, tmp_path):
     (store, server), port = own_store, free_port()
     (tmp_path / "page").write_bytes(PAGE)
-    (tmp_path / "haproxy.cfg").write_text(f"""
+    (tmp_path / "haproxy.cfg").write_text(
+        f"""
         listen store
           mode http
           retries 0
@@ -25,7 +26,8 @@ def test_a_holder_writes_its_slot_again_sooner_than_retry_after_says(own_store, 
           errorfile 503 {tmp_path}/page
           bind 127.0.0.1:{port}
           server one 127.0.0.1:{store.port}
-    """.rstrip(" "))
+    """.rstrip(" ")
+    )
     cleanup.callback(Process(["/usr/sbin/haproxy", "-db", "-f", tmp_path / "haproxy.cfg"], tmp_path / "log").stop)
     fleet = fleet_on(store)
     store.save_snapshot(tmp_path / "snapshot")

@@ -302,6 +302,17 @@ fn that_wait_ends_at_the_timeout_whichever_agent_began_it() {
 }
 
 #[test]
+fn a_cancelled_shutdown_does_not_bring_back_a_power_off_that_is_overdue() {
+    let mut world = kept_waiting();
+    world.notice(Notice::new("logind", Cause::ShutdownDelay, Stop));
+    world.end_checks(&[InEffect, InEffect]);
+    world.send(Event::Delivered);
+    world.wait(world.run().plan.timeout + seconds(1));
+    world.withdraw("logind");
+    assert_eq!(world.run().power(), None);
+}
+
+#[test]
 fn a_shutdown_during_that_wait_is_not_the_agents_own() {
     let mut world = kept_waiting();
     world.notice(Notice::new("logind", Cause::ShutdownDelay, Stop));
