@@ -146,10 +146,6 @@ impl Inspected {
         self.state.status == "stopping"
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.state.status == "paused"
-    }
-
     /// The image, as it was named when the container was made.
     pub fn image(&self) -> &str {
         &self.config.image

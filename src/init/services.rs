@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use lameduck_core::text;
 use serde_json::json;
 
 use super::survey::Survey;
@@ -236,12 +237,17 @@ fn containers(survey: &Survey) -> Vec<Section> {
     let servers = || survey.programs.iter().filter(|it| BACK.iter().any(|known| known.covers(it, survey)));
     let has_no_recipe = |(_, container): &&(Engine, Inspected)| !servers().any(|it| it.is_under(container.state.pid));
     let (mut names, mut units) = (BTreeMap::<_, Vec<&str>>::new(), BTreeSet::new());
-    let mut has_ended = Vec::new();
+    let mut has_ended = String::new();
     for (engine, container) in own_containers(survey).filter(has_no_recipe) {
         let name = container.name();
         if let Some(unit) = survey.unit_of(container) {
             units.insert(unit);
-            has_ended.push(format!("id=$({engine} ps --quiet --filter 'name=^{name}$') && test -z \"$id\""));
+            let filter = match survey.has_fixed_name(container) {
+                true => format!("name=^{name}$"),
+                false => format!("ancestor={}", container.image()),
+            };
+            let list = format!("{engine} ps --quiet --filter {}", text::shell_word(&filter));
+            has_ended += &format!("id=$({list}) || exit 69\ntest -z \"$id\" || exit 1\n");
         } else {
             names.entry(*engine).or_default().push(name);
         }
@@ -266,9 +272,9 @@ fn containers(survey: &Survey) -> Vec<Section> {
             format!(
                 "name = \"stop-container-units\"\nstop_units = {}\n\n\
                  # A unit may end only the engine's client. If this times out, give that unit an ExecStop= for its container.\n\
-                 [[step]]\nname = \"containers-have-ended\"\ntimeout = \"1m\"\nmax_age = \"0s\"\nwait_for = '''\n{}\n'''",
-                json!(units),
-                has_ended.join(" &&\n")
+                 [[step]]\nname = \"containers-have-ended\"\ntimeout = \"1m\"\n\
+                 wait_for = '''\n{has_ended}'''\ncheck = '''\n{has_ended}'''",
+                json!(units)
             ),
         ));
     }

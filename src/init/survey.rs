@@ -110,6 +110,13 @@ impl Survey {
         self.programs.iter().filter(runs_it).find_map(|program| program.unit.as_deref())
     }
 
+    /// Whether the unit of `container` names it. Otherwise its next start has another name.
+    pub fn has_fixed_name(&self, container: &Inspected) -> bool {
+        let mut clients = self.programs.iter().filter(|it| is_attached_client(it));
+        container.label("PODMAN_SYSTEMD_UNIT").is_some()
+            || clients.any(|it| container_run_by(&it.arguments()) == Some(container.name()))
+    }
+
     /// The services that run containers, though it is not known which. They may start one again that is stopped.
     pub fn units_of_unknown_containers(&self) -> BTreeSet<&str> {
         let known: BTreeSet<_> = self.containers.iter().filter_map(|(_, container)| self.unit_of(container)).collect();

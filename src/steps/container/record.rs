@@ -17,7 +17,8 @@ pub struct Stopped {
     pub is_stopping_again: bool,
     /// Which of its starts is being stopped.
     pub started_at: Option<Timestamp>,
-    /// When that stop may kill it.
+    /// When that stop began, and when it may kill.
+    pub asked_at: Option<Timestamp>,
     pub kill_at: Option<Timestamp>,
     /// Docker has had the time to send it its stop signal.
     pub is_signalled: bool,

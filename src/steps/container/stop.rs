@@ -94,13 +94,16 @@ impl Container {
                 let is_lost = context.attempt.is_rehearsal && container.goes_when_stopped();
                 ensure!(!is_lost, "{name} has --rm, so a rehearsal would lose it");
                 let is_stopping_again = earlier.as_ref().is_some_and(|it| it.was_killed == Some(true));
-                let stopped = earlier.filter(|it| it.is_under_way(&container)).unwrap_or_else(|| Stopped {
+                let mut stopped = earlier.filter(|it| it.is_under_way(&container)).unwrap_or_else(|| Stopped {
                     was_killed: is_stopping_again.then_some(true),
                     is_stopping_again,
                     started_at: container.state.started_at,
-                    kill_at: Timestamp::now().checked_add(self.grace_or(context.time_left())).ok(),
+                    asked_at: Some(Timestamp::now()),
                     ..entry.clone()
                 });
+                // A retry may have more time than the attempt that sent the signal.
+                let counted_from = self.kill_after.and(stopped.asked_at).unwrap_or_else(Timestamp::now);
+                stopped.kill_at = counted_from.checked_add(self.grace_or(context.time_left())).ok();
                 record::set(context, name, Some(stopped.clone())).await?;
                 self.stop_and_judge(context, &stopped, &container).await? || is_stopping_again
             }

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::Container;
 use super::record::{self, Stopped};
 use super::stop::KILLED;
+use crate::host::containers::{Engine, Inspected};
 use crate::steps::Context;
 
 impl Container {
@@ -42,8 +43,9 @@ impl Container {
     /// stop would have.
     async fn finish_stop(&self, context: &Context, stopped: &Stopped) -> Result<()> {
         let container = self.inspect(context, &stopped.name).await?;
-        // Podman has refused to stop one that is paused.
-        let Some(container) = container.filter(|it| stopped.is_unfinished(it) && !it.is_paused()) else {
+        // Podman shows its signal, so one that does not is as the drain found it.
+        let may_be_stopping = |it: &Inspected| self.engine() == Engine::Docker || it.is_stopping();
+        let Some(container) = container.filter(|it| stopped.is_unfinished(it) && may_be_stopping(it)) else {
             return Ok(());
         };
         let limit = stopped.kill_at.unwrap_or_default();
@@ -62,7 +64,7 @@ impl Container {
         let gone = Some(format!("no longer there: {name}"));
         // Docker's `start` does not end with the reason when the container is gone.
         let Some(ended) = self.inspect(context, name).await? else { return Ok(gone) };
-        if !ended.is_paused() && self.call(context, &["start"], name).await?.is_none() {
+        if !ended.is_running() && self.call(context, &["start"], name).await?.is_none() {
             return Ok(gone);
         }
         let is_news = stopped.was_killed.is_none() && ended.state.exit_code == KILLED;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::steps::kubernetes::cluster::Cluster;
 
 /// Kubernetes' own groups under `.k8s.io`. Definitions use that suffix too, as the Gateway API's do.
-const OWN_GROUPS: [&str; 13] = [
+const OWN_GROUPS: [&str; 14] = [
     "admissionregistration",
     "apiextensions",
     "apiregistration",
@@ -20,6 +20,7 @@ const OWN_GROUPS: [&str; 13] = [
     "networking",
     "node",
     "rbac.authorization",
+    "resource",
     "scheduling",
     "storage",
 ];

@@ -178,15 +178,42 @@ def test_a_retry_or_an_undo_leaves_a_container_to_its_work(start_guest, tmp_path
     assert sh("cat /root/out/log") == "term" and running() == ["web", "worker"]
 
 
-def test_the_draft_does_not_pass_a_unit_that_leaves_its_container_running(start_guest, tmp_path):
+@pytest.mark.parametrize("is_named", [True, False])
+def test_the_draft_does_not_pass_a_unit_that_leaves_its_container_running(start_guest, tmp_path, is_named):
     guest = start_guest(host=hosts.CONTAINER_HOST)
     guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
     guest.install_lameduck()
     create = f"docker create --tty --network none --name web {container_image.NAME}"
     guest.run(f"systemctl stop nginx && docker load --input /root/image.tar && {create}", timeout=300)
-    guest.run("systemd-run --unit=web docker start --attach web")
+    client = "start --attach web" if is_named else f"run --sig-proxy=false --network none {container_image.NAME}"
+    guest.run(f"systemd-run --unit=web docker {client}")
     until(lambda: guest.run("docker ps --quiet").stdout, 120, interval=1)
-    guest.write("/etc/lameduck/config.toml", guest.run("lameduck init", timeout=120).stdout.replace('"1m"', '"20s"'))
+    draft = guest.run("lameduck init", timeout=120).stdout.replace('"1m"', '"20s"')
+    engine = '[[step]]\nname = "engine"\nstop_units = ["docker.socket", "docker.service"]\n'
+    guest.write("/etc/lameduck/config.toml", draft + engine)
     failed = guest.run("systemctl reload lameduck && ! lameduck drain 2>&1", timeout=300).stdout
     assert "containers-have-ended" in failed and "ran out of time" in failed
-    guest.run("docker kill web && lameduck drain && docker start web && ! lameduck drain", timeout=300)
+    guest.run("docker kill $(docker ps --quiet) && lameduck drain && lameduck drain", timeout=300)
+    guest.run("systemctl start docker && docker start web && ! lameduck drain", timeout=300)
+
+
+def test_podman_is_given_the_time_of_the_retry_and_no_signal_by_an_undo(start_guest, tmp_path):
+    guest = start_guest(host=hosts.CONTAINER_HOST)
+
+    def sh(command):
+        return guest.run(command, timeout=300).stdout.strip()
+
+    guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
+    script = "trap 'echo term' TERM; until test -e /go; do /busybox sleep 1; done"
+    start = f'podman run --detach --network none --name worker {container_image.NAME} /busybox sh -c "{script}"'
+    text = step('container = { name = "worker", engine = "podman", kill_after = "20s" }')
+    guest.install_lameduck(text)
+    sh(f"podman load --input /root/image.tar && {start} && podman pause worker")
+    sh("! lameduck drain && podman unpause worker && lameduck undrain")
+    assert sh("podman logs worker") == ""
+
+    sh("lameduck drain --no-wait; until podman logs worker | grep term; do sleep 1; done; lameduck uninstall")
+    guest.write("/etc/lameduck/config.toml", text.replace('"20s"', '"4m"'))
+    sh("sleep 20; /root/lameduck install && lameduck drain --no-wait && sleep 15")
+    sh("touch /proc/$(podman inspect --format '{{.State.Pid}}' worker)/root/go && lameduck drain")
+    assert sh("podman logs worker") == "term"
