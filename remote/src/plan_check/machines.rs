@@ -41,6 +41,12 @@ pub struct Resource {
     pub forced: Option<String>,
 }
 
+impl Resource {
+    pub(super) fn is_gone_for_good(&self) -> bool {
+        self.is_destroyed && !self.is_created && !self.is_deposed
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Machine {
     /// The address of its server, or of its gate if the server is not known.
@@ -60,7 +66,8 @@ pub struct Machine {
     pub shared: Vec<String>,
     /// The same, if it is created under a key that is no machine's. Nothing shows which wave it belongs to.
     pub stranded: Vec<String>,
-    /// The blocks that its gate names in `depends_on`, or depends on though its server does not. They have to outlive its drain.
+    /// The blocks that its gate names in `depends_on`, or depends on though its server does not, or that may hold its
+    /// disk. They have to outlive its drain.
     pub needed_to_drain: BTreeSet<String>,
     /// The blocks that its gate depends on, and of which no instance is its own: other servers, or a router with `count = 1`.
     pub in_common: BTreeSet<String>,

@@ -20,6 +20,8 @@ pub struct Sorter<'a> {
     blocks: BTreeSet<String>,
     /// The blocks of gates and of their servers.
     gated_blocks: BTreeSet<&'a str>,
+    /// The blocks of the servers whose gates run.
+    rolled_pools: BTreeSet<&'a str>,
     /// The blocks that lose an instance for good.
     shrinking_blocks: BTreeSet<&'a str>,
     /// The keys of each block's instances in the state, and of those that are a gate's server.
@@ -83,7 +85,7 @@ impl<'a> Sorter<'a> {
                 .extend(object.state.depends_on.iter().map(String::as_str));
         }
         let gated = gates.iter().flat_map(|gate| [Some(gate.object), gate.server]).flatten();
-        let is_gone_for_good = |it: &&Resource| it.is_destroyed && !it.is_created && !it.is_deposed;
+        let drained = gates.iter().filter(|gate| gate.skip.is_none()).filter_map(|gate| gate.server);
         Self {
             plan,
             gates,
@@ -92,7 +94,8 @@ impl<'a> Sorter<'a> {
             dependencies,
             blocks: plan.resource_changes.iter().map(|it| split_keys(&it.address).0).collect(),
             gated_blocks: gated.map(|it| it.block.as_str()).collect(),
-            shrinking_blocks: resources.iter().filter(is_gone_for_good).map(|it| it.block.as_str()).collect(),
+            rolled_pools: drained.map(|it| it.block.as_str()).collect(),
+            shrinking_blocks: resources.iter().filter(|it| it.is_gone_for_good()).map(|it| it.block.as_str()).collect(),
             keys,
             all_keys,
             attached_to: attached_to(objects, gates, &machine_keys),
@@ -202,7 +205,10 @@ impl<'a> Sorter<'a> {
             let is_given_up =
                 self.shrinking_blocks.contains(other) && (self.gated_blocks.contains(other) || is_common(other));
             let is_named = may_name_all || objects::is_within(other, &named) || below_named.contains(other);
-            other != block && (is_for_gate_alone || is_given_up || is_named)
+            // One of several may be this server's disk.
+            let is_one_of_several =
+                !self.gated_blocks.contains(other) && self.keys.get(other).is_some_and(|it| it.len() > 1);
+            other != block && (is_for_gate_alone || is_given_up || is_named || is_one_of_several)
         };
         let needed = of_gate.clone().filter(|it| is_needed(it));
         let in_common = of_gate.filter(|it| if self.gated_blocks.contains(it) { is_needed(it) } else { is_common(it) });
@@ -213,11 +219,16 @@ impl<'a> Sorter<'a> {
             .iter()
             .filter(|(_, follows)| **follows)
             .flat_map(|(it, _)| self.dependencies.get(it).into_iter().flatten().copied())
-            .filter(|it| self.all_keys.get(it) == self.all_keys.get(block.as_str()))
             .collect();
         let is_tied = |it: &&&Resource| {
             let is_below = || depends(&gate_block, &it.block) || below_dependents.contains(it.block.as_str());
-            dependents.get(it.block.as_str()).copied().unwrap_or_else(is_below) && !in_common.contains(&it.block)
+            let is_of_lower_tier =
+                || self.rolled_pools.iter().any(|pool| depends(&block, pool) && depends(pool, &it.block));
+            let is_own = dependents
+                .get(it.block.as_str())
+                .copied()
+                .unwrap_or_else(|| is_below() && !is_of_lower_tier() && self.follows(&it.block, &block));
+            is_own && !in_common.contains(&it.block)
         };
         let with_keys = |keys: &str| self.by_keys.get(keys).into_iter().flatten().filter(is_ungated);
 
@@ -243,19 +254,28 @@ impl<'a> Sorter<'a> {
         }
     }
 
-    /// The ungated blocks that depend on `servers`, each with whether an instance goes with the server of its key.
-    ///
-    /// An index alone does not show that for `count = 1`, or for a `count` of servers times ports.
-    fn dependents(&self, servers: &str) -> HashMap<&'a str, bool> {
-        let follows = |block: &str| {
-            let Some((own, of_servers)) = self.all_keys.get(block).zip(self.all_keys.get(servers)) else { return true };
-            let has_names = own.iter().all(|keys| keys.ends_with("\"]"));
-            let has_their_count = own.is_subset(of_servers) && (own.len() > 1 || of_servers.len() == 1);
-            has_names || has_their_count || self.attached_to.get(block) == Some(&Some(servers))
+    /// Whether an instance of `block` goes with the server of its key. An index shows that only if the counts are equal.
+    fn follows(&self, block: &str, servers: &str) -> bool {
+        let Some((own, of_servers)) = self.all_keys.get(block).zip(self.all_keys.get(servers)) else { return true };
+        let is_leaving = |keys: &String| {
+            let mut resources = self.by_keys.get(keys).into_iter().flatten();
+            resources.any(|it| [block, servers].contains(&it.block.as_str()) && it.is_gone_for_good())
         };
+        own.iter().all(|keys| keys.ends_with("\"]"))
+            || own.symmetric_difference(of_servers).all(is_leaving)
+            || self.attached_to.get(block) == Some(&Some(servers))
+    }
+
+    /// The ungated blocks that depend on `servers`, each with whether it `follows` them.
+    fn dependents(&self, servers: &str) -> HashMap<&'a str, bool> {
         let blocks =
             self.dependencies.iter().filter(|(it, on)| on.contains(servers) && !self.gated_blocks.contains(*it));
-        blocks.map(|(it, _)| (*it, follows(it))).collect()
+        // Dependencies are transitive, so what is built on a higher tier depends on this one too.
+        let is_higher = |pool: &&str| self.dependencies.get(pool).is_some_and(|on| on.contains(servers));
+        let higher: Vec<&str> = self.rolled_pools.iter().copied().filter(is_higher).collect();
+        blocks
+            .map(|(it, on)| (*it, self.follows(it, servers) && !higher.iter().any(|pool| on.contains(pool))))
+            .collect()
     }
 
     /// The changes among `dependents` that go with no one server: `Machine::shared` and `Machine::stranded`.

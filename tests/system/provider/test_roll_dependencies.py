@@ -282,3 +282,54 @@ def test_a_disk_goes_with_its_own_machine_though_no_gate_names_it(site):
     deploy(site, pool("web", 2) + block("disk", 2, REPLACED) + block("attached", 2, f"triggers_replace = {ids}"))
     roll(site, "--surge", "0")
     assert site.steps().index("destroyed web-0") < site.steps().index("destroyed disk-1")
+
+
+def test_two_tiers_keep_their_own_disks_and_members(site):
+    def built_on(*blocks):
+        return "triggers_replace = [" + ", ".join(f"terraform_data.{it}[count.index].id" for it in blocks) + "]"
+
+    disks = block("data", 2, REPLACED) + block("disk", 2, REPLACED)
+    web = pool("web", 2, "", built_on("disk") + "\ndepends_on = [terraform_data.db]")
+    member = registration("count = 2", "terraform_data.web[count.index].id")
+    site.start("db-1")
+    deploy(site, disks + pool("db", 2, "", built_on("data")) + web + member)
+    (site.directory / "marks").unlink()
+    roll(site, "--surge", "0")
+    at = site.steps().index
+    assert at("end db-1") < at("destroyed data-1") and at("end web-1") < at("destroyed disk-1")
+    assert at("registered") < at("start web-1")
+
+
+@pytest.mark.parametrize("case", ["two disks each", "fewer attachments"])
+def test_disks_that_cannot_be_told_apart_stop_the_roll(site, case):
+    ids = '["ip-${terraform_data.web[count.index + 1].id}", terraform_data.disk[count.index].id]'
+    configs = {
+        "two disks each": block("disk", 4, REPLACED)
+        + pool(
+            "web", 2, "", "triggers_replace = slice(terraform_data.disk[*].id, count.index * 2, count.index * 2 + 2)"
+        ),
+        "fewer attachments": pool("web", 3) + block("disk", 2, REPLACED) + block("tie", 2, f"triggers_replace = {ids}"),
+    }
+    site.start("web-2")
+    deploy(site, configs[case])
+    assert "--allow terraform_data." in roll(site, "--surge", "0", code=1)
+    assert site.steps() == []
+
+
+def test_members_under_other_keys_stop_a_roll_that_adds_and_removes_servers(site):
+    site.start("v1", "v2")
+    site.configure(
+        IMAGE
+        + """
+        resource "terraform_data" "web" { for_each = toset([var.image]) }
+        resource "lameduck_gate" "web" {
+          for_each  = toset([var.image])
+          server_id = terraform_data.web[each.key].id
+          name      = each.key
+          mailbox   = "etcd"
+        }
+    """
+        + registration('for_each = toset(["${var.image}-80"])', "terraform_data.web[var.image].id")
+    )
+    site.apply()
+    assert "has no key of theirs" in roll(site, code=1)

@@ -208,12 +208,12 @@ fn ensure_none_is_restarted(changes: &Changes, allow: &[String]) -> Result<()> {
 
 /// Fails if something such as a pool member would wait for the last apply, while one server after another is replaced.
 fn ensure_none_is_stranded(changes: &Changes, allow: &[String]) -> Result<()> {
-    let later = changes.machines.iter().filter(|it| matches!(it.work, Work::Replace | Work::Finish)).skip(1);
+    let later = changes.machines.iter().skip(1).filter(|it| it.work != Work::Add);
     let Some(address) = later.flat_map(|it| &it.stranded).find(|it| !plan_check::is_within(it, allow)) else {
         return Ok(());
     };
     bail!(
-        "{address} depends on the servers and has no key of theirs, so it would be created only after all are replaced; \
+        "{address} depends on the servers and has no key of theirs, so it would be created only after all the old ones have gone; \
          give its block the servers' `count` or `for_each`, or give --allow {} if it can wait",
         text::shell_word(&plan_check::split_keys(address).0)
     )
