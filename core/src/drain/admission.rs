@@ -12,6 +12,8 @@ use crate::protocol::{Kind, RunState, StepState};
 const MOST_REQUESTS: usize = 16;
 /// For this long after a request's verdict, further posts of its gate and a shutdown count as part of that request.
 const FOLLOW_UP: Duration = Duration::from_secs(5 * 60);
+/// How long a gate has from its pass to ask for the power-off without new checks. Clouds are slow both ways.
+const POWER_OFF_TRIP: Duration = Duration::from_secs(60);
 /// A removal that is nearer than this is not tried again, as it would only cut a newer request short.
 pub(super) const SHORTEST_RETRY: Duration = MARGIN.saturating_mul(2);
 
@@ -198,8 +200,14 @@ impl Run {
         let replaced: Vec<Request> = self.header.requests.extract_if(.., is_replaced).collect();
         if let Some(mut old) = replaced.into_iter().find(|old| old.gate.is_some() && old.notice.repeats(&new.notice)) {
             old.record_posts(new.ids(), now);
-            new.gate = old.gate;
-            new.notice.then = new.notice.then.or(old.notice.then);
+            new.gate = old.gate.take();
+            new.notice.then = new.notice.then.or(old.notice.then.take());
+            // Its pass keeps the machine out, should the gate leave before the new request has begun.
+            if old.is_drained() && !old.notice.event.is_empty() {
+                old.notice = Notice { event: format!("{} passed", old.notice.event), request: None, ..old.notice };
+                self.header.requests.retain(|it| !it.notice.is(&old.notice.trigger, &old.notice.event));
+                self.header.requests.push(old);
+            }
         }
         let was_at_rest = self.header.phase.outcome().is_some();
         for old in &mut self.header.requests {
@@ -340,7 +348,8 @@ impl Run {
         if !requests.iter().any(|other| covers(other) || is_rechecking(other)) || !self.judge(&request).is_drained() {
             return Err(refusal);
         }
-        let is_fresh = |other: &Request| other.is_drained() && other.ending().is_some_and(|it| now < it.at + FOLLOW_UP);
+        let is_fresh =
+            |other: &Request| other.is_drained() && other.ending().is_some_and(|it| now < it.at + POWER_OFF_TRIP);
         let own = requests.iter().position(|other| is_own(other) && (other.is_open() || is_fresh(other)));
         self.header.summary.request.clone_from(&request.notice.request);
         match own {

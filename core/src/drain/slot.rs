@@ -259,6 +259,8 @@ impl Run {
             (SlotUpdate::Released, DesiredSlot::Release, phase) => {
                 self.header.slot.set_desired(DesiredSlot::None);
                 if matches!(phase, Phase::Draining { releasing_since: Some(since) } if now > since + FRESH) {
+                    // Work that has come undone has to queue for a slot again.
+                    self.enter(Phase::Rechecking, "");
                     self.schedule_checks(now);
                 }
             }

@@ -291,3 +291,21 @@ def test_a_terminate_that_ran_out_of_time_while_it_gave_up_its_slot_takes_that_b
     assert asker.wait() == 1
     time.sleep(2)
     assert fleet.slots() == ["a"]
+
+
+def test_work_that_is_done_again_after_a_late_release_waits_for_a_slot(fleet, cleanup, tmp_path):
+    relay, out = cleanup.enter_context(Relay(fleet.store.port)), tmp_path / "out"
+    steps = f'[[step]]\nname = "out"\nrun = "touch {out}"\ncheck = "sleep 2; test -e {out}"'
+    a = fleet.agent("a", urls=[relay.url], steps=steps)
+    a.cli("drain", "--no-wait", "--kind", "terminate", check=True)
+    fleet.wait_for_start("a")
+    fleet.waiter("b")
+    relay.cut()
+    fleet.let_finish("a")
+    until(out.exists)
+    out.unlink()
+    time.sleep(17)
+    relay.heal()
+    fleet.wait_for_start("b")
+    a.wait_for_state("waiting")
+    assert fleet.slots() == ["b"] and not out.exists()

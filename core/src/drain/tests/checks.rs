@@ -253,6 +253,15 @@ fn a_shutdown_of_unknown_kind_keeps_time_for_an_essential_step_of_a_stop() {
     assert_eq!(world.started.last().unwrap(), "c");
 }
 
+fn passed_for_a_gate() -> World {
+    let mut plan = chain();
+    plan.steps[0].can_check = true;
+    let mut world = World::new(plan);
+    world.notice(gate("g", "1", Stop));
+    world.finish_all();
+    world
+}
+
 /// Drained for a gate whose power-off has had to wait.
 fn kept_waiting() -> World {
     let mut world = drained_with(|_| {});
@@ -310,6 +319,27 @@ fn a_cancelled_shutdown_does_not_bring_back_a_power_off_that_is_overdue() {
     world.wait(world.run().plan.timeout + seconds(1));
     world.withdraw("logind");
     assert_eq!(world.run().power(), None);
+}
+
+#[test]
+fn a_gate_that_asks_again_and_leaves_in_the_checks_leaves_its_pass() {
+    let mut world = passed_for_a_gate();
+    world.wait(seconds(16));
+    world.notice(gate("g", "2", Stop));
+    assert_eq!(world.state(), RunState::Draining);
+    world.send(Event::MailboxEmptied);
+    world.wait(seconds(20));
+    assert_eq!(world.state(), RunState::Drained);
+}
+
+#[test]
+fn a_power_off_that_is_asked_for_a_minute_after_the_pass_comes_after_checks() {
+    for (delay, state) in [(59, RunState::Drained), (61, RunState::Draining)] {
+        let mut world = passed_for_a_gate();
+        world.wait(seconds(delay));
+        world.send(Event::PowerOffFor(gate("g", "2", Stop)));
+        assert_eq!(world.state(), state);
+    }
 }
 
 #[test]
