@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use lameduck_core::text;
 use serde_json::json;
 
-use super::survey::Survey;
+use super::survey::{Survey, UNIT_LABEL};
 use crate::host::containers::{Engine, Inspected};
 use crate::host::programs::Program;
 use crate::host::sockets::Socket;
@@ -242,9 +242,15 @@ fn containers(survey: &Survey) -> Vec<Section> {
         let name = container.name();
         if let Some(unit) = survey.unit_of(container) {
             units.insert(unit);
-            let filter = match survey.has_fixed_name(container) {
-                true => format!("name=^{name}$"),
-                false => format!("ancestor={}", container.image()),
+            let filter = if container.label(UNIT_LABEL).is_some() {
+                format!("label={UNIT_LABEL}={unit}")
+            } else if survey.has_fixed_name(container) {
+                format!("name=^{name}$")
+            } else {
+                has_ended += &format!(
+                    "# To do: give {unit} a --name to wait for. This misses an image that has lost its tag.\n"
+                );
+                format!("ancestor={}", container.image())
             };
             let list = format!("{engine} ps --quiet --filter {}", text::shell_word(&filter));
             has_ended += &format!("id=$({list}) || exit 69\ntest -z \"$id\" || exit 1\n");

@@ -11,6 +11,8 @@ use crate::host::programs::{self, Program};
 use crate::host::sockets::{Descriptors, LISTEN, Socket};
 use crate::systemd::Manager;
 
+/// The label in which Podman names the unit that runs a container.
+pub const UNIT_LABEL: &str = "PODMAN_SYSTEMD_UNIT";
 const DMI_FILES: [&str; 3] = ["sys_vendor", "product_name", "chassis_asset_tag"];
 /// Services whose main process starts unrelated programs.
 const SHARED_UNITS: [&str; 15] = [
@@ -92,7 +94,7 @@ impl Survey {
 
     /// The service that runs `container`: the one in Podman's label, or the one that has started the engine's client for it.
     pub fn unit_of(&self, container: &Inspected) -> Option<&str> {
-        let runs_it = |program: &&Program| match container.label("PODMAN_SYSTEMD_UNIT") {
+        let runs_it = |program: &&Program| match container.label(UNIT_LABEL) {
             // podman-compose sets the label whether there is such a unit or not.
             Some(unit) => program.unit.as_deref() == Some(unit),
             None if is_attached_client(program) && self.is_main_process(program) => {
@@ -113,8 +115,7 @@ impl Survey {
     /// Whether the unit of `container` names it. Otherwise its next start has another name.
     pub fn has_fixed_name(&self, container: &Inspected) -> bool {
         let mut clients = self.programs.iter().filter(|it| is_attached_client(it));
-        container.label("PODMAN_SYSTEMD_UNIT").is_some()
-            || clients.any(|it| container_run_by(&it.arguments()) == Some(container.name()))
+        clients.any(|it| container_run_by(&it.arguments()) == Some(container.name()))
     }
 
     /// The services that run containers, though it is not known which. They may start one again that is stopped.

@@ -217,3 +217,18 @@ def test_podman_is_given_the_time_of_the_retry_and_no_signal_by_an_undo(start_gu
     sh("sleep 20; /root/lameduck install && lameduck drain --no-wait && sleep 15")
     sh("touch /proc/$(podman inspect --format '{{.State.Pid}}' worker)/root/go && lameduck drain")
     assert sh("podman logs worker") == "term"
+
+
+def test_the_draft_knows_podmans_container_by_its_unit(start_guest, tmp_path):
+    guest = start_guest(host=hosts.CONTAINER_HOST)
+    guest.copy_in(container_image.write(tmp_path / "image.tar"), "/root/image.tar")
+    guest.install_lameduck()
+    run = f"/usr/bin/podman run --sig-proxy=false --network none {container_image.NAME}"
+    unit = f"[Service]\nEnvironment=PODMAN_SYSTEMD_UNIT=%n\nKillMode=process\nExecStart={run}\n"
+    guest.write("/etc/systemd/system/web.service", unit)
+    start = "systemctl restart web && until podman ps --quiet | grep .; do sleep 1; done"
+    guest.run(f"systemctl stop nginx && podman load --input /root/image.tar && {start}", timeout=300)
+    guest.write("/etc/lameduck/config.toml", guest.run("lameduck init", timeout=120).stdout.replace('"1m"', '"20s"'))
+    guest.run(f"podman rm --force --all --time 0 && {start} && systemctl reload lameduck", timeout=300)
+    assert "containers-have-ended: ran out of time" in guest.run("! lameduck drain 2>&1", timeout=300).stdout
+    guest.run("podman rm --force --all --time 0 && lameduck drain", timeout=300)
